@@ -1,0 +1,1 @@
+"""Code that runs inside the vLLM under test. Never imports the harness."""

@@ -1,0 +1,45 @@
+"""What vLLM's processes tell the harness: one JSON object a line, appended to `$VREPRO_EVENTS`."""
+
+import functools
+import json
+import os
+
+
+class UntestableError(RuntimeError):
+    """Our own scaffolding fell short, so the run says nothing about the build."""
+
+
+def _emit(event: str, **fields: object) -> None:
+    path = os.environ.get("VREPRO_EVENTS")
+    if not path:
+        return
+    line = json.dumps({"event": event, **fields}) + "\n"
+    # One write to a file opened for appending, so that ranks never interleave.
+    descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o644)
+    try:
+        os.write(descriptor, line.encode())
+    finally:
+        os.close(descriptor)
+
+
+@functools.cache
+def op_ran(op: str, implementation: str) -> None:
+    """Record that `implementation` really computed `op`. Cheap enough for every forward pass."""
+    _emit("op", op=op, implementation=implementation)
+
+
+@functools.cache
+def unchecked(what: str) -> None:
+    """Record something that this run does not check, as a sentence for the result."""
+    _emit("unchecked", what=what)
+
+
+def environment_set(variables: dict[str, str]) -> None:
+    """Record variables that were set from inside the process, so that the result shows them."""
+    _emit("environment", variables=variables)
+
+
+def untestable(reason: str) -> UntestableError:
+    """Make the run untestable, even if vLLM swallows the error. Use as `raise untestable(...)`."""
+    _emit("untestable", reason=reason)
+    return UntestableError(reason)
