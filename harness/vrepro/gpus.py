@@ -1,0 +1,79 @@
+"""The GPUs that vrepro knows by name, and those that this machine really has."""
+
+import os
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+_KFD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
+
+
+@dataclass(frozen=True)
+class Accelerator:
+    device_id: int
+    ray_type: str
+
+
+ACCELERATORS = {
+    "MI210": Accelerator(0x740F, "AMD-Instinct-MI210"),
+    "MI250X": Accelerator(0x7408, "AMD-Instinct-MI250X"),
+    "MI250": Accelerator(0x740C, "AMD-Instinct-MI250X-MI250"),
+    "MI300A": Accelerator(0x74A0, "AMD-Instinct-MI300A"),
+    "MI300X": Accelerator(0x74A1, "AMD-Instinct-MI300X-OAM"),
+    "MI308X": Accelerator(0x74A2, "AMD-Instinct-MI308X-OAM"),
+    "MI325X": Accelerator(0x74A5, "AMD-Instinct-MI325X-OAM"),
+    "MI350X": Accelerator(0x75A0, "AMD-Instinct-MI350X-OAM"),
+    "MI355X": Accelerator(0x75A3, "AMD-Instinct-MI355X-OAM"),
+}
+
+
+@dataclass(frozen=True)
+class Gpus:
+    """The GPUs of one machine, all taken to be of one model."""
+
+    count: int = 0
+    vendor: Literal["amd", "nvidia"] | None = None
+    name: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.count}×{self.name or 'GPU'}" if self.count else "no GPU"
+
+
+def amd_gpu_properties(nodes: Path = _KFD_NODES) -> list[dict[str, int]]:
+    """What the kernel driver says of each AMD GPU, in HIP's order."""
+    found = []
+    for path in sorted(nodes.glob("*/properties"), key=lambda path: int(path.parent.name)):
+        try:
+            words = path.read_text().split()
+        except OSError:  # a container may not read the GPUs that it was not given
+            continue
+        properties = dict(zip(words[::2], map(int, words[1::2]), strict=False))
+        if properties.get("simd_count"):
+            found.append(properties)
+    return found
+
+
+def _nvidia_names() -> list[str]:
+    if not shutil.which("nvidia-smi"):
+        return []
+    query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
+    done = subprocess.run(query, capture_output=True, text=True, check=False)
+    return done.stdout.strip().splitlines() if done.returncode == 0 else []
+
+
+def _visible(count: int, variable: str) -> int:
+    chosen = os.environ.get(variable)
+    return count if chosen is None else min(count, len([part for part in chosen.split(",") if part]))
+
+
+def local_gpus() -> Gpus:
+    if os.access("/dev/kfd", os.R_OK | os.W_OK) and (cards := amd_gpu_properties()):
+        device_id = cards[0].get("device_id", 0)
+        names = {accelerator.device_id: name for name, accelerator in ACCELERATORS.items()}
+        name = names.get(device_id, f"AMD GPU {device_id:#x}")
+        return Gpus(_visible(len(cards), "HIP_VISIBLE_DEVICES"), "amd", name)
+    if nvidia := _nvidia_names():
+        return Gpus(_visible(len(nvidia), "CUDA_VISIBLE_DEVICES"), "nvidia", nvidia[0])
+    return Gpus()

@@ -1,0 +1,27 @@
+"""Where vrepro's own files are, in a checkout and in an installed wheel."""
+
+import os
+from pathlib import Path
+
+import platformdirs
+
+import vrepro_backends
+
+HARNESS_PACKAGE = Path(__file__).resolve().parent
+BACKENDS_PACKAGE = Path(vrepro_backends.__file__).resolve().parent
+
+
+def shipped_scenarios() -> Path:
+    in_wheel = HARNESS_PACKAGE / "shipped"
+    return in_wheel if in_wheel.is_dir() else HARNESS_PACKAGE.parents[1] / "scenarios"
+
+
+def cache_root() -> Path:
+    return Path(os.environ.get("VREPRO_CACHE") or platformdirs.user_cache_dir("vrepro")).resolve()
+
+
+def files_under(path: Path) -> list[Path]:
+    """The files of a folder in a fixed order, without bytecode; or the one file."""
+    if path.is_file():
+        return [path]
+    return sorted(file for file in path.rglob("*") if file.is_file() and "__pycache__" not in file.parts)

@@ -1,0 +1,95 @@
+"""`vllm serve` flags: from what a scenario says to an argument list."""
+
+import json
+import re
+from typing import Any
+
+from vrepro.errors import InputError
+from vrepro.scenario.yaml_text import Mapping, Plain
+
+_INTEGER = re.compile(r"-?(0|[1-9]\d{0,17}|[1-9]\d{0,2}(_\d{3}){1,5})")
+_DECIMAL = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d{1,2})?")
+_BOOLEANS = {"true": True, "false": False}
+_SWITCH_WORDS = {"yes": True, "on": True, "no": False, "off": False}
+# `on` and `no` are ordinary values too, so they are booleans only under a name that reads like a switch.
+_SWITCH_NAME = re.compile(r"(no|enable|disable|enforce|trust|skip|use|allow|async|fuse|calculate)[-_]")
+_WITHOUT_NEGATION = {"disable-log-stats", "aggregate-engine-logging", "headless"}
+_LONG_NAMES = {
+    "tp": "tensor-parallel-size",
+    "pp": "pipeline-parallel-size",
+    "dp": "data-parallel-size",
+    "ep": "enable-expert-parallel",
+    "cc": "compilation-config",
+    "q": "quantization",
+    "O": "optimization-level",
+}
+
+
+def typed(value: Any, name: str = "", *, in_json: bool = False) -> Any:
+    """Give unquoted scalars a type. Outside JSON a decimal stays text, so `1.10` is passed on as written."""
+    if isinstance(value, dict):
+        return {key: typed(item, key, in_json=True) for key, item in value.items()}
+    if isinstance(value, list):
+        return [typed(item, in_json=in_json) for item in value]
+    if not isinstance(value, Plain):
+        return value
+    word = value.lower()
+    if word in _BOOLEANS:
+        return _BOOLEANS[word]
+    if word in _SWITCH_WORDS and _SWITCH_NAME.match(name):
+        return _SWITCH_WORDS[word]
+    if _INTEGER.fullmatch(value):
+        return int(value)
+    if in_json and _DECIMAL.fullmatch(value):
+        return float(value)
+    return str(value)
+
+
+def as_text(value: Any) -> Any:
+    """An environment value as written, but for the separators of `16_384`."""
+    if isinstance(value, Plain) and _INTEGER.fullmatch(value):
+        return value.replace("_", "")
+    return str(value) if isinstance(value, int | float) else value
+
+
+def with_canonical_names(flags: Mapping) -> Mapping:
+    """One spelling for each flag, so that a profile overrides it however it was typed."""
+    canonical = Mapping(flags.place)
+    for written, value in flags.items():
+        place = flags.places[written]
+        name, *path = written.lstrip("-").split(".")
+        name = name.replace("_", "-")
+        if name in _LONG_NAMES:
+            raise InputError(f"{place}: flags go by their long names; did you mean '{_LONG_NAMES[name]}'?")
+        if name == "model":
+            raise InputError(f"{place}: the model is no flag; did you mean the top-level key 'model'?")
+        if not re.fullmatch(r"[A-Za-z][A-Za-z0-9-]*", name):
+            raise InputError(f"{place}: '{written}' is no flag name; write it as 'max-model-len: 4096'")
+        parent = canonical
+        for key in path:
+            if not isinstance(parent.get(name), Mapping):
+                parent.add(name, Mapping(place), place)
+            parent, name = parent[name], key
+        parent.add(name, value, place)
+    return canonical
+
+
+def to_arguments(flags: dict[str, Any]) -> list[str]:
+    arguments = []
+    for name, value in flags.items():
+        if value is True:
+            arguments.append(f"--{name}")
+        elif value is False:
+            if name not in _WITHOUT_NEGATION and not name.startswith("no-"):
+                arguments.append(f"--no-{name}")
+        elif isinstance(value, list):
+            arguments += [f"--{name}", *map(_argument, value)]
+        elif (text := _argument(value)).startswith("-"):
+            arguments.append(f"--{name}={text}")  # or it would be read as another flag
+        else:
+            arguments += [f"--{name}", text]
+    return arguments
+
+
+def _argument(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value)

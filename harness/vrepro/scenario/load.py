@@ -1,0 +1,104 @@
+"""Reading a scenario file, and resolving it for one profile."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from vrepro.errors import InputError
+from vrepro.paths import shipped_scenarios
+from vrepro.scenario.files import located
+from vrepro.scenario.layers import applied, sections, with_setting
+from vrepro.scenario.problems import describe_problems
+from vrepro.scenario.schema import BACKENDS, Scenario
+from vrepro.scenario.yaml_text import Mapping, parse_yaml
+from vrepro.text import read_text, suggestion
+
+MAX_MEGABYTES = 1
+MAX_PROFILES = 50
+FULL = "full"
+
+
+@dataclass(frozen=True)
+class ScenarioFile:
+    document: Mapping
+    folder: Path
+    """What its paths are relative to."""
+
+    @property
+    def profiles(self) -> list[str]:
+        return list(dict.fromkeys([FULL, *sections(self.document, "profiles")]))
+
+    def resolve(
+        self, profile: str = FULL, settings: Sequence[str] = (), backend: str | None = None
+    ) -> Scenario:
+        if profile not in self.profiles:
+            name = self.document.get("name")
+            raise InputError(f"{name} has no profile '{profile}'; {suggestion(profile, self.profiles)}")
+        if backend and backend not in BACKENDS:
+            raise InputError(f"--backend: unknown value '{backend}'; {suggestion(backend, BACKENDS)}")
+        settings = [*settings, *([f"backend={backend}"] if backend else [])]
+        document = applied(Mapping(self.document.place), self.document)
+        document = applied(document, sections(self.document, "profiles").get(profile, Mapping()))
+        document = applied(document, _backend_section(document, settings))
+        for key in ("profiles", "backends"):
+            document.pop(key, None)
+        for setting in settings:
+            document = with_setting(document, setting)
+        try:
+            return located(Scenario.model_validate(document), self.folder, document)
+        except ValidationError as error:
+            raise InputError("\n".join(describe_problems(error, document))) from error
+
+    def check(self) -> None:
+        """Resolve every profile under every backend, so that no mistake waits for the night."""
+        if len(self.profiles) > MAX_PROFILES:
+            raise InputError(f"{self.document.places['profiles']}: over the limit of {MAX_PROFILES} profiles")
+        problems: list[str] = []
+        for profile in self.profiles:
+            for backend in (None, *BACKENDS):
+                try:
+                    self.resolve(profile, backend=backend)
+                except InputError as error:
+                    problems += str(error).splitlines()
+        if problems:
+            raise InputError("\n".join(dict.fromkeys(problems)))
+
+
+def _backend_section(document: Mapping, settings: Sequence[str]) -> Mapping:
+    by_backend = sections(document, "backends")
+    for name in by_backend:
+        if name not in BACKENDS:
+            place = document["backends"].places[name]
+            raise InputError(f"{place}: unknown backend '{name}'; {suggestion(name, BACKENDS)}")
+    chosen = [setting.removeprefix("backend=") for setting in settings if setting.startswith("backend=")]
+    return by_backend.get(chosen[-1] if chosen else str(document.get("backend", "upstream")), Mapping())
+
+
+def parse_scenario(text: str, source: str = "scenario", folder: Path | None = None) -> ScenarioFile:
+    document = parse_yaml(text, source)
+    if not isinstance(document, Mapping):
+        raise InputError(
+            f"{source}:1: a scenario is a mapping of keys, starting with one like 'name: my-bug'"
+        )
+    file = ScenarioFile(document, folder or Path.cwd())
+    file.check()
+    return file
+
+
+def shipped_paths() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(shipped_scenarios().glob("*.yaml"))}
+
+
+def load_scenario(name_or_path: str) -> ScenarioFile:
+    """A scenario by its path, or by its name among ./scenarios and the shipped ones."""
+    known = shipped_paths() | {path.stem: path for path in Path("scenarios").glob("*.y*ml")}
+    if os.path.exists(name_or_path) and not Path(name_or_path).is_dir():  # noqa: PTH110 - never raises
+        path = Path(name_or_path)
+    elif name_or_path in known:
+        path = known[name_or_path]
+    else:
+        raise InputError(f"there is no scenario or file '{name_or_path}'; {suggestion(name_or_path, known)}")
+    return parse_scenario(read_text(path, MAX_MEGABYTES), str(path), path.resolve().parent)

@@ -1,0 +1,136 @@
+"""The schema of a scenario, with its profile and overrides applied."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from vrepro.gpus import ACCELERATORS
+from vrepro.scenario.flags import to_arguments
+from vrepro.scenario.steps import Requests, Step
+from vrepro.scenario.values import (
+    Bound,
+    Duration,
+    Name,
+    OneOrMore,
+    Options,
+    Section,
+    Text,
+    VariableName,
+    Word,
+    one_of,
+)
+
+FORMAT_VERSION = 1
+BACKENDS = ("upstream", "bundled")
+OPS = ("sparse_mla", "indexer", "mla", "dense_attention", "moe_routing", "shared_expert", "experts")
+
+Backend = Literal["upstream", "bundled"]
+
+
+def _fraction(bound: Bound) -> Bound:
+    if (bound.min or 0) > 1 or (bound.max or 0) > 1:
+        raise ValueError("accuracy runs from 0 to 1; write 93% as 0.93")
+    return bound
+
+
+def _servable(flags: dict[str, Any]) -> dict[str, Any]:
+    if any("\0" in argument for argument in to_arguments(flags)):
+        raise ValueError("a NUL character cannot be passed to a program; remove it")
+    port = str(flags.get("port", 1))
+    if not (port.isdecimal() and 0 < int(port) < 65536):
+        raise ValueError("'port' takes a number from 1 to 65535; leave it out to get a free one")
+    return flags
+
+
+class Needs(Section):
+    gpus: int = Field(0, ge=0, le=1024)
+    accelerator: Annotated[list[Annotated[str, one_of(*ACCELERATORS)]], OneOrMore] = []
+    """GPU models that will do. Empty means any."""
+
+
+class Expect(Section):
+    """What must hold, besides no failure."""
+
+    kv_cache_tokens: Bound | None = None
+    kv_cache_gib: Bound | None = None
+    accuracy: Annotated[Bound, AfterValidator(_fraction)] | None = None
+    boot_seconds: Bound | None = None
+    graphs_captured: Bound | None = None
+    memory_faults: Bound | None = None
+    ops: dict[Annotated[str, one_of(*OPS)], Word] = {}
+    """The implementation that must have run each op; `*` matches any text."""
+
+
+class Timeouts(Section):
+    stall: Duration = 120
+    """How long the server may make no progress."""
+    boot: Duration = 7200
+    step: Duration = 7200
+
+
+class KnownBuild(Section):
+    build: Word
+    backend: Backend | None = None
+    patches: Annotated[list[Word], OneOrMore] = []
+
+
+class History(Section):
+    """Where the bug is known to live."""
+
+    bad: KnownBuild | None = None
+    good: KnownBuild | None = None
+
+
+class Scenario(Section):
+    version: int = Field(FORMAT_VERSION, ge=1, le=FORMAT_VERSION)
+    name: Name
+    about: str = ""
+    links: Annotated[list[str], OneOrMore] = []
+    tags: Annotated[list[Name], OneOrMore] = []
+    model: Word | None = None
+    """A Hugging Face name, a folder, or a shipped miniature such as `mini/glm`."""
+    needs: Needs = Needs()
+    describe: Literal["MI300X", "MI350X", "MI355X"] | None = None
+    """The GPU to describe to vLLM when the run is granted no AMD GPU."""
+    backend: Backend = "upstream"
+    build: Word | None = None
+    """The default build spec."""
+    patches: Annotated[list[Word], OneOrMore] = []
+    """Patch files to apply to a copy of the build."""
+    jit_cache: Literal["warm", "cold"] = "warm"
+    """`cold` starts with empty Triton, Inductor and vLLM caches."""
+    env: dict[VariableName, Text] = {}
+    flags: Annotated[Options, AfterValidator(_servable)] = {}
+    """`vllm serve` flags by long name: true is a switch, a mapping becomes JSON."""
+    steps: list[Step] = []
+    """In order. With none, boot and send one request."""
+    expect: Expect = Expect()
+    timeouts: Timeouts = Timeouts()
+    history: History = History()
+
+    @model_validator(mode="after")
+    def _is_runnable(self) -> Self:
+        if self.needs_server and not self.model:
+            raise ValueError("a step needs a server; add the key 'model'")
+        if self.model and self.model.startswith("-"):
+            raise ValueError("'model' starts with '-'; flags go under 'flags'")
+        if self.needs.accelerator and not self.needs.gpus and not self.describe:
+            raise ValueError("'needs' names an accelerator but no GPU; add 'gpus: 1', or 'describe'")
+        if self.expect.accuracy and not any(step.eval for step in self.steps):
+            raise ValueError("'expect.accuracy' needs a step that measures it; add '{eval: gsm8k}'")
+        if len(self.named_steps) < len(self.steps):
+            raise ValueError("two steps have one name; rename one")
+        return self
+
+    @property
+    def named_steps(self) -> dict[str, Step]:
+        steps = self.steps or [Step(requests=Requests())]
+        return {step.name or f"{step.kind}-{number}": step for number, step in enumerate(steps, 1)}
+
+    @property
+    def needs_server(self) -> bool:
+        return any(step.needs_server for step in self.named_steps.values())
+
+    def to_document(self) -> dict[str, Any]:
+        """What a scenario file for exactly this would hold."""
+        return {"version": self.version, **self.model_dump(mode="json", exclude_defaults=True)}
