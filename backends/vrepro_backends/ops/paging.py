@@ -6,7 +6,7 @@ A cache is `[blocks, block_size, ...]`, with any stride between blocks. Slot `s`
 
 import torch
 
-from vrepro_backends.ops.tiling import largest, readable
+from vrepro_backends.ops.tiling import largest
 
 
 def slots_of(
@@ -16,6 +16,12 @@ def slots_of(
     blocks = (positions // block_size).clamp_(0, block_table.shape[1] - 1)
     slots = block_table[requests[:, None], blocks] * block_size + positions % block_size
     return slots.masked_fill_(positions < 0, -1)
+
+
+def owners(starts: torch.Tensor, count: int) -> torch.Tensor:
+    """Which sequence holds each of `count` items laid end to end; any surplus goes to the last one."""
+    items = torch.arange(count, dtype=starts.dtype, device=starts.device)
+    return torch.searchsorted(starts[1:], items, right=True).clamp_(max=len(starts) - 2)
 
 
 def padded_rows(indptr: torch.Tensor, indices: torch.Tensor, width: int | None = None) -> torch.Tensor:
@@ -50,13 +56,15 @@ def write_slots(cache: torch.Tensor, slots: torch.Tensor, rows: torch.Tensor) ->
 def writable(rows: torch.Tensor, slots: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Take the padding out of a write.
 
-    Under graph capture no shape may depend on values, so there padding writes zeros to slot 0, in the
-    block that vLLM never hands to a request.
+    On a GPU no shape may depend on values, so there padding repeats one of the real writes. If there is
+    none it writes zeros to slot 0, in the block that vLLM never hands to a request.
     """
     padding = slots < 0
-    if readable(slots):
+    if slots.device.type == "cpu" or not len(slots):
         return rows[~padding], slots[~padding].long()
-    return rows.masked_fill(padding.view(-1, *[1] * (rows.dim() - 1)), 0), slots.clamp(min=0).long()
+    source = torch.where(padding, slots.argmax(), torch.arange(len(slots), device=slots.device))
+    unreal = padding[source].view(-1, *[1] * (rows.dim() - 1))
+    return rows[source].masked_fill_(unreal, 0), slots[source].clamp_(min=0).long()
 
 
 def to_fp8(values: torch.Tensor, scale: torch.Tensor | float, dtype: torch.dtype) -> torch.Tensor:

@@ -1,0 +1,1 @@
+"""The bundled backend: a vLLM plugin with its own attention, indexer and MoE routing. See `plugin`."""
