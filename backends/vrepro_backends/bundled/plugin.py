@@ -43,6 +43,14 @@ def _build_moe_layer(original: Callable[..., None], layer: Any, *args: Any, **kw
     moe.take_over(layer)
 
 
+def _build_drafter(original: Callable[..., None], drafter: Any, *args: Any, **kwargs: Any) -> None:
+    from vrepro_backends.bundled.batch import Batch
+
+    original(drafter, *args, **kwargs)
+    if getattr(drafter, "allowed_attn_types", None):  # up to 0.33, ROCm drafts with listed backends only
+        drafter.allowed_attn_types += (Batch,)
+
+
 def _take_selection(_: ModuleType) -> None:
     from vllm.platforms import current_platform
 
@@ -55,6 +63,10 @@ def _take_mla_layer(module: ModuleType) -> None:
 
 def _take_moe_layer(module: ModuleType) -> None:
     _wrap(module.MoERunner, "__init__", _build_moe_layer)
+
+
+def _allow_drafting(module: ModuleType) -> None:
+    _wrap(module.SpecDecodeBaseProposer, "__init__", _build_drafter)
 
 
 def _take_indexer(module: ModuleType) -> None:
@@ -80,6 +92,7 @@ _SEAMS: dict[str, Callable[[ModuleType], None]] = {
     "vllm.v1.attention.selector": _take_selection,
     "vllm.model_executor.layers.attention.mla_attention": _take_mla_layer,
     "vllm.model_executor.layers.fused_moe.runner.moe_runner": _take_moe_layer,
+    "vllm.v1.spec_decode.llm_base_proposer": _allow_drafting,
     "vllm.model_executor.layers.sparse_attn_indexer": _take_indexer,
     "vllm.model_executor.layers.sparse_attn_indexer_kpool": _take_pooled_indexer,  # 0.30
     "vllm.models.glm5next.amd.sparse_indexer": _take_pooled_indexer,
