@@ -1,0 +1,95 @@
+"""Read a log as it is written, in bounded memory."""
+
+import copy
+
+from vrepro.diagnose import skim, verdict
+from vrepro.diagnose.evidence import Evidence
+from vrepro.diagnose.lines import HEAD, LineSplitter, clip, unpack_record
+from vrepro.diagnose.model import Diagnosis
+from vrepro.diagnose.prefixes import Layout, Prefixes
+
+BLOCK = 128 * 1024  # small enough to stay in the processor's cache over several passes
+_LONGEST_REMEMBERED = 600
+_MOST_REMEMBERED = 30_000
+
+
+class LogReader:
+    """Feed it UTF-8 in chunks of any size; ask for a diagnosis at any time."""
+
+    def __init__(self) -> None:
+        self._splitter = LineSplitter()
+        self._prefixes = Prefixes()
+        self._evidence = Evidence()
+        self._glances: dict[bytes, skim.Glance] = {}
+        self._layouts: dict[bytes, Layout] = {}
+        self._last_block = b""
+
+    def feed(self, chunk: bytes) -> None:
+        for start in range(0, len(chunk), BLOCK):
+            if block := self._splitter.block(chunk[start : start + BLOCK]):
+                self._read(block, self._evidence)
+                self._last_block = block if block.strip() else self._last_block
+
+    @property
+    def fatal(self) -> bool:
+        """Whether the log proves that the server is dead or dying. The cause may still be on its way."""
+        return self._evidence.fatal
+
+    def diagnosis(self, failed: bool = False) -> Diagnosis:
+        """What the log shows so far. With `failed`, doubtful evidence counts, since something did go wrong."""
+        evidence = copy.deepcopy(self._evidence)  # finishing must not disturb what is still being written
+        rest = self._splitter.rest()
+        self._read(rest, evidence)
+        evidence.finish()
+        cause = verdict.first_cause(evidence, failed)
+        if cause is None and failed and not evidence.pulse.is_server:
+            line = clip((self._last_block + rest).rstrip().rpartition(b"\n")[2])
+            layout = self._prefixes.layout(line)
+            if layout.level in ("", "E", "C"):
+                cause = verdict.last_words(line[layout.text :].decode(errors="replace"))
+        return Diagnosis(cause, evidence.facts())
+
+    def _read(self, block: bytes, evidence: Evidence, unpacked: bool = False) -> None:
+        # The hot loop: it runs once for every line of a gigabyte.
+        glances, pulse, workers = self._glances, evidence.pulse, evidence.ranks.writers
+        lines = block.split(b"\n")
+        lines.pop()
+        for line, shape in zip(lines, block.translate(skim.SHAPE).split(b"\n"), strict=False):
+            role, offset, worker = glances.get(shape) or self._glance(line, shape)
+            evidence.line += 1
+            if worker and line[worker] not in workers:
+                evidence.ranks.meet(line[worker])
+            if role == skim.REPLY:
+                evidence.reply(line[offset : offset + 1])
+            elif role == skim.THROUGHPUT:
+                pulse.throughput(line, offset, evidence.line)
+            elif role == skim.NOTABLE or evidence.line <= evidence.attentive_until:
+                if line[:1] == b"{" and not unpacked and (inner := unpack_record(line)) is not None:
+                    self._read(inner, evidence, unpacked=True)
+                    continue
+                if len(line) > HEAD:
+                    line = clip(line)
+                writer, origin, level, start = self._layouts.get(shape) or self._layout(line, shape)
+                text = line[start:].decode(errors="replace").rstrip()
+                evidence.read(line[writer], line[origin], level, text)
+
+    def _glance(self, line: bytes, shape: bytes) -> skim.Glance:
+        glance = skim.glance(line if line[:1] == b"{" else clip(line))
+        if line[:1] == b"{" and b'\\"POST ' in line:  # its quotes are escaped until it is unpacked
+            glance = glance._replace(role=skim.NOTABLE)
+        if len(shape) <= _LONGEST_REMEMBERED:
+            if len(self._glances) >= _MOST_REMEMBERED:
+                self._glances.clear()
+            self._glances[shape] = glance
+        return glance
+
+    def _layout(self, line: bytes, shape: bytes) -> Layout:
+        layout = self._prefixes.layout(line)
+        if b"Traceback (" in line and self._prefixes.learn(line, layout):
+            self._layouts.clear()
+            layout = self._prefixes.layout(line)
+        if len(shape) <= _LONGEST_REMEMBERED:
+            if len(self._layouts) >= _MOST_REMEMBERED:
+                self._layouts.clear()
+            self._layouts[shape] = layout
+        return layout

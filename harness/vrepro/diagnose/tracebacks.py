@@ -1,0 +1,124 @@
+"""Reassemble Python tracebacks, one per writer, from interleaved lines."""
+
+import re
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+_MOST_STACK_LINES = 600
+_MOST_MESSAGE_LINES = 60
+_MOST_LINKS = 8
+_LONGEST_LINE = 2000
+
+_START = re.compile(r"( *)(?:\+ Exception Group )?Traceback \(most recent call last\):")
+FRAME = re.compile(r'\s*File "([^"]{1,400})", line \d+(?:,? in (.{1,200}))?')
+_RAISED = re.compile(
+    r"((?:[A-Za-z_][\w<>]{0,60}\.){0,12}(?:_?[A-Z][A-Z0-9]{0,20}[a-z]\w{0,80}|(?<=\.)\w{0,20}(?:error|timeout)))"
+    r"(?:\([\w.]{1,80}\))?(?::\s*(.*)|$)"
+)
+_LONE = re.compile(r"[\w.]{0,120}(?:Error|Exception|OutOfResources): \S")
+_LINKS = {
+    "The above exception was the direct cause of the following exception:": "cause",
+    "During handling of the above exception, another exception occurred:": "context",
+}
+# These print the exception that they carry as part of their own message.
+_CARRIER = re.compile(
+    r"RayTaskError|ExceptionGroup|RemoteTraceback|Error raised in subprocess|ActorDiedError"
+)
+
+
+class Frame(NamedTuple):
+    file: str
+    function: str
+    source: str
+
+
+@dataclass
+class Raised:
+    """One exception of a chain."""
+
+    link: str = ""  # how it follows the one before: "cause", "context" or "carried"
+    stack: list[str] = field(default_factory=list)  # as printed; parsed only if it comes to matter
+    name: str = ""  # empty until the exception's own line is read
+    message: list[str] = field(default_factory=list)
+
+    def frames(self) -> list[Frame]:
+        frames: list[Frame] = []
+        for text in self.stack:
+            if frame := FRAME.match(text):
+                frames.append(Frame(frame[1].replace("\\", "/"), frame[2] or "", ""))
+            elif frames and not frames[-1].source and text.strip(" ^~"):
+                frames[-1] = frames[-1]._replace(source=text.strip())
+        return frames
+
+
+@dataclass
+class Traceback:
+    writer: bytes
+    origin: bytes  # the logging call; empty if it went straight to standard error
+    headline: str  # what its writer said just before
+    line: int
+    indent: int = 0
+    chain: list[Raised] = field(default_factory=lambda: [Raised()])
+    last_line: int = 0
+    serving: bool = False  # whether the server was up when it was printed
+    after_stop: bool = False
+    _link: str = ""
+
+    @classmethod
+    def starting_with(
+        cls, text: str, writer: bytes, origin: bytes, headline: str, line: int
+    ) -> "Traceback | None":
+        """The traceback that this line opens. One whose top was cut off opens at a frame or at its last line."""
+        if start := _START.match(text):
+            return cls(writer, origin, headline, line, len(start[1]), last_line=line)
+        frame = FRAME.match(text)
+        if (frame and '", line 0,' not in text and ", in " in text) or _LONE.match(text):
+            traceback = cls(writer, origin, headline, line, last_line=line)
+            traceback.add(text)
+            return traceback
+        return None
+
+    def add(self, text: str) -> bool:
+        """Take the writer's next line. Returns False if it belongs to something else."""
+        current = self.chain[-1]
+        if not current.name:
+            raised = None if text[self.indent : self.indent + 1] == " " else _RAISED.match(text, self.indent)
+            if raised:
+                current.name, current.message = raised[1], [(raised[2] or "")[:_LONGEST_LINE]]
+            else:
+                if len(current.stack) >= _MOST_STACK_LINES:
+                    del current.stack[30 : _MOST_STACK_LINES // 2]
+                current.stack.append(text[:500])
+            return True
+        if link := _LINKS.get(text.strip()):
+            self._link = link
+            return True
+        start = _START.match(text)
+        if start or FRAME.match(text):
+            carried = _CARRIER.search(f"{current.name} {current.message[0]}")
+            if not self._link and not carried:
+                return False
+            if len(self.chain) >= _MOST_LINKS:
+                del self.chain[_MOST_LINKS // 2]
+            self.chain.append(Raised(self._link or "carried", [] if start else [text[:500]]))
+            self._link, self.indent = "", len(start[1]) if start else self.indent
+            return True
+        if self._link and _LONE.match(text):  # an exception that was never raised has no frames
+            self.chain[_MOST_LINKS - 1 :] = []
+            self.chain.append(Raised(self._link))
+            self._link = ""
+            return self.add(text)
+        if len(current.message) >= _MOST_MESSAGE_LINES:
+            del current.message[_MOST_MESSAGE_LINES // 2]  # a compiler's verdict comes last
+        current.message.append(text[:_LONGEST_LINE])
+        return True
+
+    def excerpt(self) -> str:
+        lines = []
+        for raised in self.chain[-3:]:
+            stack = [text for text in raised.stack if text.strip(" ^~")]
+            message = "\n".join(text[:400] for text in raised.message[:8]).strip()
+            lines += ["Traceback (most recent call last):"] if stack else []
+            lines += ["  ..."] if len(stack) > 12 else []
+            lines += [*stack[-12:], f"{raised.name}: {message}".removesuffix(": "), ""]
+        return "\n".join(lines).strip()

@@ -1,0 +1,181 @@
+"""Weigh the evidence and name the first cause."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from vrepro.diagnose.evidence import Evidence, Sighting
+from vrepro.diagnose.exceptions import explain_traceback, own_frame, place_of
+from vrepro.diagnose.model import Cause, Finding, Tier
+from vrepro.diagnose.signature import make_cause, normalise
+from vrepro.diagnose.standing import Standing
+from vrepro.diagnose.tracebacks import Raised, Traceback
+
+_HARDWARE = ("gpu_memory_fault", "gpu_hang", "out_of_memory")
+
+
+class Candidate(NamedTuple):
+    finding: Finding
+    sighting: Sighting
+
+
+def first_cause(evidence: Evidence, failed: bool) -> Cause | None:
+    candidates = _candidates(evidence)
+    chosen = _choose(candidates, evidence, failed)
+    stall = evidence.pulse.stall()
+    if stall and (chosen is None or chosen.sighting.standing is Standing.FAILED_REQUEST):
+        return make_cause("stall", f"No progress while waiting for {stall}")
+    if chosen is None:
+        return None
+    finding = _with_note(chosen.finding, evidence)
+    what = chosen.sighting.what
+    excerpt = what.excerpt() if isinstance(what, Traceback) else what.text
+    if finding.note == "crash":
+        excerpt = "\n".join([excerpt, *evidence.crash_stack[:12]])
+    return make_cause(
+        finding.kind,
+        finding.title,
+        identity=finding.identity,
+        excerpt=excerpt,
+        ranks=_ranks(chosen, candidates, evidence),
+        files=finding.files,
+    )
+
+
+def last_words(text: str) -> Cause | None:
+    """The cause of a script that failed without a traceback, as `sys.exit("why")` does."""
+    return make_cause("python_exception", text, excerpt=text) if text.strip() else None
+
+
+def _candidates(evidence: Evidence) -> list[Candidate]:
+    """Everything sighted, in the log's order, but for the noise of an orderly stop."""
+    everything = [
+        Candidate(explain_traceback(s.what) if isinstance(s.what, Traceback) else s.what.finding, s)
+        for sort in evidence.sightings.values()
+        for s in sort.values()
+    ]
+    everything.sort(key=lambda candidate: candidate.sighting.line)
+    if any(s.standing is Standing.FATAL and not s.after_stop for _, s in everything):
+        return everything  # the stop followed the failure, whose cause may have been printed late
+    return [
+        Candidate(finding, s)
+        for finding, s in everything
+        if not s.after_stop or finding.kind in _HARDWARE or (not s.serving and finding.tier is Tier.ROOT)
+    ]
+
+
+def _choose(candidates: list[Candidate], evidence: Evidence, failed: bool) -> Candidate | None:
+    def standing(*wanted: Standing) -> list[Candidate]:
+        return [candidate for candidate in candidates if candidate.sighting.standing in wanted]
+
+    def recent(among: list[Candidate]) -> list[Candidate]:
+        alive = evidence.alive_before_fatal if evidence.fatal else evidence.pulse.alive
+        return [candidate for candidate in among if candidate.sighting.line > alive]
+
+    deaths = standing(Standing.FATAL)
+    # A client that trips over a server's failed request is a victim of it.
+    uncaught = recent(standing(Standing.UNCAUGHT))
+    doubtful = recent(standing(Standing.DOUBTFUL, Standing.BACKGROUND))
+    logged = [candidate for candidate in doubtful if isinstance(candidate.sighting.what, Traceback)]
+    clues = [candidate for candidate in doubtful if not isinstance(candidate.sighting.what, Traceback)]
+    if deaths:
+        first_death = deaths[0].sighting.line
+        chosen = _best(
+            deaths + [candidate for candidate in uncaught if candidate.sighting.line < first_death]
+        )
+        if chosen.finding.tier >= Tier.SILENCE:
+            chosen = _best([chosen, *(c for c in logged if _may_explain_silence(c, chosen))])
+        return _explained(chosen, clues)
+    if requests := standing(Standing.FAILED_REQUEST):
+        return _best(requests)
+    if uncaught:
+        return _explained(uncaught[-1] if failed else _best(uncaught), clues)
+    if failed:
+        last = (logged or recent(standing(Standing.REQUEST)) or standing(Standing.UNCAUGHT) or clues)[-1:]
+        return _explained(last[0], clues) if last else None
+    if evidence.pulse.stall():
+        return next(
+            (c for c in logged + clues if c.finding.kind not in ("python_exception", "native_crash")), None
+        )
+    # A snippet that shows no server at work and ends on an error is about that error.
+    snippet = [candidate for candidate in logged if candidate.sighting.standing is Standing.DOUBTFUL]
+    if snippet and not evidence.pulse.serving and not evidence.pulse.stopped:
+        return _explained(_best(snippet), clues)
+    return None
+
+
+def _may_explain_silence(candidate: Candidate, silence: Candidate) -> bool:
+    """A kill leaves no trace, so a caught error before it is blamed only if it is grave, or a thread's last."""
+    if silence.finding.tier is Tier.ECHO or candidate.finding.kind in (*_HARDWARE, "gpu_error"):
+        return True
+    from_worker = b"Worker" in b"".join(candidate.sighting.writers)
+    return from_worker and candidate.sighting.serving
+
+
+def _best(candidates: list[Candidate]) -> Candidate:
+    best = min(candidates, key=lambda candidate: (candidate.finding.tier, candidate.sighting.line))
+    if best.finding.vague or best.finding.kind in ("gpu_error", "native_crash"):
+        wanted = (*_HARDWARE, "gpu_error") if best.finding.vague else _HARDWARE[:2]
+        sharper = [c for c in candidates if c.finding.kind in wanted and not c.finding.vague]
+        best = sharper[0] if sharper else best
+    if best.finding.kind == "gpu_memory_fault":
+        # The driver's line and the runtime's exception tell of one fault, in either order.
+        drivers = [
+            c for c in candidates if getattr(getattr(c.sighting.what, "row", None), "counts_fault", False)
+        ]
+        best = min(drivers, key=lambda candidate: candidate.finding.identity, default=best)
+    if best.finding.kind == "collective_failure":
+        # A rank that died first is why the others' collective failed.
+        dead = [c for c in candidates if c.finding.kind == "native_crash" and c.finding.tier <= Tier.SILENCE]
+        if dead and dead[0].sighting.line < best.sighting.line and dead[0].finding.tier is Tier.SILENCE:
+            best = best if dead[0].sighting.writers & best.sighting.writers else dead[0]
+    if best.finding.tier is Tier.SILENCE and best.finding.kind == "native_crash":
+        best = next((c for c in candidates if c.finding.note == "crash"), best)  # one that knows the signal
+    return best
+
+
+def _explained(chosen: Candidate, clues: list[Candidate]) -> Candidate:
+    for clue in clues:
+        what = clue.sighting.what
+        if isinstance(what, Traceback) or chosen.finding.kind not in what.row.explains:
+            continue
+        if chosen.finding.tier > Tier.ROOT or clue.finding.kind in ("environment", "out_of_memory"):
+            return clue
+    return chosen
+
+
+def _with_note(finding: Finding, evidence: Evidence) -> Finding:
+    if finding.note == "crash":
+        frames = Raised(stack=evidence.crash_stack[::-1]).frames()
+        python = own_frame([frame for frame in frames if frame.file.endswith(".py")])
+        native = [frame.function.partition("(")[0] for frame in frames if "::" in frame.function]
+        place = place_of(python) if python else native[-1] if native else ""
+        if place:
+            return replace(
+                finding, title=f"{finding.title} in {place}", identity=f"{finding.identity} {place}"
+            )
+    elif finding.note == "lock" and evidence.pulse.lock:
+        return replace(finding, title=f"{finding.title}, waiting for baton release at {evidence.pulse.lock}")
+    elif finding.note in evidence.notes:
+        detail = evidence.notes[finding.note][1]
+        if finding.note == "kernel":
+            return replace(
+                finding, title=f"{finding.title} in {detail}", identity=f"{finding.identity} {detail}"
+            )
+        # Compilers run in parallel and NCCL warns only when asked, so these stay out of the signature.
+        return replace(finding, title=f"{finding.title}: {detail}")
+    return finding
+
+
+def _ranks(chosen: Candidate, candidates: list[Candidate], evidence: Evidence) -> list[int]:
+    def ranks_of(among: list[Candidate]) -> list[int]:
+        writers = [writer for candidate in among for writer in candidate.sighting.writers]
+        return [rank for rank in evidence.ranks.of(writers) if rank is not None]
+
+    identity = normalise(chosen.finding.identity)
+    same = [candidate for candidate in candidates if normalise(candidate.finding.identity) == identity]
+    if ranks := ranks_of(same):
+        return ranks
+    # A line from below Python has no prefix. If only one process printed it, it is the one that then died.
+    if chosen.sighting.count == 1 and not isinstance(chosen.sighting.what, Traceback):
+        return ranks_of([candidate for candidate in candidates if candidate.finding.tier is Tier.SILENCE])
+    return []
