@@ -39,6 +39,12 @@ class Batch:
     def decode(self) -> "Batch":
         return self
 
+    def positions(self) -> torch.Tensor:
+        """Each token's place in its sequence; -1 for one that only pads the batch."""
+        tokens = torch.arange(self.num_actual_tokens, device=self.requests.device)
+        from_end = self.query_start_loc[self.requests + 1] - tokens
+        return (self.seq_lens[self.requests] - from_end).masked_fill_(from_end <= 0, -1)
+
 
 class BatchBuilder(AttentionMetadataBuilder):
     """For ops whose work depends on the longest sequence: vLLM runs them between piecewise graphs."""

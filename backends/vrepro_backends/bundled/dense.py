@@ -80,7 +80,7 @@ class DenseImpl(AttentionImpl):
         if self._owns_cache:
             store(keys, batch.slot_mapping, key, layer._k_scale)
             store(values, batch.slot_mapping, value, layer._v_scale)
-        return kernel(DenseBackend.op, "attention.paged_attention", query.device)(
+        return kernel(DenseBackend.op, "attention.paged_attention")(
             query,
             keys,
             values,

@@ -127,7 +127,7 @@ class Indexer:
         if step.num_decodes:
             rows = slice(step.num_decode_tokens)
             lengths, block_table = _one_row_a_token(step.decode, step.num_decode_tokens)
-            kernel(OP, "indexer.paged_indexer_topk", q.device)(
+            kernel(OP, "indexer.paged_indexer_topk")(
                 q[rows],
                 cache,
                 weights[rows],
@@ -143,7 +143,7 @@ class Indexer:
                     cache, _key_slots(chunk, cache.shape[1]), self._shuffled, q.dtype
                 )
             rows = slice(chunk.token_start, chunk.token_end)
-            kernel(OP, "indexer.indexer_topk", q.device)(
+            kernel(OP, "indexer.indexer_topk")(
                 q[rows], keys, scales, weights[rows], chunk.cu_seqlen_ks, chunk.cu_seqlen_ke, out[rows]
             )
 

@@ -35,7 +35,7 @@ class Router(BaseRouter):
         self, hidden_states: torch.Tensor, router_logits: torch.Tensor, indices_type: Any, **_: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
         settings = self._replaced
-        weights, ids = kernel(OP, "routing.grouped_topk", router_logits.device)(
+        weights, ids = kernel(OP, "routing.grouped_topk")(
             router_logits,
             self.top_k,
             getattr(settings, "num_expert_group", 1),

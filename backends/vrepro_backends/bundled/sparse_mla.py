@@ -61,7 +61,7 @@ class SparseMLAImpl(MLAImpl):
         out = torch.empty(*first.shape[:2], self.kv_lora_rank, dtype=self._dtype, device=first.device)
         scale = self.scale * scale_of(first, layer._q_scale_float)
         kv_scale = scale_of(cache, layer._k_scale_float)
-        attend = kernel(SparseMLABackend.op, "sparse_mla.sparse_mla", cache.device)
+        attend = kernel(SparseMLABackend.op, "sparse_mla.sparse_mla")
         for rows in spans(len(out), _QUERIES_AT_ONCE):
             positions = self.topk_indices_buffer[rows, : self._width]
             slots = slots_of(positions, batch.block_table, batch.requests[rows], cache.shape[1])

@@ -37,6 +37,14 @@ def grouped_topk(
     weights = scores.gather(1, ids)
     if renormalize:
         weights = weights / weights.sum(dim=-1, keepdim=True).clamp(min=torch.finfo(torch.float32).tiny)
-    shared_ids = torch.arange(experts, experts + shared_experts, device=logits.device).expand(tokens, -1)
-    weights = torch.cat([weights * routed_scale, weights.new_full(shared_ids.shape, shared_weight)], dim=1)
-    return weights, torch.cat([ids, shared_ids], dim=1).int()
+    return with_shared_experts(weights * routed_scale, ids.int(), experts, shared_experts, shared_weight)
+
+
+def with_shared_experts(
+    weights: torch.Tensor, ids: torch.Tensor, first_id: int, count: int, weight: float
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Send every token to `count` more experts."""
+    shared = torch.arange(first_id, first_id + count, dtype=ids.dtype, device=ids.device).expand(len(ids), -1)
+    return torch.cat([weights, weights.new_full(shared.shape, weight)], dim=1), torch.cat(
+        [ids, shared], dim=1
+    )
