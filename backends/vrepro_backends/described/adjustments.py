@@ -1,0 +1,98 @@
+"""Small replacements that the patch table names. Each takes the original and returns what to use instead."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from vrepro_backends import events
+
+# What the scheduler may hand out of a KV cache that is far larger than the host's memory.
+_KV_BYTES_IN_USE = 512 << 20
+_KV_BLOCKS_IN_USE = 1 << 17
+
+Function = Callable[..., Any]
+
+
+def in_this_process(_: Function) -> Function:
+    return lambda function: function()
+
+
+def group_on_cpu(initialize: Function) -> Function:
+    @functools.wraps(initialize)
+    def initialize_on_cpu(group: Any, *args: Any, **kwargs: Any) -> None:
+        initialize(group, *args, **kwargs)
+        group.device = torch.device("cpu")
+        if group.device_communicator is not None:
+            group.device_communicator.device = group.device
+
+    return initialize_on_cpu
+
+
+class _CudaMeansCpu(TorchFunctionMode):
+    def __torch_function__(self, function: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        if str(kwargs.get("device")).startswith("cuda"):
+            kwargs["device"] = "cpu"
+        return function(*args, **kwargs)
+
+
+def allocating_on_cpu(function: Function) -> Function:
+    @functools.wraps(function)
+    def redirected(*args: Any, **kwargs: Any) -> Any:
+        with _CudaMeansCpu():
+            return function(*args, **kwargs)
+
+    return redirected
+
+
+def no_context(_: Function) -> Function:
+    return lambda *args, **kwargs: contextlib.nullcontext()
+
+
+def first_config(_: Function) -> Function:
+    return lambda tuner, *args, config, **kwargs: [tuner.configs.index(config)]
+
+
+def in_lockstep(_: Function) -> Function:
+    from .lockstep.launch import run
+
+    return run
+
+
+def shared_buffer(_: Function) -> Function:
+    def initialize(buffer: Any, size: Any, dtype: torch.dtype) -> None:
+        buffer.cpu = torch.zeros(size, dtype=dtype, device="cpu")
+        buffer.np = buffer.cpu.numpy()
+        setattr(buffer, "_uva" if hasattr(type(buffer), "uva") else "uva", buffer.cpu)
+
+    return initialize
+
+
+def with_fewer_blocks(initialize: Function) -> Function:
+    """Leave the cache and its reported size alone, but let the scheduler use only the start of it."""
+
+    @functools.wraps(initialize)
+    def initialize_scheduler(scheduler: Any, vllm_config: Any, kv_cache_config: Any, **others: Any) -> None:
+        from vllm.v1.core.kv_cache_utils import get_max_concurrency_for_kv_cache_config
+
+        blocks, tensors = kv_cache_config.num_blocks, kv_cache_config.kv_cache_tensors
+        cache = vllm_config.cache_config
+        if tensors and not (cache.kv_cache_memory_bytes or cache.num_gpu_blocks_override):
+            longest_request = blocks / get_max_concurrency_for_kv_cache_config(vllm_config, kv_cache_config)
+            affordable = blocks * _KV_BYTES_IN_USE // max(tensor.size for tensor in tensors)
+            usable = max(math.ceil(1.25 * longest_request) + 16, min(affordable, _KV_BLOCKS_IN_USE))
+            if usable < blocks:
+                events.unchecked(
+                    f"Only the first {usable:,} of the KV cache's {blocks:,} blocks were in use, to fit "
+                    "the host's memory; --kv-cache-memory-bytes sets a size that is used whole."
+                )
+                kv_cache_config = dataclasses.replace(kv_cache_config, num_blocks=usable)
+        initialize(scheduler, vllm_config, kv_cache_config, **others)
+
+    return initialize_scheduler

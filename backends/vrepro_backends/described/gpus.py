@@ -1,0 +1,45 @@
+"""The GPUs that can be described."""
+
+import os
+from dataclasses import dataclass
+
+from vrepro_backends.events import untestable
+
+GIB = 1 << 30
+GPUS_IN_NODE = 8
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    architecture: str
+    pci_device_id: str
+    memory_bytes: int
+    compute_units: int
+    shared_memory_bytes: int  # of one workgroup
+
+    @property
+    def market_name(self) -> str:
+        return f"AMD Instinct {self.name}"
+
+    @property
+    def capability(self) -> tuple[int, int]:
+        """HIP's major and minor: 9 and 5 for gfx950."""
+        return int(self.architecture[3]), int(self.architecture[4])
+
+
+GPUS = {
+    gpu.name: gpu
+    for gpu in (
+        Gpu("MI300X", "gfx942", "0x74a1", 192 * GIB, 304, 64 << 10),
+        Gpu("MI350X", "gfx950", "0x75a0", 288 * GIB, 256, 160 << 10),
+        Gpu("MI355X", "gfx950", "0x75a3", 288 * GIB, 256, 160 << 10),
+    )
+}
+
+
+def described_gpu() -> Gpu:
+    name = os.environ.get("VREPRO_DESCRIBE", "")
+    if name not in GPUS:
+        raise untestable(f"VREPRO_DESCRIBE is {name!r}; set it to one of {', '.join(GPUS)}.")
+    return GPUS[name]

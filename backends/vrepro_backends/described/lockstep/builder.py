@@ -1,0 +1,211 @@
+"""The operations of Triton's interpreter, for many programs at a time."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+from triton._C.libtriton import interpreter as native
+from triton.runtime.interpreter import InterpreterBuilder
+
+from .values import Value, converted, from_bits, memory_type, to_bits
+
+# Programs × block size. Enough to hide Python's overhead, and little enough to stay in cache.
+MAX_ELEMENTS = 1 << 19
+
+
+class Split(BaseException):
+    """These programs cannot go on together: those with equal `labels` can."""
+
+    def __init__(self, labels: np.ndarray) -> None:
+        self.labels = labels
+
+
+def agreed(values: np.ndarray) -> Any:
+    """The one value that all programs hold."""
+    values = values.reshape(-1)
+    if len(values) > 1 and (values != values[0]).any():
+        raise Split(values)
+    return values[0].item()
+
+
+def _spread(*arrays: np.ndarray) -> Sequence[np.ndarray]:
+    if all(array.shape == arrays[0].shape for array in arrays):
+        return arrays
+    return np.broadcast_arrays(*arrays)
+
+
+def _stretch(data: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+    full = (len(data), *shape)
+    if math.prod(full) > 4096:
+        return np.broadcast_to(data, full)
+    stretched = np.empty(full, data.dtype)  # several times quicker to make than a view
+    stretched[...] = data
+    return stretched
+
+
+class LockstepBuilder(InterpreterBuilder):
+    def __init__(self) -> None:
+        super().__init__()
+        self.options: Any = dataclasses.replace(self.options, sanitize_overflow=False)
+        self.program_ids: Sequence[np.ndarray] = ()
+        self._overwritten: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
+
+    def begin(self, programs: np.ndarray) -> None:
+        self.program_ids = np.unravel_index(programs, self.grid_dim)
+        self._overwritten = []
+
+    def undo_stores(self) -> None:
+        while self._overwritten:
+            native.store(*self._overwritten.pop())
+
+    def create_get_program_id(self, axis: int) -> Value:
+        ids = self.program_ids[axis].astype(np.int32)
+        return Value(ids[:1] if self.grid_dim[axis] == 1 else ids, tl.int32)
+
+    # Memory
+
+    def _read(self, addresses: np.ndarray, mask: np.ndarray, dtype: np.dtype) -> np.ndarray:
+        return native.load(addresses, mask, np.zeros(addresses.shape, dtype), dtype)
+
+    def _about_to_write(self, addresses: np.ndarray, mask: np.ndarray, dtype: np.dtype) -> None:
+        if len(self.program_ids[0]) > 1:
+            self._overwritten.append((addresses, self._read(addresses, mask, dtype), mask))
+
+    def create_masked_load(self, pointers: Value, mask: Value, other: Value | None, *hints: Any) -> Value:
+        dtype = pointers.get_element_ty()
+        addresses, wanted = _spread(pointers.data, mask.data)
+        loaded = from_bits(self._read(addresses, wanted, memory_type(dtype)), dtype)
+        if other is not None and not wanted.all():
+            loaded.data = np.where(wanted, loaded.data, other.data)
+        return loaded
+
+    def create_masked_store(self, pointers: Value, value: Value, mask: Value, *hints: Any) -> None:
+        bits = to_bits(value.data, pointers.get_element_ty())
+        addresses, bits, wanted = _spread(pointers.data, bits, mask.data)
+        self._about_to_write(addresses, wanted, bits.dtype)
+        native.store(addresses, np.ascontiguousarray(bits), wanted)
+
+    def _for_each_program(self, *values: Value) -> list[Value]:
+        """An atomic happens once for each program, even where they all agree on its arguments."""
+        shape = (len(self.program_ids[0]), *values[0].data.shape[1:])
+        return [Value(np.broadcast_to(value.data, shape).copy(), value.dtype) for value in values]
+
+    def create_atomic_rmw(self, op: Any, pointers: Value, value: Value, mask: Value, *order: Any) -> Value:
+        if value.dtype.scalar.is_bf16():
+            raise NotImplementedError("atomics on bfloat16")
+        pointers, value, mask = self._for_each_program(pointers, value, mask)
+        self._about_to_write(pointers.data, mask.data, value.data.dtype)
+        return super().create_atomic_rmw(op, pointers, value, mask, *order)
+
+    def create_atomic_cas(self, pointers: Value, expected: Value, value: Value, *order: Any) -> Value:
+        # Locks are built from this, and a program that waits for one must not hold up its owner.
+        agreed(np.arange(len(self.program_ids[0])))
+        return super().create_atomic_cas(pointers, expected, value, *order)
+
+    def create_addptr(self, pointers: Value, offset: Value) -> Value:
+        width = max(1, pointers.get_element_ty().primitive_bitwidth // 8)
+        steps = np.multiply(offset.data, width, dtype=np.int64, casting="unsafe")
+        return Value(pointers.data + steps.view(np.uint64), pointers.dtype)
+
+    # Arithmetic
+
+    def get_null_value(self, dtype: tl.dtype) -> Value:
+        return converted(np.zeros(1), dtype)
+
+    def get_bf16(self, value: float) -> Value:
+        return converted(np.array([value]), tl.bfloat16)
+
+    def cast_impl(self, source: Value, dtype: tl.dtype) -> Value:
+        return converted(source.data, dtype.scalar)
+
+    def create_fp_to_fp(self, source: Value, dtype: tl.dtype, rounding: Any) -> Value:
+        return converted(source.data, dtype.scalar)
+
+    def create_bitcast(self, source: Value, dtype: tl.dtype) -> Value:
+        return from_bits(to_bits(source.data, source.dtype.scalar), dtype.scalar)
+
+    create_int_to_ptr = create_ptr_to_int = create_bitcast
+
+    def unary_op(self, operand: Value, op: Callable[..., np.ndarray]) -> Value:
+        return Value(op(operand.data), operand.dtype)
+
+    def binary_op(self, left: Value, right: Value, op: Callable[..., np.ndarray]) -> Value:
+        result = op(left.data, right.data)
+        return Value(result, tl.int1) if result.dtype == np.bool_ else converted(result, left.dtype.scalar)
+
+    def ternary_op(self, first: Value, second: Value, third: Value, op: Callable[..., np.ndarray]) -> Value:
+        # A scalar condition may choose between blocks.
+        missing_axes = (1,) * (third.data.ndim - first.data.ndim)
+        return Value(
+            op(first.data.reshape(first.data.shape + missing_axes), second.data, third.data), third.dtype
+        )
+
+    def create_fabs(self, operand: Value) -> Value:
+        return self.unary_op(operand, np.abs)
+
+    def create_dot(self, left: Value, right: Value, sum_so_far: Value, *precision: Any) -> Value:
+        wide = np.promote_types(sum_so_far.data.dtype, np.float32 if left.dtype.is_floating() else np.int32)
+        product = np.ascontiguousarray(left.data, wide) @ np.ascontiguousarray(right.data, wide)
+        return converted(product + sum_so_far.data, sum_so_far.dtype)
+
+    def create_assert(self, condition: Value, message: str) -> None:
+        assert condition.data.all(), message
+
+    def create_assume(self, condition: Value) -> None:
+        """A hint to the compiler."""
+
+    # Shapes
+
+    def _make_room(self, shape: Sequence[int]) -> None:
+        programs, fitting = len(self.program_ids[0]), max(1, MAX_ELEMENTS // math.prod(shape))
+        if programs > fitting:
+            raise Split(np.arange(programs) // fitting)
+
+    def create_make_range(self, block: tl.block_type, start: int, stop: int) -> Value:
+        return Value(np.arange(start, stop, dtype=np.int32)[None], tl.int32)
+
+    def create_splat(self, block: tl.block_type, scalar: Value) -> Value:
+        shape = [int(size) for size in block.shape]
+        return self.create_broadcast(Value(scalar.data.reshape(-1, *[1] * len(shape)), scalar.dtype), shape)
+
+    def create_unsplat(self, block: Value) -> Value:
+        return Value(block.data.reshape(-1), block.dtype)
+
+    def create_broadcast(self, block: Value, shape: Sequence[int]) -> Value:
+        shape = [int(size) for size in shape]
+        self._make_room(shape)
+        return Value(_stretch(block.data, shape), block.dtype)
+
+    def create_expand_dims(self, block: Value, axis: int) -> Value:
+        return Value(block.data[(slice(None),) * (axis + 1) + (None,)], block.dtype)
+
+    def create_reshape(self, block: Value, shape: Sequence[int], may_reorder: bool) -> Value:
+        return Value(block.data.reshape(len(block.data), *shape), block.dtype)
+
+    def create_trans(self, block: Value, order: Sequence[int]) -> Value:
+        return Value(block.data.transpose(0, *(axis + 1 for axis in order)), block.dtype)
+
+    def create_cat(self, left: Value, right: Value) -> Value:
+        return Value(np.concatenate(_spread(left.data, right.data), axis=1), left.dtype)
+
+    def create_join(self, left: Value, right: Value) -> Value:
+        return Value(np.stack(_spread(left.data, right.data), axis=-1), left.dtype)
+
+    def create_gather(self, source: Value, indices: Value, axis: int) -> Value:
+        return Value(np.take_along_axis(source.data, indices.data, axis + 1), source.dtype)
+
+    def create_histogram(self, block: Value, bins: int, mask: Value | None) -> Value:
+        values, wanted = _spread(block.data, np.ones(1, bool) if mask is None else mask.data)
+        wanted = wanted & (values >= 0) & (values < bins)
+        cells = values + bins * np.arange(len(values))[:, None]
+        counts = np.bincount(cells[wanted], minlength=bins * len(values))
+        return Value(counts.reshape(-1, bins).astype(np.int32), tl.int32)
+
+    def create_make_tensor_descriptor(self, *args: Any, **kwargs: Any) -> None:
+        raise NotImplementedError("tensor descriptors")
+
+    def create_dot_scaled(self, *args: Any, **kwargs: Any) -> None:
+        raise NotImplementedError("tl.dot_scaled")

@@ -1,0 +1,127 @@
+"""Launches a kernel: binds its arguments, and runs its grid in groups of programs that agree."""
+
+import contextlib
+import functools
+import inspect
+import math
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+from triton.language.extra import libdevice
+from triton.runtime import interpreter
+from triton.runtime.jit import _normalize_ty
+
+from vrepro_backends.events import untestable
+
+from . import language
+from .builder import LockstepBuilder, Split
+from .values import Value
+
+_builder = LockstepBuilder()
+
+
+@functools.cache
+def _overrides() -> list[tuple[Any, str, Any, Any]]:
+    """Owner, name, its usual value and its value inside a kernel. Triton works these out at every call."""
+    scope = interpreter._patch_lang(types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+    inside = {(owner, name): getattr(owner, name) for owner, name, _ in scope._changes}
+    scope.restore()
+    for module in (tl, tl.core):
+        inside[module, "range"] = language.loop
+        inside[module, "reduce"] = language.reduce
+        inside[module, "associative_scan"] = language.scan
+    for name, function in language.LIBDEVICE.items():
+        inside[libdevice, name] = language.elementwise(function)
+    inside[tl.tensor, "__bool__"] = language.truth
+    inside[tl.tensor, "__index__"] = language.index
+    inside[tl.tensor, "T"] = property(lambda block: tl.trans(block))
+    inside[interpreter, "TensorHandle"] = Value
+    inside[interpreter.interpreter_semantic, "builder"] = _builder
+    inside[interpreter.InterpretedFunction, "__call__"] = _call_from_kernel
+    return [(owner, name, vars(owner).get(name), value) for (owner, name), value in inside.items()]
+
+
+@contextlib.contextmanager
+def _inside_kernel() -> Iterator[None]:
+    for owner, name, _, value in _overrides():
+        setattr(owner, name, value)
+    try:
+        with np.errstate(all="ignore"):  # masked lanes divide by zero and overflow, as on a GPU
+            yield
+    finally:
+        for owner, name, usual, _ in _overrides():
+            if usual is None:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, usual)
+
+
+@functools.cache
+def _body(kernel: interpreter.InterpretedFunction) -> Callable[..., Any]:
+    rewritten = language.Rewriter(kernel.fn).rewrite_ast()
+    namespace = language.BUILTINS | rewritten.__globals__
+    body = types.FunctionType(rewritten.__code__, namespace, None, rewritten.__defaults__)
+    body.__kwdefaults__ = rewritten.__kwdefaults__
+    return body
+
+
+def _call_from_kernel(function: interpreter.InterpretedFunction, /, *args: Any, **kwargs: Any) -> Any:
+    return _body(function)(*args, **kwargs)
+
+
+@functools.cache
+def _parameters(kernel: interpreter.InterpretedFunction) -> tuple[inspect.Signature, frozenset[str]]:
+    annotations = inspect.get_annotations(kernel.fn)
+    constants = frozenset(name for name, kind in annotations.items() if _normalize_ty(kind) == "constexpr")
+    return inspect.signature(kernel.fn), constants
+
+
+def _argument(value: Any) -> Any:
+    if isinstance(value, float):
+        return tl.tensor(_builder.get_fp32(value), tl.float32)
+    return interpreter._implicit_cvt(value)
+
+
+def _run_grid(body: Callable[..., Any], arguments: dict[str, Any], grid: tuple[int, ...]) -> None:
+    _builder.set_grid_dim(*grid, *[1] * (3 - len(grid)))
+    groups = [np.arange(math.prod(grid))] if math.prod(grid) else []
+    while groups:
+        programs = groups.pop()
+        _builder.begin(programs)
+        try:
+            body(**arguments)
+        except Split as split:
+            _builder.undo_stores()
+            order = np.argsort(split.labels, kind="stable")
+            _, starts = np.unique(split.labels[order], return_index=True)
+            groups += reversed(np.split(programs[order], starts[1:]))
+    _builder.begin(np.arange(0))
+
+
+def run(
+    kernel: interpreter.InterpretedFunction, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any
+) -> None:
+    """Takes the place of `InterpretedFunction.run`."""
+    if warmup:
+        return
+    signature, constants = _parameters(kernel)
+    # The other keywords, such as num_warps, are for the compiler.
+    bound = signature.bind(*args, **{name: kwargs[name] for name in kwargs if name in signature.parameters})
+    bound.apply_defaults()
+    sizes = tuple(int(size) for size in (grid(bound.arguments) if callable(grid) else grid))
+    with _inside_kernel():
+        try:
+            arguments = {
+                name: value if name in constants else _argument(value)
+                for name, value in bound.arguments.items()
+            }
+            _run_grid(_body(kernel), arguments, sizes)
+        except Exception as error:
+            # Only a compiler could tell a broken kernel from one that an interpreter cannot run.
+            raise untestable(
+                f"The Triton kernel {kernel.fn.__module__}.{kernel.__name__} cannot be interpreted "
+                f"on a CPU: {error!r}"
+            ) from error

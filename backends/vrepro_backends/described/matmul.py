@@ -1,0 +1,74 @@
+"""Matrix products of 16-bit floats, summed in fp32 as on a GPU. torch's own are very slow on most CPUs."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+_NARROW = (torch.bfloat16, torch.float16)
+_TILE_FLOATS = 1 << 20
+_FEW_ROWS = 4  # up to here, widening the weights costs more than it saves
+
+_skipping = False
+
+
+@contextlib.contextmanager
+def skipped() -> Iterator[None]:
+    """Give zeros instead of products, for a forward pass whose numbers nobody reads."""
+    global _skipping
+    _skipping = True
+    try:
+        yield
+    finally:
+        _skipping = False
+
+
+def _product(left: torch.Tensor, right: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+    """`left @ right` for matrices, a few rows at a time so that the fp32 copies stay small."""
+    if _skipping:
+        return out.zero_()
+    wide = right.float()
+    step = max(256, _TILE_FLOATS // max(1, *right.shape))
+    for first in range(0, len(left), step):
+        out[first : first + step] = left[first : first + step].float() @ wide
+    return out
+
+
+def _on_cpu_in_16_bits(*tensors: torch.Tensor) -> bool:
+    return all(tensor.is_cpu and tensor.dtype in _NARROW for tensor in tensors)
+
+
+def linear(usual: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    @functools.wraps(usual)
+    def widened(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        if not _on_cpu_in_16_bits(input, weight) or input.numel() <= _FEW_ROWS * input.shape[-1]:
+            return usual(input, weight, bias)
+        out = torch.empty(*input.shape[:-1], len(weight), dtype=input.dtype, device=input.device)
+        _product(input.flatten(0, -2), weight.T, out.flatten(0, -2))
+        return out if bias is None else out.add_(bias)
+
+    return widened
+
+
+def batched(usual: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """For `torch.mm` and `torch.bmm`. Only a GPU's take `out_dtype`."""
+
+    @functools.wraps(usual)
+    def widened(left: torch.Tensor, right: torch.Tensor, *dtype: Any, **options: Any) -> torch.Tensor:
+        if not _on_cpu_in_16_bits(left, right):
+            return usual(left, right, *dtype, **options)
+        out = options.get("out")
+        if out is None:
+            out_dtype = dtype[0] if dtype else options.get("out_dtype", left.dtype)
+            out = torch.empty(*left.shape[:-1], right.shape[-1], dtype=out_dtype, device=left.device)
+        if left.dim() == 2:
+            return _product(left, right, out)
+        if out.numel() + left.numel() <= _TILE_FLOATS:
+            return out.copy_(left.float() @ right.float())
+        for matrices in zip(left, right, out, strict=True):
+            _product(*matrices)
+        return out
+
+    return widened

@@ -1,0 +1,109 @@
+"""Every change that the described GPU makes to vLLM, torch and Triton, and why.
+
+A row applies when its module is imported, so a tree without that module is left alone. A module that
+lacks the row's name makes the run untestable, unless the row is optional.
+"""
+
+from .patching import Patch
+
+_SPARSE_OPS = "vllm.v1.attention.ops.rocm_aiter_mla_sparse"
+
+# For servers and scripts alike. Nothing here moves a tensor or changes what vLLM chooses.
+EVERYWHERE = (
+    Patch(
+        "vllm.platforms.rocm",
+        "",
+        "device:describe_properties",
+        "vLLM asks torch for the GPU's architecture and compute units.",
+    ),
+    Patch(
+        "vllm._custom_ops",
+        "",
+        "stand_ins.compiled:register",
+        "the build's compiled ops are for a GPU.",
+    ),
+    Patch(
+        "vllm.model_executor.models.registry",
+        "_run_in_subprocess",
+        "adjustments:in_this_process",
+        "a child process only keeps the GPU uninitialized, at the price of importing everything again.",
+    ),
+    Patch(
+        "vllm.distributed.parallel_state",
+        "GroupCoordinator.__init__",
+        "adjustments:group_on_cpu",
+        "a process group on ROCm puts its tensors on `cuda`.",
+    ),
+)
+
+# Only where a worker is loaded.
+IN_WORKER = (
+    Patch("torch", "", "device:describe_runtime", "the worker uses streams and reads the GPU's memory."),
+    Patch("torch", "empty", "memory:counted", "KV sizing must see workspaces that no host could hold."),
+    Patch("torch", "zeros", "memory:counted", "the KV cache is larger than the host's memory."),
+    Patch("torch", "mm", "matmul:batched", "16-bit products are slow on a CPU."),
+    Patch("torch", "bmm", "matmul:batched", "16-bit products are slow on a CPU."),
+    Patch("torch.nn.functional", "linear", "matmul:linear", "16-bit products are slow on a CPU."),
+    Patch(
+        "triton.runtime.interpreter",
+        "InterpretedFunction.run",
+        "adjustments:in_lockstep",
+        "Triton's interpreter is slow, and wrong in bfloat16.",
+    ),
+    Patch(
+        "triton.runtime.autotuner",
+        "Autotuner._bench",
+        "adjustments:first_config",
+        "timing a kernel needs a GPU.",
+    ),
+    Patch(
+        "vllm.v1.worker.gpu_worker",
+        "Worker._scoped_allocator_max_split",
+        "adjustments:no_context",
+        "it configures the GPU's allocator.",
+        optional=True,
+    ),
+    Patch(
+        "vllm.v1.worker.gpu.buffer_utils",
+        "UvaBuffer.__init__",
+        "adjustments:shared_buffer",
+        "it maps pinned memory into the GPU.",
+    ),
+    Patch(
+        "vllm.v1.core.sched.scheduler",
+        "Scheduler.__init__",
+        "adjustments:with_fewer_blocks",
+        "it makes an object for each of millions of blocks, and in time touches them all.",
+    ),
+    Patch(
+        "vllm.model_executor.layers.fused_moe.experts.rocm_aiter_moe",
+        "init_aiter_topK_meta_data",
+        "adjustments:allocating_on_cpu",
+        "it allocates on `cuda` whatever the model's device.",
+    ),
+    Patch(
+        "vllm.model_executor.layers.mhc",
+        "_aiter_mhc_supported",
+        "stand_ins.triton_ops:never",
+        "AITER's hyper-connection kernels have no stand-in, and vLLM has its own in torch.",
+    ),
+    Patch(
+        "vllm.v1.attention.ops.chunked_prefill_paged_decode",
+        "chunked_prefill_paged_decode",
+        "stand_ins.triton_ops:paged_attention",
+        "it decodes with a HIP kernel.",
+    ),
+    Patch(
+        _SPARSE_OPS,
+        "rocm_sparse_attn_prefill",
+        "stand_ins.triton_ops:sparse_attention",
+        "it is too slow to interpret.",
+    ),
+    Patch(
+        _SPARSE_OPS,
+        "rocm_sparse_attn_decode_bf16",
+        "stand_ins.triton_ops:sparse_attention",
+        "it is too slow to interpret.",
+        optional=True,
+    ),
+)

@@ -1,0 +1,53 @@
+"""Tells an error of the build from one that only a described GPU would give."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+
+from vrepro_backends.events import untestable
+
+# vLLM probes for features by import and by hasattr, so absent names must raise as usual.
+# They count as missing stand-ins only once such an error goes uncaught.
+_MISSING_NAMES = (
+    re.compile(r"'_OpNamespace' '(_C\w*|_\w+_C|aiter)' object has no attribute '(\w+)'"),
+    re.compile(r"No module named '((?:aiter|amdsmi|flash_attn|tilelang|vllm\._\w*C)\b[\w.]*)'"),
+    re.compile(r"cannot import name '(?P<last>\w+)' from '((?:aiter|amdsmi)\b[\w.]*)'"),
+    re.compile(r"module '((?:aiter|amdsmi)\b[\w.]*)' has no attribute '(\w+)'"),
+)
+_NO_GPU = re.compile(
+    r"No CUDA GPUs are available|Found no NVIDIA driver|Torch not compiled with CUDA|CUDA driver version"
+    r"|Cannot access accelerator device|Cannot re-initialize CUDA|0 active drivers|not implemented for '"
+)
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def missing_stand_in(error: BaseException) -> str | None:
+    for cause in _chain(error):
+        for pattern in _MISSING_NAMES:
+            if isinstance(cause, ImportError | AttributeError) and (match := pattern.search(str(cause))):
+                parts = match.groups()[::-1] if match.groupdict() else match.groups()
+                return f"The described GPU has no stand-in for {'.'.join(parts)}, which this build needs."
+    return None
+
+
+def needs_real_gpu(error: BaseException) -> str | None:
+    for cause in _chain(error):
+        if _NO_GPU.search(str(cause)):
+            return f"This build needs a real GPU here: {str(cause).splitlines()[0]}"
+    return None
+
+
+@contextlib.contextmanager
+def reported_as_untestable() -> Iterator[None]:
+    """For a server's worker. A script that reaches for `cuda` still fails: that may be what it tests."""
+    try:
+        yield
+    except Exception as error:
+        if reason := missing_stand_in(error) or needs_real_gpu(error):
+            raise untestable(reason) from error
+        raise

@@ -1,0 +1,90 @@
+"""AITER's MLA decode and variable-length attention."""
+
+from typing import Any
+
+import torch
+
+from vrepro_backends.events import op_ran
+from vrepro_backends.ops.attention import ragged_attention
+from vrepro_backends.ops.paging import padded_rows
+from vrepro_backends.ops.sparse_mla import sparse_mla
+
+from . import AITER, require, stand_in
+
+_SCHEDULE = (
+    "work_meta_data",
+    "work_indptr",
+    "work_info_set",
+    "reduce_indptr",
+    "reduce_final_map",
+    "reduce_partial_map",
+)
+# One kernel serves dense and sparse MLA. Only the request for its buffers says which a model has.
+_mla_op = "mla"
+
+
+def get_mla_metadata_info_v1(*sizes: Any, is_sparse: bool, **tuning: Any) -> tuple[Any, ...]:
+    """Sizes and types of the buffers in which AITER shares out work between compute units."""
+    global _mla_op
+    _mla_op = "sparse_mla" if is_sparse else "mla"
+    return tuple((1, torch.int32) for _ in _SCHEDULE)
+
+
+def get_mla_metadata_v1(*buffers: Any, **tuning: Any) -> None:
+    """Fills those buffers. The result does not depend on them, and the stand-in never reads them."""
+
+
+@stand_in(*_SCHEDULE, "num_kv_splits", "num_kv_splits_indptr")
+def mla_decode_fwd(
+    q: torch.Tensor,
+    kv_buffer: torch.Tensor,
+    o: torch.Tensor,
+    qo_indptr: torch.Tensor,
+    kv_indptr: torch.Tensor,
+    kv_indices: torch.Tensor,
+    kv_last_page_lens: torch.Tensor,
+    max_seqlen_q: int,
+    *,
+    sm_scale: float | None = None,
+    q_scale: torch.Tensor | None = None,
+    kv_scale: torch.Tensor | None = None,
+    causal: bool = True,
+) -> None:
+    require(max_seqlen_q == 1, "mla_decode_fwd with several queries a sequence")
+    op_ran(_mla_op, AITER)
+    scale: Any = q.shape[-1] ** -0.5 if sm_scale is None else sm_scale
+    # AITER reads the scales of fp8 inputs only.
+    if q.element_size() == 1 and q_scale is not None:
+        scale = scale * q_scale
+    rows = min(len(q), len(kv_indptr) - 1)
+    sparse_mla(
+        q[:rows],
+        kv_buffer.view(-1, q.shape[-1]),
+        padded_rows(kv_indptr[: rows + 1], kv_indices),
+        scale,
+        value_dim=o.shape[-1],
+        kv_scale=kv_scale if kv_buffer.element_size() == 1 and kv_scale is not None else 1.0,
+        out=o[:rows],
+    )
+
+
+@stand_in("max_seqlen_q", "max_seqlen_k", "min_seqlen_q")
+def flash_attn_varlen_func(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    cu_seqlens_q: torch.Tensor,
+    cu_seqlens_k: torch.Tensor,
+    *,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, ...] | None = None,
+    return_lse: bool = False,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
+    require(window_size is None or window_size[0] < 0, "flash_attn_varlen_func with a window")
+    scale = q.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale
+    result, log_sum_exp = ragged_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, scale, causal)
+    if out is not None:
+        result = out.copy_(result)
+    return (result, log_sum_exp.T.contiguous()) if return_lse else result

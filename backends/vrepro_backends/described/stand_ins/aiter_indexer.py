@@ -1,0 +1,93 @@
+"""AITER's indexer logits and top-k."""
+
+import torch
+
+from vrepro_backends.events import op_ran
+from vrepro_backends.ops.indexer import indexer_logits, paged_indexer_logits, topk_per_row
+
+from . import AITER, require, stand_in
+
+
+def visible_keys(context_lens: torch.Tensor, next_n: int) -> torch.Tensor:
+    """How many keys each of a request's `next_n` decoded tokens sees, one row a token."""
+    if context_lens.dim() == 2 and context_lens.shape[1] == next_n:
+        return context_lens.flatten()
+    earlier = torch.arange(1 - next_n, 1, device=context_lens.device)
+    return (context_lens.reshape(-1, 1) + earlier).flatten().clamp(min=0)
+
+
+@stand_in("clean_logits")
+def fp8_mqa_logits(
+    q: torch.Tensor,
+    keys: torch.Tensor,
+    key_scales: torch.Tensor,
+    weights: torch.Tensor,
+    starts: torch.Tensor,
+    ends: torch.Tensor,
+) -> torch.Tensor:
+    op_ran("indexer", AITER)
+    return indexer_logits(q, keys, key_scales, weights, starts, ends)
+
+
+@stand_in()
+def deepgemm_fp8_paged_mqa_logits(
+    q_fp8: torch.Tensor,
+    kv_cache: torch.Tensor,
+    weights: torch.Tensor,
+    out_logits: torch.Tensor,
+    context_lens: torch.Tensor,
+    kv_indices: torch.Tensor,
+    max_model_len: int,
+    Preshuffle: bool = False,
+    KVBlockSize: int = 1,
+    ChunkK: int = 256,  # vLLM looks for these two in the signature
+    WavePerEU: int = 2,
+) -> None:
+    # AITER's own conditions.
+    assert kv_cache.shape[1] == KVBlockSize, "KVBlockSize is not the cache's block size"
+    assert ChunkK % KVBlockSize == 0 or KVBlockSize % ChunkK == 0, "ChunkK and KVBlockSize do not nest"
+    assert not Preshuffle or KVBlockSize % 16 == 0, "a shuffled block must be a multiple of 16 keys"
+    op_ran("indexer", AITER)
+    next_n = q_fp8.shape[1]
+    paged_indexer_logits(
+        q_fp8.flatten(0, 1),
+        kv_cache.squeeze(2),
+        weights,
+        visible_keys(context_lens, next_n),
+        kv_indices.repeat_interleave(next_n, dim=0) if next_n > 1 else kv_indices,
+        out_logits,
+        Preshuffle,
+    )
+
+
+@stand_in("stable")
+def top_k_per_row_prefill(
+    logits: torch.Tensor,
+    starts: torch.Tensor,
+    ends: torch.Tensor,
+    indices: torch.Tensor,
+    values: torch.Tensor | None,
+    rows: int,
+    stride0: int,
+    stride1: int,
+    k: int = 2048,
+) -> None:
+    """Gives columns of `logits`, where vLLM's op of this name counts from each row's start."""
+    require(values is None, "top_k_per_row_prefill with values")
+    best = topk_per_row(logits, starts, ends, indices[:rows, :k])
+    best += starts[:rows, None] * (best >= 0)
+
+
+@stand_in("stable")
+def top_k_per_row_decode(
+    logits: torch.Tensor,
+    next_n: int,
+    seq_lens: torch.Tensor,
+    indices: torch.Tensor,
+    rows: int,
+    stride0: int,
+    stride1: int,
+    k: int = 2048,
+) -> None:
+    ends = visible_keys(seq_lens, next_n)[:rows]
+    topk_per_row(logits, torch.zeros_like(ends), ends, indices[:rows, :k])

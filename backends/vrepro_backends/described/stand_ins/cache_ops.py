@@ -1,0 +1,117 @@
+"""vLLM's compiled ops that move rows in and out of the KV cache."""
+
+import torch
+
+from vrepro_backends.ops.paging import as_bits, read_slots, to_fp8, writable, write_slots
+
+from . import require
+from .aiter_package import FP8
+
+_UNQUANTIZED = ("auto", "float16", "bfloat16")
+
+
+def is_fp8(cache_dtype: str) -> bool:
+    require(cache_dtype in (*_UNQUANTIZED, "fp8", "fp8_e4m3"), f"a KV cache of type {cache_dtype}")
+    return cache_dtype not in _UNQUANTIZED
+
+
+def _stored(rows: torch.Tensor, cache_dtype: str, scale: torch.Tensor) -> torch.Tensor:
+    return as_bits(to_fp8(rows, scale, FP8)) if is_fp8(cache_dtype) else rows
+
+
+def concat_and_cache_mla(
+    latent: torch.Tensor,
+    rotary: torch.Tensor,
+    cache: torch.Tensor,
+    slots: torch.Tensor,
+    cache_dtype: str,
+    scale: torch.Tensor,
+    scale_is_one: bool = False,
+) -> None:
+    write_slots(as_bits(cache), slots, _stored(torch.cat([latent, rotary], dim=-1), cache_dtype, scale))
+
+
+def concat_mla_q(latent: torch.Tensor, rotary: torch.Tensor, out: torch.Tensor) -> None:
+    out[..., : latent.shape[-1]] = latent
+    out[..., latent.shape[-1] :] = rotary
+
+
+def reshape_and_cache_flash(
+    key: torch.Tensor,
+    value: torch.Tensor,
+    key_cache: torch.Tensor,
+    value_cache: torch.Tensor,
+    slots: torch.Tensor,
+    cache_dtype: str,
+    k_scale: torch.Tensor,
+    v_scale: torch.Tensor,
+) -> None:
+    write_slots(as_bits(key_cache), slots, _stored(key, cache_dtype, k_scale))
+    write_slots(as_bits(value_cache), slots, _stored(value, cache_dtype, v_scale))
+
+
+def reshape_and_cache(
+    key: torch.Tensor,
+    value: torch.Tensor,
+    key_cache: torch.Tensor,
+    value_cache: torch.Tensor,
+    slots: torch.Tensor,
+    cache_dtype: str,
+    k_scale: torch.Tensor,
+    v_scale: torch.Tensor,
+    interleaved_values: bool = False,
+) -> None:
+    """Keys lie as `[blocks, heads, D / x, block_size, x]`, values as `[blocks, heads, D, block_size]`."""
+    keys, values = by_token(key_cache, value_cache, interleaved_values)
+    for cache, rows, scale in ((keys, key, k_scale), (values, value, v_scale)):
+        rows, places = writable(_stored(rows[: len(slots)], cache_dtype, scale), slots)
+        rows = rows.reshape(-1, *cache.shape[len(cache.shape) - (3 if cache is keys else 2) :])
+        as_bits(cache)[places // cache.shape[1], places % cache.shape[1]] = rows
+
+
+def by_token(
+    key_cache: torch.Tensor, value_cache: torch.Tensor, interleaved_values: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Views of those caches that begin `[blocks, block_size, heads]`."""
+    require(not interleaved_values, "an interleaved value cache")
+    return key_cache.permute(0, 3, 1, 2, 4), value_cache.permute(0, 3, 1, 2)
+
+
+def _gathered(
+    cache: torch.Tensor, block_table: torch.Tensor, starts: torch.Tensor, offsets: torch.Tensor | None
+) -> torch.Tensor:
+    """Each sequence's cached rows from its offset on, laid end to end as `starts` says."""
+    sequences = torch.repeat_interleave(starts.diff().long())
+    positions = torch.arange(len(sequences), device=cache.device) - starts[sequences]
+    if offsets is not None:
+        positions += offsets[sequences]
+    block_size = cache.shape[1]
+    blocks = block_table[sequences, positions // block_size].long()
+    return read_slots(cache, blocks * block_size + positions % block_size)
+
+
+def cp_gather_cache(
+    cache: torch.Tensor,
+    out: torch.Tensor,
+    block_table: torch.Tensor,
+    starts: torch.Tensor,
+    sequences: int,
+    offsets: torch.Tensor | None = None,
+) -> None:
+    rows = _gathered(cache, block_table, starts[: sequences + 1], offsets)
+    out[: len(rows)] = rows.view(out.dtype)
+
+
+def gather_and_maybe_dequant_cache(
+    cache: torch.Tensor,
+    out: torch.Tensor,
+    block_table: torch.Tensor,
+    starts: torch.Tensor,
+    token_to_sequence: torch.Tensor,
+    tokens: int,
+    cache_dtype: str,
+    scale: torch.Tensor,
+    offsets: torch.Tensor | None = None,
+) -> None:
+    rows = _gathered(cache, block_table, starts, offsets)[:tokens]
+    out[: len(rows)] = rows.view(FP8).float() * scale if is_fp8(cache_dtype) else rows

@@ -1,0 +1,101 @@
+"""vLLM's compiled ops, under their names in `torch.ops`."""
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from vrepro_backends.ops.experts import swiglu
+from vrepro_backends.ops.indexer import topk_per_row
+
+from . import aiter_indexer, cache_ops, require, stand_in
+from .rotary import rotated
+
+
+def silu_and_mul(out: torch.Tensor, gate_up: torch.Tensor) -> None:
+    out.copy_(swiglu(*gate_up.chunk(2, dim=-1)))
+
+
+def silu_and_mul_with_clamp(
+    out: torch.Tensor, gate_up: torch.Tensor, limit: float, alpha: float = 1.0, beta: float = 0.0
+) -> None:
+    require(alpha == 1 and beta == 0, "silu_and_mul_with_clamp with alpha or beta")
+    gate, up = gate_up.chunk(2, dim=-1)
+    out.copy_(swiglu(gate, up, limit))
+
+
+def rotary_embedding(
+    positions: torch.Tensor,
+    query: torch.Tensor,
+    key: torch.Tensor | None,
+    head_size: int,
+    cos_sin_cache: torch.Tensor,
+    is_neox: bool,
+) -> None:
+    for tensor in (query,) if key is None else (query, key):
+        heads = tensor.view(positions.numel(), -1, head_size)
+        heads.copy_(rotated(heads, cos_sin_cache[positions.flatten()], interleaved=not is_neox))
+
+
+def top_k_per_row_prefill(
+    logits: torch.Tensor,
+    starts: torch.Tensor,
+    ends: torch.Tensor,
+    indices: torch.Tensor,
+    rows: int,
+    stride0: int,
+    stride1: int,
+    k: int,
+) -> None:
+    topk_per_row(logits, starts, ends, indices[:rows, :k])
+
+
+def merge_attn_states(
+    out: torch.Tensor,
+    out_lse: torch.Tensor | None,
+    prefix: torch.Tensor,
+    prefix_lse: torch.Tensor,
+    suffix: torch.Tensor,
+    suffix_lse: torch.Tensor,
+    tokens_with_prefix: int | None = None,
+    out_scale: torch.Tensor | None = None,
+) -> None:
+    """Join attention over two sets of keys. The log-sum-exps are `[heads, tokens]`."""
+    require(out_scale is None, "merge_attn_states with fp8 output")
+    both = slice(len(out) if tokens_with_prefix is None else tokens_with_prefix)
+    # Some kernels mark an empty set of keys with +inf.
+    sums = torch.stack([prefix_lse[:, both], suffix_lse[:, both]]).nan_to_num(posinf=-torch.inf)
+    shares = sums.softmax(dim=0).nan_to_num().mT[..., None]
+    merged = shares[0] * prefix[both].nan_to_num() + shares[1] * suffix[both].nan_to_num()
+    out[both.stop :], out[both] = suffix[both.stop :], merged
+    if out_lse is not None:
+        out_lse[:, both.stop :], out_lse[:, both] = suffix_lse[:, both.stop :], sums.logsumexp(dim=0)
+
+
+OPS: dict[str, tuple[Callable[..., Any], ...]] = {
+    "_C": (
+        merge_attn_states,
+        rotary_embedding,
+        silu_and_mul,
+        silu_and_mul_with_clamp,
+        top_k_per_row_prefill,
+        aiter_indexer.top_k_per_row_decode.__wrapped__,  # type: ignore[attr-defined]
+    ),
+    "_C_cache_ops": (
+        cache_ops.concat_and_cache_mla,
+        cache_ops.concat_mla_q,
+        cache_ops.cp_gather_cache,
+        cache_ops.gather_and_maybe_dequant_cache,
+        cache_ops.reshape_and_cache,
+        cache_ops.reshape_and_cache_flash,
+    ),
+}
+
+
+def register(_: ModuleType) -> None:
+    for namespace, functions in OPS.items():
+        for function in functions:
+            op: Any = stand_in()(function)
+            op.default = op
+            setattr(getattr(torch.ops, namespace), function.__name__, op)

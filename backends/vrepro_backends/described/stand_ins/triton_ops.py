@@ -1,0 +1,78 @@
+"""vLLM's attention kernels that are too slow to interpret, or that end in a HIP kernel."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from vrepro_backends.events import op_ran
+from vrepro_backends.ops.attention import attend
+from vrepro_backends.ops.paging import as_bits, padded_rows
+from vrepro_backends.ops.sparse_mla import sparse_mla
+
+from . import TORCH, require, stand_in
+from .aiter_package import FP8
+from .cache_ops import by_token, is_fp8
+
+Function = Callable[..., Any]
+
+
+def never(_: Function) -> Function:
+    return lambda *args, **kwargs: False
+
+
+def paged_attention(_: Function) -> Function:
+    return chunked_prefill_paged_decode
+
+
+def sparse_attention(_: Function) -> Function:
+    return rocm_sparse_attn
+
+
+@stand_in("key", "value", "max_seq_len", "max_query_len")
+def chunked_prefill_paged_decode(
+    query: torch.Tensor,
+    output: torch.Tensor,
+    kv_cache_dtype: str,
+    key_cache: torch.Tensor,
+    value_cache: torch.Tensor,
+    block_table: torch.Tensor,
+    query_start_loc: torch.Tensor,
+    seq_lens: torch.Tensor,
+    k_scale: torch.Tensor,
+    v_scale: torch.Tensor,
+    sm_scale: float,
+    sliding_window: int | None = None,
+    use_interleaved_v_cache: bool = False,
+    causal: bool = True,
+) -> None:
+    op_ran("dense_attention", TORCH)
+    keys, values = by_token(key_cache, value_cache, use_interleaved_v_cache)
+
+    def read(cache: torch.Tensor, blocks: torch.Tensor, length: int, scale: torch.Tensor) -> torch.Tensor:
+        rows = as_bits(cache).index_select(0, blocks).flatten(3).flatten(0, 1)[:length]
+        return rows.view(FP8).float() * scale if is_fp8(kv_cache_dtype) else rows
+
+    bounds = itertools.pairwise(query_start_loc.tolist())
+    for (start, stop), length, table in zip(bounds, seq_lens.tolist(), block_table, strict=False):
+        blocks = table[: -(-length // keys.shape[1])]
+        k, v = read(keys, blocks, length, k_scale), read(values, blocks, length, v_scale)
+        output[start:stop], _ = attend(query[start:stop], k, v, sm_scale, causal, max(sliding_window or 0, 0))
+
+
+@stand_in("head_dim", "nope_head_dim", "rope_head_dim", "num_splits")
+def rocm_sparse_attn(
+    q: torch.Tensor,
+    kv: torch.Tensor,
+    scale: float,
+    output: torch.Tensor,
+    ragged_indices: torch.Tensor | None = None,
+    ragged_indptr: torch.Tensor | None = None,
+    kv_cache_dtype: str = "auto",
+) -> None:
+    require(not is_fp8(kv_cache_dtype), "Triton sparse attention over a quantized cache")
+    assert ragged_indices is not None and ragged_indptr is not None
+    op_ran("sparse_mla", TORCH)
+    slots = padded_rows(ragged_indptr[: len(q) + 1], ragged_indices)
+    sparse_mla(q, kv.squeeze(1), slots, scale, value_dim=output.shape[-1], out=output)

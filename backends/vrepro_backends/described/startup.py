@@ -1,0 +1,65 @@
+"""What happens in every Python process of a run, before anything imports torch or vLLM."""
+
+import os
+import sys
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
+from types import TracebackType
+
+from vrepro_backends import events
+
+from . import patches, patching, shortfalls
+
+# What a CPU cannot do without. These win over the scenario's own values.
+REQUIRED_ON_CPU = {
+    "TRITON_INTERPRET": "1",
+    "TORCHDYNAMO_DISABLE": "1",
+    # vLLM keeps Triton without a driver only if these are empty.
+    "CUDA_VISIBLE_DEVICES": "",
+    "HIP_VISIBLE_DEVICES": "",
+}
+# A scenario may set these otherwise.
+DEFAULTS_ON_CPU = {
+    # With no GPU context to protect, a fork saves each process its imports and their memory.
+    "VLLM_WORKER_MULTIPROC_METHOD": "fork",
+    "VLLM_DISABLE_SHARED_EXPERTS_STREAM": "1",
+    # Hand-written GEMMs for a few rows; they change no other choice.
+    "VLLM_ROCM_USE_SKINNY_GEMM": "0",
+    # These quantize MLA's projections for AITER kernels that have no stand-in.
+    "VLLM_ROCM_USE_AITER_FP4BMM": "0",
+    "VLLM_ROCM_USE_AITER_FP8BMM": "0",
+    # Under 16 heads a rank, the default is a Gluon kernel, which cannot be interpreted.
+    "VLLM_ROCM_AITER_MLA_ASM_PADDING": "asm",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+# If the build has these, they are for a GPU. Their ops come from `stand_ins.compiled`.
+_NATIVE_MODULES = ("vllm._C", "vllm._C_stable_libtorch", "vllm._rocm_C")
+
+
+def set_environment(variables: dict[str, str]) -> None:
+    """Set those that differ, and tell the harness."""
+    changed = {name: value for name, value in variables.items() if os.environ.get(name) != value}
+    if changed:
+        os.environ.update(changed)
+        events.environment_set(changed)
+
+
+def describe_gpu() -> None:
+    unset = {name: value for name, value in DEFAULTS_ON_CPU.items() if name not in os.environ}
+    set_environment(unset | REQUIRED_ON_CPU)
+    patching.install(patches.EVERYWHERE)
+    sys.modules.update({name: module_from_spec(ModuleSpec(name, None)) for name in _NATIVE_MODULES})
+
+    usual_hook = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+        if reason := shortfalls.missing_stand_in(error):
+            events.untestable(reason)
+        usual_hook(kind, error, traceback)
+
+    sys.excepthook = hook
+
+
+def platform_class() -> str:
+    """The entry point that vLLM's platform detection calls."""
+    return f"{__package__}.platform.DescribedPlatform"
