@@ -1,5 +1,7 @@
 """The described GPU's memory: an account of large tensors, backed by pages that cost nothing until used."""
 
+import contextlib
+import ctypes
 import functools
 import math
 import mmap
@@ -15,6 +17,7 @@ COUNTED_FROM_BYTES = 1 << 20
 # malloc recycles smaller blocks, which is quicker than fresh pages, and maps larger ones itself.
 _MAPPED_FROM_BYTES = 32 << 20
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class Ledger:
@@ -57,8 +60,18 @@ class Ledger:
 ledger = Ledger()
 
 
+def keep_freed_memory() -> None:
+    """Have glibc recycle temporaries. Faulting their pages in anew can cost more than the arithmetic."""
+    if set_option := getattr(ctypes.CDLL(None), "mallopt", None):
+        set_option(_M_MMAP_THRESHOLD, _MAPPED_FROM_BYTES)
+        set_option(_M_TRIM_THRESHOLD, 4 * _MAPPED_FROM_BYTES)
+
+
 def _untouched_pages(size: int) -> torch.Tensor:
     pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
+    if size <= GIB:  # an activation, which will be written whole
+        with contextlib.suppress(OSError):  # not every kernel has huge pages
+            pages.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(pages, dtype=torch.uint8)
 
 

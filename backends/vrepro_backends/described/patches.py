@@ -41,6 +41,12 @@ IN_WORKER = (
     Patch("torch", "", "device:describe_runtime", "the worker uses streams and reads the GPU's memory."),
     Patch("torch", "empty", "memory:counted", "KV sizing must see workspaces that no host could hold."),
     Patch("torch", "zeros", "memory:counted", "the KV cache is larger than the host's memory."),
+    Patch(
+        "torch",
+        "Tensor.is_cuda",
+        "adjustments:true_for_vllm",
+        "vLLM's kernel wrappers refuse, or take another path for, a tensor that is not on the GPU.",
+    ),
     Patch("torch", "mm", "matmul:batched", "16-bit products are slow on a CPU."),
     Patch("torch", "bmm", "matmul:batched", "16-bit products are slow on a CPU."),
     Patch("torch.nn.functional", "linear", "matmul:linear", "16-bit products are slow on a CPU."),
@@ -105,5 +111,11 @@ IN_WORKER = (
         "stand_ins.triton_ops:sparse_attention",
         "it is too slow to interpret.",
         optional=True,
+    ),
+    Patch(
+        "vllm.models.deepseek_v32.common.kernels",
+        "fused_q",
+        "stand_ins.query_ops:fused_q",
+        "it is too slow to interpret on a long prompt.",
     ),
 )

@@ -30,6 +30,8 @@ DEFAULTS_ON_CPU = {
     "VLLM_ROCM_USE_AITER_FP8BMM": "0",
     # Under 16 heads a rank, the default is a Gluon kernel, which cannot be interpreted.
     "VLLM_ROCM_AITER_MLA_ASM_PADDING": "asm",
+    # Threads that spin while they wait make every step ten times slower on a busy machine.
+    "OMP_WAIT_POLICY": "PASSIVE",
     "GLOO_SOCKET_IFNAME": "lo",
 }
 # If the build has these, they are for a GPU. Their ops come from `stand_ins.compiled`.

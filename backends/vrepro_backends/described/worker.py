@@ -12,8 +12,9 @@ from vllm.v1.worker import gpu_worker
 
 from vrepro_backends import events
 
-from . import matmul, patches, patching
+from . import matmul, memory, patches, patching
 from .shortfalls import reported_as_untestable
+from .startup import set_environment
 
 patching.install(patches.IN_WORKER)
 
@@ -38,6 +39,10 @@ class DescribedWorker(gpu_worker.Worker):
     def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
         _run_eagerly(vllm_config)
         events.unchecked("No AMD kernel ran: torch stood in for AITER and HIP, and Triton was interpreted.")
+        memory.keep_freed_memory()
+        if "VLLM_SPARSE_INDEXER_MAX_LOGITS_MB" not in os.environ:
+            # vLLM keeps two chunks of indexer logits alive, which by default fill 1 GiB.
+            set_environment({"VLLM_SPARSE_INDEXER_MAX_LOGITS_MB": "24"})
         super().__init__(vllm_config, *args, **kwargs)
 
     @property

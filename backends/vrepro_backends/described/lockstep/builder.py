@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 import triton.language as tl
-from triton._C.libtriton import interpreter as native
 from triton.runtime.interpreter import InterpreterBuilder
 
+from . import memory
 from .values import Value, converted, from_bits, memory_type, to_bits
 
 # Programs × block size. Enough to hide Python's overhead, and little enough to stay in cache.
@@ -59,7 +59,7 @@ class LockstepBuilder(InterpreterBuilder):
 
     def undo_stores(self) -> None:
         while self._overwritten:
-            native.store(*self._overwritten.pop())
+            memory.store(*self._overwritten.pop())
 
     def create_get_program_id(self, axis: int) -> Value:
         ids = self.program_ids[axis].astype(np.int32)
@@ -67,17 +67,14 @@ class LockstepBuilder(InterpreterBuilder):
 
     # Memory
 
-    def _read(self, addresses: np.ndarray, mask: np.ndarray, dtype: np.dtype) -> np.ndarray:
-        return native.load(addresses, mask, np.zeros(addresses.shape, dtype), dtype)
-
     def _about_to_write(self, addresses: np.ndarray, mask: np.ndarray, dtype: np.dtype) -> None:
         if len(self.program_ids[0]) > 1:
-            self._overwritten.append((addresses, self._read(addresses, mask, dtype), mask))
+            self._overwritten.append((addresses, memory.load(addresses, mask, dtype), mask))
 
     def create_masked_load(self, pointers: Value, mask: Value, other: Value | None, *hints: Any) -> Value:
         dtype = pointers.get_element_ty()
         addresses, wanted = _spread(pointers.data, mask.data)
-        loaded = from_bits(self._read(addresses, wanted, memory_type(dtype)), dtype)
+        loaded = from_bits(memory.load(addresses, wanted, memory_type(dtype)), dtype)
         if other is not None and not wanted.all():
             loaded.data = np.where(wanted, loaded.data, other.data)
         return loaded
@@ -86,7 +83,7 @@ class LockstepBuilder(InterpreterBuilder):
         bits = to_bits(value.data, pointers.get_element_ty())
         addresses, bits, wanted = _spread(pointers.data, bits, mask.data)
         self._about_to_write(addresses, wanted, bits.dtype)
-        native.store(addresses, np.ascontiguousarray(bits), wanted)
+        memory.store(addresses, bits, wanted)
 
     def _for_each_program(self, *values: Value) -> list[Value]:
         """An atomic happens once for each program, even where they all agree on its arguments."""

@@ -62,7 +62,10 @@ def _inside_kernel() -> Iterator[None]:
 @functools.cache
 def _body(kernel: interpreter.InterpretedFunction) -> Callable[..., Any]:
     rewritten = language.Rewriter(kernel.fn).rewrite_ast()
-    namespace = language.BUILTINS | rewritten.__globals__
+    # A module may have taken its own name for a function of the language, as in `exp = tl.exp`.
+    inside = {id(usual): value for _, _, usual, value in _overrides() if inspect.isfunction(usual)}
+    module = {name: inside.get(id(value), value) for name, value in rewritten.__globals__.items()}
+    namespace = language.BUILTINS | module
     body = types.FunctionType(rewritten.__code__, namespace, None, rewritten.__defaults__)
     body.__kwdefaults__ = rewritten.__kwdefaults__
     return body

@@ -6,7 +6,7 @@ import torch
 
 from vrepro_backends.events import op_ran
 from vrepro_backends.ops.attention import ragged_attention
-from vrepro_backends.ops.paging import padded_rows
+from vrepro_backends.ops.paging import padded_rows, read_slots
 from vrepro_backends.ops.sparse_mla import sparse_mla
 
 from . import AITER, require, stand_in
@@ -66,6 +66,30 @@ def mla_decode_fwd(
         kv_scale=kv_scale if kv_buffer.element_size() == 1 and kv_scale is not None else 1.0,
         out=o[:rows],
     )
+
+
+@stand_in()
+def gather_kv_b_proj(
+    cache: torch.Tensor,
+    cache_scale: torch.Tensor,
+    kv_indptr: torch.Tensor,
+    kv_indices: torch.Tensor,
+    context_starts: torch.Tensor,
+    weight: torch.Tensor,
+    weight_scale: torch.Tensor | None,
+    k: torch.Tensor,
+    v: torch.Tensor,
+) -> None:
+    """Expand cached latent rows into every head's keys and values."""
+    require(weight_scale is None and cache.shape[1] == 1, "gather_kv_b_proj with scaled weights or blocks")
+    rows = read_slots(cache, kv_indices[: len(k)])
+    if rows.element_size() == 1:
+        rows = (rows.float() * cache_scale).to(k.dtype)
+    rank = weight.shape[1]
+    heads = torch.nn.functional.linear(rows[:, :rank], weight).unflatten(1, (k.shape[1], -1))
+    plain = heads.shape[-1] - v.shape[-1]
+    k[..., :plain], k[..., plain:] = heads[..., :plain], rows[:, None, rank:]
+    v.copy_(heads[..., plain:])
 
 
 @stand_in("max_seqlen_q", "max_seqlen_k", "min_seqlen_q")

@@ -47,6 +47,7 @@ MODULES = {
     "aiter.ops.topk": _named(indexer.top_k_per_row_prefill, indexer.top_k_per_row_decode),
     "aiter.ops.triton.attention.fp8_mqa_logits": _named(indexer.fp8_mqa_logits),
     "aiter.ops.triton.attention.pa_mqa_logits": _named(indexer.deepgemm_fp8_paged_mqa_logits),
+    "aiter.ops.triton.gather_kv_b_proj": _named(attention.gather_kv_b_proj),
     "aiter.tuned_gemm": {"tgemm": SimpleNamespace(mm=mm)},
 }
 

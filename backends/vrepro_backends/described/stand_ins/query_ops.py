@@ -1,0 +1,54 @@
+"""vLLM's Triton kernels that prepare the indexer's queries: a long prompt has many millions of values."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from vrepro_backends.ops.index_cache import quantize
+from vrepro_backends.ops.tiling import spans
+
+from . import stand_in
+from .aiter_package import FP8
+from .rotary import rotated
+
+_TOKENS_AT_ONCE = 256
+
+
+def fused_q(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    def dispatch(*args: Any, quantize_mqa: bool = True, **kwargs: Any) -> Any:
+        if quantize_mqa:
+            return kernel(*args, quantize_mqa=True, **kwargs)
+        return rotate_queries(*args, **kwargs)
+
+    return dispatch
+
+
+@stand_in()
+def rotate_queries(
+    positions: torch.Tensor,
+    q_pe: torch.Tensor,
+    cos_sin: torch.Tensor,
+    index_q: torch.Tensor,
+    index_cos_sin: torch.Tensor,
+    ql_nope: torch.Tensor,
+    q_scale: torch.Tensor,
+    index_weights: torch.Tensor,
+    softmax_scale: float,
+    head_scale: float,
+    has_indexer: bool = True,
+    index_rope_interleave: bool = False,
+) -> tuple[torch.Tensor | None, torch.Tensor | None, torch.Tensor]:
+    """The indexer's queries in fp8, its weights with their scales folded in, and attention's queries."""
+    turned = q_pe.new_empty(q_pe.shape)
+    for rows in spans(len(positions), _TOKENS_AT_ONCE):
+        turned[rows] = rotated(q_pe[rows], cos_sin[positions[rows]], interleaved=True)
+    if not has_indexer:
+        return None, None, turned
+    queries = index_q.new_empty(index_q.shape, dtype=FP8)
+    weights = index_weights.float() * (softmax_scale * head_scale)
+    for rows in spans(len(positions), _TOKENS_AT_ONCE):
+        exact = rotated(index_q[rows], index_cos_sin[positions[rows]], index_rope_interleave)
+        queries[rows], scales = quantize(exact, FP8)
+        weights[rows] *= scales
+    return queries, weights, turned
