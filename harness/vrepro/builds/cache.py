@@ -1,0 +1,111 @@
+"""The cache of environments, trees and models: one folder an entry, named by its content.
+
+An entry is made under another name and renamed when whole, so an interrupt leaves nothing that looks ready.
+Users hold a shared lock on it, which keeps `vrepro clean` away; the kernel drops the locks of the dead.
+"""
+
+import contextlib
+import fcntl
+import hashlib
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from vrepro.errors import UntestableError
+from vrepro.paths import cache_root
+
+KINDS = ("trees", "environments", "repositories", "models", "jit")
+_PARTIAL = ".partial"
+
+
+def digest(parts: Iterable[str | bytes]) -> str:
+    hasher = hashlib.sha256()
+    for part in parts:
+        data = os.fsencode(part)
+        hasher.update(b"%d:" % len(data) + data)
+    return hasher.hexdigest()[:16]
+
+
+def digest_files(root: Path, files: Iterable[Path]) -> str:
+    return digest(part for file in files for part in (str(file.relative_to(root)), file.read_bytes()))
+
+
+@contextlib.contextmanager
+def _locked(path: Path, purpose: str, mode: int) -> Iterator[None]:
+    locks = path.parent / ".locks"
+    locks.mkdir(parents=True, exist_ok=True)
+    with (locks / f"{path.name.removesuffix(_PARTIAL)}.{purpose}").open("w") as file:
+        fcntl.flock(file, mode)
+        yield
+
+
+def writing(path: Path) -> contextlib.AbstractContextManager[None]:
+    """Be the only one who changes an entry."""
+    return _locked(path, "write", fcntl.LOCK_EX)
+
+
+class Cache:
+    """Hands out entries, and keeps them in use until it is closed."""
+
+    def __init__(self, announce: Callable[[str], object] = lambda _: None) -> None:
+        self.announce = announce
+        self._in_use = contextlib.ExitStack()
+
+    def entry(self, kind: str, key: str, make: Callable[[Path], object] = lambda _: None) -> Path:
+        """The folder for `key`. If there is none yet, `make` fills an empty one."""
+        path = cache_root() / kind / key
+        partial = path.with_name(key + _PARTIAL)
+        try:
+            self._in_use.enter_context(_locked(path, "use", fcntl.LOCK_SH))
+            with writing(path):
+                if not path.exists():
+                    shutil.rmtree(partial, ignore_errors=True)
+                    partial.mkdir()
+                    try:
+                        make(partial)
+                        partial.rename(path)
+                    finally:
+                        shutil.rmtree(partial, ignore_errors=True)
+            os.utime(path)
+        except OSError as error:
+            fix = "free some space, or point VREPRO_CACHE at a folder that you can write"
+            raise UntestableError(f"cannot fill the cache at {path}: {error}; {fix}") from error
+        return path
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._in_use.close()
+
+
+@dataclass(frozen=True)
+class Pruned:
+    path: Path
+    size: int
+    in_use: bool = False
+
+
+def prune(unused_days: float, *, dry_run: bool = False) -> Iterator[Pruned]:
+    """Remove the entries unused for that long, and all half-made ones, unless a run holds them."""
+    for path in (path for kind in KINDS for path in sorted((cache_root() / kind).glob("[!.]*"))):
+        try:
+            if path.suffix != _PARTIAL and time.time() - path.stat().st_mtime < unused_days * 86400:
+                continue
+            with _locked(path, "use", fcntl.LOCK_EX | fcntl.LOCK_NB):
+                size = sum(file.lstat().st_size for file in path.rglob("*"))
+                if not dry_run:
+                    doomed = path if path.suffix == _PARTIAL else path.with_name(path.name + _PARTIAL)
+                    if doomed != path:
+                        shutil.rmtree(doomed, ignore_errors=True)
+                        path.rename(doomed)  # first, so that an interrupt leaves no half entry
+                    shutil.rmtree(doomed)
+            yield Pruned(path, size)
+        except BlockingIOError:
+            yield Pruned(path, 0, in_use=True)
+        except FileNotFoundError:
+            continue

@@ -1,0 +1,115 @@
+"""The vLLM that is installed on the node, and laying other Python code over its compiled code."""
+
+import os
+import shutil
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from vrepro.builds.cache import Cache, digest
+from vrepro.builds.repositories import Source
+from vrepro.builds.trees import changes_native_code, copy_files, is_python_side
+from vrepro.errors import UntestableError
+from vrepro.paths import files_under
+from vrepro.process.tools import ToolError, git, run_tool
+
+
+@dataclass(frozen=True)
+class Identity:
+    """What a Python would import; see identify.py."""
+
+    package: Path | None
+    metadata: Path | None
+    version: str | None
+    commit: str | None
+    python: str
+    torch: str | None
+    triton: str | None
+    transformers: str | None
+    rocm: str | None
+    aiter: str | None
+
+
+def identify(python: Path, env: Mapping[str, str] | None = None) -> Identity:
+    source = Path(__file__).with_name("identify.py").read_bytes()
+    output = run_tool([python, "-"], f"run {python}", cwd=Path("/"), env=env, stdin=source)
+    return TypeAdapter(Identity).validate_json(output.splitlines()[-1])
+
+
+def _pythons() -> Iterator[Path]:
+    """Ours first; but vrepro often has an environment of its own beside the one that holds vLLM."""
+    yield Path(sys.executable)
+    if script := shutil.which("vllm"):
+        yield Path(script).resolve().with_name("python3")
+        with Path(script).open("rb") as file:
+            yield Path(os.fsdecode(file.readline(300).removeprefix(b"#!").strip()))
+    if on_path := shutil.which("python3"):
+        yield Path(on_path)
+
+
+def find_installed() -> tuple[Path, Identity] | None:
+    for python in dict.fromkeys(_pythons()):
+        if python.name.startswith("python") and python.is_file() and (identity := identify(python)).package:
+            return python, identity
+    return None
+
+
+def installed_id(identity: Identity) -> str:
+    """Changes when someone edits the install, as people do while debugging."""
+    assert identity.package
+    stats = ((file, file.stat()) for file in files_under(identity.package))
+    return "installed-" + digest(f"{file} {stat.st_size} {stat.st_mtime_ns}" for file, stat in stats)
+
+
+def installed_tree(identity: Identity, cache: Cache) -> Path:
+    def copy(folder: Path) -> None:
+        assert identity.package
+        site = identity.package.parent
+        files = [
+            file for file in files_under(identity.package) if is_python_side(str(file.relative_to(site)))
+        ]
+        copy_files(site, files, folder)
+        if identity.metadata:
+            shutil.copytree(identity.metadata, folder / identity.metadata.name)
+
+    return cache.entry("trees", installed_id(identity), copy)
+
+
+def require_same_native_code(source: Source, identity: Identity) -> None:
+    """vLLM does not check this on ROCm, and would run one commit's Python on another's kernels."""
+    fix = "install a vLLM built from this source on the node, and use --build current"
+    if not (source.repository and source.commit and identity.commit):
+        raise UntestableError(
+            f"cannot tell whether the installed vLLM's compiled code fits this source; {fix}"
+        )
+    is_checkout = source.tree.name.startswith("checkout-")
+    try:
+        ends = [identity.commit] if is_checkout else [identity.commit, source.commit]
+        changed = git(source.repository, "diff", "--name-only", *ends, "--").splitlines()
+    except ToolError as error:
+        reason = (
+            f"{source.repository} lacks {identity.commit}, the installed vLLM's commit; fetch it, or {fix}"
+        )
+        raise UntestableError(reason) from error
+    if native := [path for path in changed if changes_native_code(path)]:
+        reason = f"native code differs from the installed vLLM's ({identity.commit}); {fix}"
+        raise UntestableError("\n".join([reason, *native[:20]]))
+
+
+def over_compiled_code(tree: Path, identity: Identity, cache: Cache) -> Path:
+    """A copy of `tree` with links to what the install's build generated."""
+
+    def link(folder: Path) -> None:
+        assert identity.package
+        copy_files(tree, files_under(tree), folder)
+        for file in files_under(identity.package):
+            name = file.relative_to(identity.package.parent)
+            generated = not is_python_side(str(name)) or name.parts[1] in ("third_party", "vllm_flash_attn")
+            if generated and not (folder / name).exists():
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (folder / name).symlink_to(file)
+
+    return cache.entry("trees", f"{tree.name}-over-{installed_id(identity)}", link)

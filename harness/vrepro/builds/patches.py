@@ -1,0 +1,72 @@
+"""Patch files, applied to a copy of a tree."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from vrepro.builds.cache import Cache, digest
+from vrepro.builds.trees import changes_native_code, copy_files
+from vrepro.errors import InputError, UntestableError
+from vrepro.paths import files_under
+from vrepro.process.tools import ToolError, git
+from vrepro.text import read_text
+
+MAX_MEGABYTES = 10
+_FILE_HEADER = re.compile(r"^--- (\S+).*\n\+\+\+ (\S+).*\n(?=@@)", re.MULTILINE)
+# Whatever stands before the package: `a/`, nothing, or the way to someone's site-packages.
+_BEFORE_PACKAGE = re.compile(r"^(?:[ab]/|(?:\S*/)?(?:site|dist)-packages/|\./)")
+
+
+def _in_repository(path: str) -> str:
+    return _BEFORE_PACKAGE.sub("", path, count=1).removesuffix(".orig")
+
+
+def _git_style_header(match: re.Match[str]) -> str:
+    old, new = (
+        path if path == "/dev/null" else side + _in_repository(path)
+        for side, path in zip(("a/", "b/"), match.groups(), strict=True)
+    )
+    return f"--- {old}\n+++ {new}\n"
+
+
+@dataclass(frozen=True)
+class Patch:
+    name: str
+    text: str
+    paths: tuple[str, ...]
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        text = _FILE_HEADER.sub(_git_style_header, read_text(path, MAX_MEGABYTES).removesuffix("\n") + "\n")
+        headers = _FILE_HEADER.findall(text)
+        paths = tuple(dict.fromkeys(side[2:] for header in headers for side in header if side != "/dev/null"))
+        if not paths:
+            raise InputError(f"{path}: not a unified diff; make one with `git diff > fix.patch`")
+        if not any(changed.startswith("vllm/") for changed in paths):
+            raise InputError(
+                f"{path}: it changes nothing under vllm/ (only {', '.join(paths[:3])}), so it would change "
+                "nothing that runs; make it from the top of the repository"
+            )
+        return cls(path.name, text, paths)
+
+    @property
+    def native_paths(self) -> list[str]:
+        return [path for path in self.paths if changes_native_code(path)]
+
+
+def patched_tree(tree: Path, patches: list[Patch], build_name: str, cache: Cache) -> Path:
+    def apply(folder: Path) -> None:
+        copy_files(tree, files_under(tree), folder)
+        for patch in patches:
+            cache.announce(f"applying {patch.name}")
+            # Tests and docs in a pull request's diff are not in the tree; pasted patches lose white space.
+            command = ("apply", "--include=vllm/*", "--ignore-whitespace", "--whitespace=nowarn")
+            try:
+                git(folder, *command, "-", stdin=patch.text.encode())
+            except ToolError as error:
+                fix = "it may be for another version, or already be in this one"
+                reason = f"{patch.name} does not apply to vLLM {build_name}; {fix}\n{error.output}"
+                raise UntestableError(reason) from error
+
+    return cache.entry("trees", f"{tree.name}+{digest(patch.text for patch in patches)}", apply)

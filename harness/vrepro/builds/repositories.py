@@ -1,0 +1,132 @@
+"""Trees from source: a commit of a repository, or a checkout as it stands."""
+
+import re
+import shutil
+import tarfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from vrepro.builds.cache import Cache, digest, digest_files, writing
+from vrepro.builds.spec import Checkout, Commit, is_url
+from vrepro.builds.trees import copy_files, is_python_side, write_metadata
+from vrepro.diagnose.secrets import redact
+from vrepro.errors import UntestableError
+from vrepro.paths import files_under
+from vrepro.process.tools import ToolError, git
+
+
+@dataclass(frozen=True)
+class Source:
+    tree: Path
+    repository: Path | None = None
+    commit: str | None = None
+    modified: bool = False
+
+
+def _find_commit(repository: Path, rev: str) -> str | None:
+    try:
+        return git(repository, "rev-parse", "--verify", "--quiet", "--end-of-options", f"{rev}^{{commit}}")
+    except ToolError as error:
+        if error.output.strip().startswith("fatal"):
+            raise ToolError(
+                f"read {repository} as a git repository; give its top folder", error.output
+            ) from error
+        return None
+
+
+def open_repository(repo: str, cache: Cache, *revs: str) -> Path:
+    """A local repository as it is; for a URL, a cached clone that is fetched unless it has those hashes."""
+    if not is_url(repo):
+        return Path(repo)
+    purpose = f"fetch {redact(repo)}; check the URL and the network, or give the path of a clone"
+    path = cache.entry(
+        "repositories", digest([repo]), lambda folder: git(folder, "init", "--bare", "--quiet")
+    )
+    with writing(path):
+        if not revs or not all(
+            re.fullmatch(r"[0-9a-f]{7,40}", rev) and _find_commit(path, rev) for rev in revs
+        ):
+            cache.announce(f"fetching {redact(repo)}")
+            refs = ("+refs/heads/*:refs/heads/*", "+refs/tags/*:refs/tags/*", "+HEAD:refs/remote-head")
+            git(path, "fetch", "--quiet", "--no-write-fetch-head", "--", repo, *refs, purpose=purpose)
+            git(path, "symbolic-ref", "HEAD", "refs/remote-head")
+        for rev in revs:
+            if re.fullmatch(r"[0-9a-f]{40}|(refs/)?pull/\d+/head", rev) and (
+                "/" in rev or not _find_commit(path, rev)
+            ):
+                # A pull request's commits are on no branch, and come only when asked for.
+                kept_as = "refs/" + (rev.removeprefix("refs/") if "/" in rev else f"asked/{rev}")
+                git(
+                    path,
+                    "fetch",
+                    "--quiet",
+                    "--",
+                    repo,
+                    f"+{rev}:{kept_as}",
+                    purpose=f"fetch the revision {rev}",
+                )
+    return path
+
+
+def resolve_commit(repository: Path, rev: str, shown_as: str | None = None) -> str:
+    commit = _find_commit(repository, rev)
+    if not commit:
+        name = redact(shown_as or str(repository))
+        raise UntestableError(f"{name} has no revision '{rev}'; check the spelling, or fetch it first")
+    return commit
+
+
+def _version_at(repository: Path, commit: str) -> str:
+    """As vLLM's own build names it: the next release, the distance from the last, and the commit."""
+    described = git(repository, "describe", "--tags", "--long", "--always", "--match", "v[0-9]*", commit)
+    match = re.match(r"v(\d+)\.(\d+)\.(\d+).*-(\d+)-g[0-9a-f]+$", described)
+    if not match:
+        return f"0.0.0.dev0+g{commit[:9]}"
+    major, minor, patch, distance = map(int, match.groups())
+    return f"{major}.{minor}.{patch + bool(distance)}.dev{distance}+g{commit[:9]}"
+
+
+def commit_source(spec: Commit, cache: Cache) -> Source:
+    repository = open_repository(spec.repo, cache, spec.rev)
+    commit = resolve_commit(repository, spec.rev, spec.repo)
+
+    def unpack(folder: Path) -> None:
+        cache.announce(f"unpacking commit {commit[:9]}")
+        present = git(repository, "ls-tree", "--name-only", commit, "vllm", "pyproject.toml").split()
+        if "vllm" not in present:
+            raise UntestableError(f"commit {commit[:9]} has no 'vllm' folder; is {redact(spec.repo)} vLLM?")
+        archive = folder / "source.tar"
+        git(repository, "archive", "--output", archive, commit, "vllm", purpose=f"read commit {commit[:9]}")
+        with tarfile.open(archive) as files:
+            for member in files:
+                if member.isfile() and is_python_side(member.name) and ".." not in member.name.split("/"):
+                    (folder / member.name).parent.mkdir(parents=True, exist_ok=True)
+                    with (folder / member.name).open("wb") as target:
+                        shutil.copyfileobj(files.extractfile(member), target)  # type: ignore[misc]
+        archive.unlink()
+        pyproject = git(repository, "show", f"{commit}:pyproject.toml") if "pyproject.toml" in present else ""
+        write_metadata(folder, _version_at(repository, commit), commit, pyproject)
+
+    return Source(cache.entry("trees", f"commit-{commit}", unpack), repository, commit)
+
+
+def checkout_source(spec: Checkout, cache: Cache) -> Source:
+    """A copy, so that editing or switching branches cannot change a run half way."""
+    root = spec.path
+    if not (root / "vllm" / "__init__.py").is_file():
+        raise UntestableError(f"{root} is no vLLM checkout on this node: it has no vllm/__init__.py")
+    files = [file for file in files_under(root / "vllm") if is_python_side(str(file.relative_to(root)))]
+    commit = _find_commit(root, "HEAD") if (root / ".git").exists() else None
+    modified = bool(commit and git(root, "status", "--porcelain", "--", "vllm"))
+    content = digest_files(root, files)
+
+    def copy(folder: Path) -> None:
+        cache.announce(f"copying {root}")
+        copy_files(root, files, folder)
+        if digest_files(folder, (folder / file.relative_to(root) for file in files)) != content:
+            raise UntestableError(f"{root} changed while it was being copied; run again")
+        pyproject = (root / "pyproject.toml").read_text() if (root / "pyproject.toml").is_file() else ""
+        write_metadata(folder, _version_at(root, commit) if commit else "0.0.0.dev0", commit, pyproject)
+
+    tree = cache.entry("trees", f"checkout-{digest([content, commit or ''])}", copy)
+    return Source(tree, root if commit else None, commit, modified)

@@ -1,0 +1,91 @@
+"""Runs one command, and ends every process that it ever started once standard input closes.
+
+The keeper adopts orphans, so a worker that renames itself, leaves its session or loses its parent is still
+found by id. The kernel closes the pipe even when the owner gets SIGKILL. Run as a file, on the standard
+library alone: `keeper.py STATUS_FD GRACE_SECONDS COMMAND...`. It writes the command's pid, and later its
+exit code, to STATUS_FD.
+"""
+
+import contextlib
+import ctypes
+import os
+import resource
+import select
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+_PR_SET_CHILD_SUBREAPER = 36
+_UNKILLABLE_SECONDS = 30  # a process stuck in the GPU driver ignores SIGKILL
+
+
+def descendants() -> list[int]:
+    children: dict[int, list[int]] = {}
+    for stat in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError, IndexError):
+            parent = int((stat / "stat").read_bytes().rpartition(b")")[2].split()[1])
+            children.setdefault(parent, []).append(int(stat.name))
+    found = list(children.get(os.getpid(), []))
+    for pid in found:
+        found += children.get(pid, [])
+    return found
+
+
+class Keeper:
+    def __init__(self, status_fd: int, command: list[str]) -> None:
+        self._status_fd = status_fd
+        self._child = subprocess.Popen(command, stdin=subprocess.DEVNULL)
+        self._report(self._child.pid)
+
+    def _report(self, number: int) -> None:
+        with contextlib.suppress(BrokenPipeError):
+            os.write(self._status_fd, b"%d\n" % number)
+
+    def reap(self) -> bool:
+        """Collect the dead; say whether any process is left."""
+        try:
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if ended[0] == self._child.pid:
+                    self._child.returncode = os.waitstatus_to_exitcode(ended[1])
+                    self._report(self._child.returncode)
+        except ChildProcessError:
+            return False
+        return True
+
+    def end_all(self, grace: float) -> None:
+        if grace:
+            self._signal_all(signal.SIGTERM)
+            self._signal_all(signal.SIGCONT)
+        started = time.monotonic()
+        while self.reap() and (waited := time.monotonic() - started) < grace + _UNKILLABLE_SECONDS:
+            if waited >= grace:
+                self._signal_all(signal.SIGKILL)
+            time.sleep(0.02)
+
+    @staticmethod
+    def _signal_all(number: int) -> None:
+        for pid in descendants():
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.kill(pid, number)
+
+
+def main() -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    # One GPU core dump can be hundreds of GiB, and holds the GPU while it is written.
+    resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
+    told_to_stop: list[int] = []
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, lambda number, _: told_to_stop.append(number))
+    grace = float(sys.argv[2])
+    keeper = Keeper(int(sys.argv[1]), sys.argv[3:])
+    while keeper.reap() and not told_to_stop:
+        if select.select([sys.stdin], [], [], 0.05)[0]:
+            grace = float(sys.stdin.read() or grace)  # the owner may choose another grace as it leaves
+            break
+    keeper.end_all(grace)
+
+
+if __name__ == "__main__":
+    main()
