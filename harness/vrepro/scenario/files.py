@@ -1,6 +1,7 @@
 """The files that a scenario names: finding them, and naming them anew on another machine."""
 
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -68,3 +69,32 @@ def located(scenario: Scenario, folder: Path, document: Mapping) -> Scenario:
         if model not in names:
             raise missing(model, "miniature", names)
     return scenario
+
+
+def gather_inputs(scenario: Scenario) -> tuple[Scenario, dict[str, Path]]:
+    """The scenario with its paths under `inputs/`, and the files to put there to make it whole elsewhere."""
+    folders: dict[Path, str] = {}
+    files: dict[str, Path] = {}
+
+    def take(name: str) -> str:
+        path = Path(name)
+        inside = folders.setdefault(path.parent, f"inputs/{len(folders) + 1}")
+        wanted = sorted(path.glob("*.jsonl")) if path.is_dir() else [path]
+        if path.suffix == ".py":
+            wanted += _imported_siblings(path)
+        files.update({f"{inside}/{file.relative_to(path.parent)}": file for file in wanted})
+        return f"{inside}/{path.name}"
+
+    return with_paths(scenario, take), files
+
+
+def _imported_siblings(script: Path) -> list[Path]:
+    found = [script]
+    for file in found:
+        for line in re.findall(rb"^[ \t]*(?:import|from)[ \t]+(.*)", file.read_bytes(), re.MULTILINE):
+            for name in re.findall(r"\w{1,100}", line.decode(errors="replace")):
+                modules = [script.with_name(f"{name}.py")]
+                if (script.parent / name / "__init__.py").is_file():
+                    modules += (script.parent / name).rglob("*.py")
+                found += [module for module in modules if module.is_file() and module not in found]
+    return found

@@ -23,6 +23,7 @@ def _as_override(schema: dict[str, Any], definitions: dict[str, Any]) -> dict[st
 def json_schema() -> str:
     schema = Scenario.model_json_schema()
     definitions = schema.pop("$defs")
+    definitions["Override"] = _as_override(schema, definitions)
     override = {"$ref": "#/$defs/Override"}
     schema["properties"]["backends"] = {
         "description": "Overrides that apply under one backend.",
@@ -30,7 +31,7 @@ def json_schema() -> str:
         "properties": dict.fromkeys(BACKENDS, override),
         "additionalProperties": False,
     }
-    definitions["Override"] = _as_override(schema, definitions)
+    definitions["Override"]["anyOf"][0]["properties"]["backends"] = schema["properties"]["backends"]
     schema["properties"]["profiles"] = {
         "description": "Overrides by name. The top level is the profile `full`.",
         "type": "object",

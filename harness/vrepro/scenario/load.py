@@ -92,9 +92,13 @@ def shipped_paths() -> dict[str, Path]:
     return {path.stem: path for path in sorted(shipped_scenarios().glob("*.yaml"))}
 
 
+def known_paths() -> dict[str, Path]:
+    """Scenarios by name: the shipped ones, and the user's own in ./scenarios."""
+    return shipped_paths() | {path.stem: path for path in sorted(Path("scenarios").glob("*.y*ml"))}
+
+
 def load_scenario(name_or_path: str) -> ScenarioFile:
-    """A scenario by its path, or by its name among ./scenarios and the shipped ones."""
-    known = shipped_paths() | {path.stem: path for path in Path("scenarios").glob("*.y*ml")}
+    known = known_paths()
     if os.path.exists(name_or_path) and not Path(name_or_path).is_dir():  # noqa: PTH110 - never raises
         path = Path(name_or_path)
     elif name_or_path in known:

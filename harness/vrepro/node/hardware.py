@@ -1,0 +1,68 @@
+"""The GPUs that a job was granted, and how the result describes them."""
+
+import os
+import platform
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from vrepro.errors import UntestableError
+from vrepro.gpus import Gpus, local_gpus
+from vrepro.records import Hardware
+from vrepro.scenario import Scenario
+
+
+@dataclass(frozen=True)
+class Grant:
+    gpus: Gpus
+    ids: tuple[str, ...] = ()
+    described: str | None = None
+
+    @property
+    def on_amd(self) -> bool:
+        return self.gpus.vendor == "amd"
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """On AMD only HIP's variable is set: ROCm applies CUDA's on top, and would narrow the list twice."""
+        if not self.ids:
+            return {"HIP_VISIBLE_DEVICES": "", "CUDA_VISIBLE_DEVICES": ""}
+        return {"HIP_VISIBLE_DEVICES" if self.on_amd else "CUDA_VISIBLE_DEVICES": ",".join(self.ids)}
+
+
+def take_grant(scenario: Scenario) -> Grant:
+    needs = scenario.needs
+    if not needs.gpus:
+        return Grant(Gpus(), described=scenario.describe)
+    gpus = local_gpus()
+    visible = os.environ.get("HIP_VISIBLE_DEVICES") or os.environ.get("CUDA_VISIBLE_DEVICES")
+    ids = visible.split(",") if visible else [str(index) for index in range(gpus.count)]
+    if gpus.count < needs.gpus or (needs.accelerator and gpus.name not in needs.accelerator):
+        raise UntestableError(
+            f"Ray granted {needs.gpus} GPUs, but this job finds {gpus} on {platform.node()}; "
+            "check the node's Ray resources, and that /dev/kfd and /dev/dri may be opened"
+        )
+    ids.sort(key=lambda name: (len(name), name))  # Ray hands them out shuffled
+    described = None if gpus.vendor == "amd" else scenario.describe
+    return Grant(Gpus(needs.gpus, gpus.vendor, gpus.name), tuple(ids[: needs.gpus]), described)
+
+
+def _cpu_name() -> str:
+    match = re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return match[1] if match else platform.machine()
+
+
+def hardware_of(grant: Grant) -> Hardware:
+    unchecked = []
+    if grant.described:
+        unchecked.append("No AMD GPU ran: ROCm, RCCL, AITER's kernels and vLLM's HIP kernels are untested.")
+    return Hardware(
+        gpu="described" if grant.described else "real" if grant.ids else "none",
+        described=grant.described,
+        device=grant.gpus.name or "cpu",
+        gpus=len(grant.ids),
+        cpu=_cpu_name(),
+        cores=len(os.sched_getaffinity(0)),
+        node=platform.node(),
+        unchecked=unchecked,
+    )

@@ -1,0 +1,122 @@
+"""The environment in which the build's Python runs, for servers and scripts alike."""
+
+import os
+import re
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+from vrepro.builds import Build
+from vrepro.builds.cache import Cache, digest
+from vrepro.builds.installed import identify
+from vrepro.errors import UntestableError
+from vrepro.node.hardware import Grant
+from vrepro.paths import BACKENDS_PACKAGE
+from vrepro.records import BuildRecord
+from vrepro.scenario import Scenario
+from vrepro.scenario.secrets import masked
+
+_DEFAULTS = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "PYTHONUNBUFFERED": "1",
+    "PYTHONFAULTHANDLER": "1",
+    "PYTHONSAFEPATH": "1",  # a `vllm` folder beside a script must not stand in for the build
+    "HSA_DISABLE_COREDUMP_ON_EXCEPTION": "1",
+}
+_JIT_CACHES = {"VLLM_CACHE_ROOT": "vllm", "TRITON_CACHE_DIR": "triton", "TORCHINDUCTOR_CACHE_DIR": "inductor"}
+# Ray's own settings would send a vLLM that uses Ray to the cluster whose GPUs this job already holds.
+_NOT_INHERITED = re.compile(r"RAY_|VREPRO_(?!CACHE$|OPS$)|(HIP|CUDA)_VISIBLE_DEVICES$|PYTHONPATH$")
+_BEARS_ON_VLLM = re.compile(
+    r"(VLLM|VREPRO|AITER|HIP|HSA|ROCM|ROCR|AMD|GPU|CUDA|NCCL|RCCL|GLOO|TORCH\w*|PYTORCH|TRITON|OMP|HF)_"
+)
+
+
+@dataclass(frozen=True)
+class Launch:
+    build: Build
+    env: dict[str, str]
+    scratch: Path
+
+    @property
+    def events(self) -> Path:
+        return Path(self.env["VREPRO_EVENTS"])
+
+    def recorded_env(self, scenario: Scenario) -> dict[str, str]:
+        names = sorted(name for name in self.env if name in scenario.env or _BEARS_ON_VLLM.match(name))
+        return masked({name: self.env[name] for name in names if name != "VREPRO_EVENTS"})
+
+
+def inherited_env() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if not _NOT_INHERITED.match(name)}
+
+
+def _python_path(scenario: Scenario, build: Build, grant: Grant, scratch: Path) -> str:
+    # A link in a folder of its own, since our package's real folder also holds the harness's dependencies.
+    backends = scratch / "path" / BACKENDS_PACKAGE.name
+    backends.parent.mkdir()
+    backends.symlink_to(BACKENDS_PACKAGE)
+    folders = [
+        grant.described and backends / "described" / "site",
+        scenario.backend == "bundled" and backends / "bundled" / "site",
+        build.tree,
+        backends.parent,
+        scenario.env.get("PYTHONPATH"),
+        build.compiled and os.environ.get("PYTHONPATH"),  # an installed vLLM may count on the node's own
+    ]
+    return os.pathsep.join(str(folder) for folder in folders if folder)
+
+
+def _our_plugins(python_path: str) -> list[str]:
+    found = metadata.distributions(path=python_path.split(os.pathsep))
+    return [
+        point.name
+        for one in found
+        for point in one.entry_points
+        if point.value.startswith(BACKENDS_PACKAGE.name)
+    ]
+
+
+def plan_launch(scenario: Scenario, build: Build, grant: Grant, cache: Cache, scratch: Path) -> Launch:
+    env = inherited_env() | _DEFAULTS
+    if not build.compiled:
+        env.pop("PYTHONDONTWRITEBYTECODE", None)  # the cache is ours, and each process would compile anew
+    env["PATH"] = os.pathsep.join([str(build.python.parent), env.get("PATH", os.defpath)])
+    jit = scratch / "jit"
+    if scenario.jit_cache == "warm":
+        jit = cache.entry(
+            "jit", digest([build.id, scenario.backend, str(grant.described), str(grant.gpus.name)])
+        )
+    env |= {name: str(jit / folder) for name, folder in _JIT_CACHES.items()}
+    env |= scenario.env
+    for name in ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"):
+        env.pop(name, None)  # a reporter's GPU numbers would name GPUs that others were granted
+    env |= grant.variables
+    env |= {
+        "PYTHONPATH": _python_path(scenario, build, grant, scratch),
+        "VREPRO_BACKEND": scenario.backend,
+        "VREPRO_EVENTS": str(scratch / "events.jsonl"),
+    }
+    if "VLLM_PLUGINS" in env:  # vLLM skips every plugin that this list leaves out
+        env["VLLM_PLUGINS"] = ",".join(filter(None, [env["VLLM_PLUGINS"], *_our_plugins(env["PYTHONPATH"])]))
+    if grant.described:
+        env |= {"VREPRO_DESCRIBE": grant.described, "VREPRO_DEVICE": "cuda" if grant.ids else "cpu"}
+    return Launch(build, env, scratch)
+
+
+def verify_build(launch: Launch) -> BuildRecord:
+    """What will really run; refuses if that is not the build asked for."""
+    build, identity = launch.build, identify(launch.build.python, launch.env)
+    if identity.package != build.package.resolve():
+        raise UntestableError(
+            f"asked for vLLM {build.spec} at {build.package}, but its Python imports {identity.package}; "
+            "remove what shadows it, or run `vrepro clean --all`"
+        )
+    found = {name: value for name, value in vars(identity).items() if name in BuildRecord.model_fields}
+    found["commit"] = build.commit or identity.commit
+    return BuildRecord(
+        spec=build.spec, id=build.id, modified=build.modified, patches=list(build.patches), **found
+    )

@@ -1,0 +1,149 @@
+"""One run on the node: build, serve, steps, evidence."""
+
+import asyncio
+import contextlib
+import tempfile
+import time
+from collections.abc import Coroutine
+from pathlib import Path
+from typing import Any
+
+from vrepro.builds import prepare_build
+from vrepro.builds.cache import Cache
+from vrepro.errors import UntestableError
+from vrepro.node.channel import Channel
+from vrepro.node.events import apply_events
+from vrepro.node.failures import FailedError
+from vrepro.node.hardware import Grant, hardware_of, take_grant
+from vrepro.node.launch import Launch, plan_launch, verify_build
+from vrepro.node.models import model_path
+from vrepro.node.monitors import Monitors
+from vrepro.node.order import blank_evidence
+from vrepro.node.server import Server
+from vrepro.node.steps import RUNNERS
+from vrepro.node.steps.context import StepContext
+from vrepro.records import Evidence, Failure, StepRecord
+from vrepro.scenario import Scenario
+from vrepro.scenario.steps import Step
+
+
+class NodeRun:
+    def __init__(self, scenario: Scenario, channel: Channel) -> None:
+        self._scenario = scenario
+        self._channel = channel
+        self._evidence = blank_evidence(scenario)
+        self._phase = "build"
+        self._server: Server | None = None
+
+    async def run(self) -> Evidence:
+        evidence = self._evidence
+        with contextlib.ExitStack() as cleanup:
+            try:
+                await self._run(cleanup)
+            except FailedError as error:
+                evidence.failure = Failure.of(error.cause, self._phase)
+            except UntestableError as error:
+                evidence.failure = Failure.untestable(str(error), self._phase)
+            except asyncio.CancelledError:
+                evidence.failure = Failure.untestable("the job was stopped before it finished", self._phase)
+        if failure := evidence.failure:
+            for record in evidence.steps:
+                if record.name == failure.step:
+                    record.verdict = "untestable" if failure.kind == "environment" else "fail"
+        return evidence
+
+    def _enter(self, phase: str, detail: str = "") -> None:
+        self._phase = phase
+        self._channel.phase(phase, detail)
+
+    async def _run(self, cleanup: contextlib.ExitStack) -> None:
+        self._enter("build")
+        grant = take_grant(self._scenario)
+        self._evidence.hardware = hardware_of(grant)
+        cache = cleanup.enter_context(Cache(lambda detail: self._enter("build", detail)))
+        scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="vrepro-")))
+        launch = self._prepare(grant, cache, scratch)
+        model = (
+            model_path(self._scenario.model or "", launch.build, cache) if self._scenario.needs_server else ""
+        )
+        cleanup.callback(apply_events, launch.events, self._evidence)
+        cleanup.enter_context(Monitors(grant, self._channel))
+        for record, step in zip(self._evidence.steps, self._scenario.named_steps.values(), strict=True):
+            if step.needs_server and not self._server:
+                await self._boot(model, launch, cleanup)
+            await self._run_step(step, record, launch)
+        if self._server and (cause := self._server.log.diagnosis().cause):
+            raise FailedError(cause)
+
+    def _prepare(self, grant: Grant, cache: Cache, scratch: Path) -> Launch:
+        scenario, evidence = self._scenario, self._evidence
+        build = prepare_build(scenario.build, list(map(Path, scenario.patches)), cache, on_amd=grant.on_amd)
+        launch = plan_launch(scenario, build, grant, cache, scratch)
+        evidence.build = verify_build(launch)
+        evidence.env = launch.recorded_env(scenario)
+        evidence.hardware.unchecked += build.unchecked
+        return launch
+
+    async def _boot(self, model: str, launch: Launch, cleanup: contextlib.ExitStack) -> None:
+        self._enter("boot", f"vLLM {self._evidence.build.version}")
+        started = time.monotonic()
+        server = self._server = Server(self._scenario, model, launch, self._channel)
+        cleanup.callback(self._stop, server)
+        self._evidence.command = server.command
+        await server.watchdog.guard(_within(server.ready(), self._scenario.timeouts.boot, "boot"))
+        self._evidence.metrics.boot_seconds = round(time.monotonic() - started, 2)
+        self._evidence.metrics.kv_cache_tokens = await server.watchdog.guard(server.kv_cache_tokens())
+
+    async def _run_step(self, step: Step, record: StepRecord, launch: Launch) -> None:
+        self._enter(record.name)
+        server = self._server
+        context = StepContext(record.name, launch, self._channel, server, self._scenario.timeouts.step)
+        work = RUNNERS[step.kind](step.action, context)
+        sends_traffic = bool(step.requests or step.eval)
+        started = time.monotonic()
+        try:
+            if server and sends_traffic:
+                work = _within(_with_engine_figures(work, server, context), context.timeout, "step")
+            await (server.watchdog.guard(work, expect_progress=sends_traffic) if server else work)
+            record.verdict = "pass"
+        finally:
+            record.seconds = round(time.monotonic() - started, 2)
+            record.metrics = context.metrics
+
+    def _stop(self, server: Server) -> None:
+        self._channel.phase("stop")
+        server.stop(gracefully=self._evidence.failure is None)
+        facts, metrics = server.log.diagnosis().facts, self._evidence.metrics
+        metrics.kv_cache_gib = facts.kv_cache_gib
+        metrics.kv_cache_tokens = metrics.kv_cache_tokens or facts.kv_cache_tokens
+        metrics.memory_faults = facts.memory_faults
+        metrics.memory_faults_by_rank = facts.memory_faults_by_rank
+        metrics.graphs_by_mode = facts.graphs
+        metrics.graphs_captured = sum(facts.graphs.values())
+        self._evidence.backends = facts.backends
+
+
+async def _within(work: Coroutine[Any, Any, None], seconds: float, key: str) -> None:
+    """Slow is not broken: a stall has its own detector."""
+    try:
+        await asyncio.wait_for(work, seconds)
+    except TimeoutError:
+        raise UntestableError(
+            f"the {key} had not finished after {seconds:g} s; raise 'timeouts.{key}'"
+        ) from None
+
+
+async def _with_engine_figures(work: Coroutine[Any, Any, None], server: Server, context: StepContext) -> None:
+    """Adds what the engine itself says that it did during `work`."""
+    with contextlib.closing(work):
+        before = await server.cached_tokens()
+        server.log.take_batches()
+        await work
+    after = await server.cached_tokens()
+    if before is not None and after is not None:
+        context.metrics["cached_tokens"] = after - before
+    if batches := server.log.take_batches():
+        chunks = [prompt_tokens for prompt_tokens, _ in batches if prompt_tokens]
+        context.metrics["chunks"] = chunks[:100]
+        context.metrics["largest_chunk"] = max(chunks, default=0)
+        context.metrics["mixed_batches"] = sum(1 for batch in batches if all(batch))

@@ -1,0 +1,51 @@
+"""Python stacks of running processes, by py-spy."""
+
+import json
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+_SECONDS_FOR_A_DUMP = 15
+
+
+@dataclass(frozen=True)
+class Frame:
+    function: str
+    file: str
+    line: int
+
+
+@dataclass(frozen=True)
+class Stack:
+    pid: int
+    frames: tuple[Frame, ...]
+    """The main thread, innermost first."""
+    text: str
+    """All threads, for the evidence."""
+
+
+def take_stack(process: psutil.Process, title: str) -> Stack:
+    """Has no frames where py-spy may not read the process, as in a container without SYS_PTRACE."""
+    py_spy = shutil.which("py-spy", path=Path(sys.executable).parent) or shutil.which("py-spy") or "py-spy"
+    heading = f"=== {title} (pid {process.pid})\n"
+    command = [py_spy, "dump", "--nonblocking", "--json", "--full-filenames", "--pid", str(process.pid)]
+    try:
+        done = subprocess.run(
+            command, capture_output=True, text=True, timeout=_SECONDS_FOR_A_DUMP, check=True
+        )
+        threads = json.loads(done.stdout)
+    except (OSError, ValueError, subprocess.SubprocessError) as error:
+        return Stack(process.pid, (), f"{heading}no stack: {getattr(error, 'stderr', None) or error}\n")
+    main: tuple[Frame, ...] = ()
+    lines = []
+    for thread in threads:
+        frames = tuple(Frame(frame["name"], frame["filename"], frame["line"]) for frame in thread["frames"])
+        if thread.get("thread_name") == "MainThread" or thread.get("os_thread_id") == process.pid or not main:
+            main = frames
+        lines.append(f"Thread {thread.get('thread_name') or thread['thread_id']}\n")
+        lines += [f"    {frame.function} ({frame.file}:{frame.line})\n" for frame in frames]
+    return Stack(process.pid, main, heading + "".join(lines))

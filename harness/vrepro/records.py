@@ -1,0 +1,144 @@
+"""What a run records. `Evidence` is what the node saw; a `Result` is that with a verdict."""
+
+from datetime import datetime
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict
+
+from vrepro.diagnose import Cause, make_cause
+
+RESULT_FORMAT = 1
+
+Verdict = Literal["pass", "fail", "untestable"]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+
+class Failure(Record):
+    kind: str
+    title: str
+    signature: str
+    """Equal for one bug across runs and builds."""
+    step: str | None = None
+    """A step's name, or `boot`, `build` or `cluster`."""
+    ranks: list[int] = []
+    excerpt: str = ""
+    files: list[str] = []
+    """Source files in the traceback."""
+
+    @classmethod
+    def of(cls, cause: Cause, step: str | None) -> Self:
+        return cls(step=step, **{name: getattr(cause, name) for name in cls.model_fields if name != "step"})
+
+    @classmethod
+    def untestable(cls, reason: str, step: str | None) -> Self:
+        """The first line of `reason` is the title, and the rest is the excerpt."""
+        title, _, detail = reason.partition("\n")
+        failure = cls.of(make_cause("environment", title, excerpt=detail), step)
+        return failure.model_copy(update={"title": title})  # whole, since it ends with the fix
+
+
+class Metrics(Record):
+    """None means not measured."""
+
+    kv_cache_gib: float | None = None
+    kv_cache_tokens: int | None = None
+    accuracy: float | None = None
+    """The lowest of the eval steps'."""
+    accuracy_stderr: float | None = None
+    accuracy_label: str | None = None
+    """What was scored: only a task's own data set carries the task's name."""
+    memory_faults: int | None = None
+    memory_faults_by_rank: dict[str, int] = {}
+    boot_seconds: float | None = None
+    graphs_captured: int | None = None
+    graphs_by_mode: dict[str, int] = {}
+
+
+class BuildRecord(Record):
+    spec: str
+    id: str | None = None
+    """Names the content: equal ids ran equal code."""
+    version: str | None = None
+    commit: str | None = None
+    modified: bool = False
+    """A checkout with changes that are not committed."""
+    patches: list[str] = []
+    python: str | None = None
+    torch: str | None = None
+    triton: str | None = None
+    transformers: str | None = None
+    rocm: str | None = None
+    aiter: str | None = None
+
+
+class Hardware(Record):
+    gpu: Literal["real", "described", "none"] = "none"
+    """What the GPU that vLLM saw was."""
+    described: str | None = None
+    device: str | None = None
+    """What really computed."""
+    gpus: int = 0
+    """Real GPUs granted."""
+    cpu: str | None = None
+    cores: int | None = None
+    node: str | None = None
+    unchecked: list[str] = []
+    """What this run cannot vouch for."""
+
+    def __str__(self) -> str:
+        real = f"{self.gpus}×{self.device}" if self.gpus else f"a CPU ({self.cpu}, {self.cores} cores)"
+        if self.gpu == "described":
+            return f"{self.described} described, not real; ran on {real}"
+        return real if self.device else "none: nothing ran"
+
+
+class StepRecord(Record):
+    name: str
+    kind: str
+    verdict: Verdict | Literal["skipped"] = "skipped"
+    seconds: float | None = None
+    metrics: dict[str, Any] = {}
+
+
+class Check(Record):
+    name: str
+    step: str | None = None
+    expected: str
+    actual: float | str | None
+    passed: bool | None
+    """None when the figure was not measured."""
+
+
+class Evidence(Record):
+    failure: Failure | None = None
+    metrics: Metrics = Metrics()
+    build: BuildRecord
+    hardware: Hardware = Hardware()
+    steps: list[StepRecord] = []
+    model: str | None = None
+    flags: dict[str, Any] = {}
+    command: list[str] = []
+    """The server's whole command line."""
+    env: dict[str, str] = {}
+    """The variables that bear on vLLM, without secrets."""
+    backends: dict[str, str] = {}
+    """What vLLM says that it chose."""
+    ops: dict[str, list[str]] = {}
+    """The implementations that really ran, by op."""
+
+
+class Result(Evidence):
+    format: int = RESULT_FORMAT
+    id: str
+    scenario: str
+    profile: str
+    backend: str
+    verdict: Verdict
+    checks: list[Check] = []
+    ray_job_id: str | None = None
+    started: datetime
+    seconds: float
+    vrepro: str
