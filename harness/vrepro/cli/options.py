@@ -12,14 +12,21 @@ RunArgument = Annotated[
     str, typer.Argument(metavar="RUN", help="A run's id or folder, a scenario (its last run), or 'latest'.")
 ]
 Build = Annotated[str | None, typer.Option(metavar="SPEC", help="A release, 'current', PATH or REPO@REV.")]
-Profile = Annotated[str | None, typer.Option(metavar="NAME", help="By default the largest that can run here.")]
+Profile = Annotated[
+    str | None, typer.Option(metavar="NAME", help="By default the largest that can run here.")
+]
 Backend = Annotated[str | None, typer.Option(metavar="NAME", help="'bundled' or 'upstream'.")]
 Patches = Annotated[list[Path] | None, typer.Option("--patch", help="Apply to a copy of the build.")]
 Settings = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key: flags.block-size=64.")
 ]
 Address = Annotated[
-    str | None, typer.Option(envvar="RAY_ADDRESS", metavar="URL", help="A Ray cluster. By default, embedded Ray.")
+    str | None,
+    typer.Option(envvar="RAY_ADDRESS", metavar="URL", help="A Ray cluster. By default, embedded Ray."),
 ]
-Results = Annotated[Path, typer.Option(envvar="VREPRO_RESULTS", metavar="DIR", help="Where results are stored.")]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON document; progress goes to standard error.")]
+Results = Annotated[
+    Path, typer.Option(envvar="VREPRO_RESULTS", metavar="DIR", help="Where results are stored.")
+]
+Json = Annotated[
+    bool, typer.Option("--json", help="Print one JSON document; progress goes to standard error.")
+]

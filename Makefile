@@ -1,0 +1,69 @@
+# Every target sets up what it needs: a machine with Python 3.11+, make and git is enough.
+PYTHON ?= python3
+BIN := .venv/bin
+UV := .tools/bin/uv
+VREPRO := $(BIN)/vrepro
+PYTEST := $(BIN)/python -m pytest
+# The backends' tests run inside the pinned vLLM, which has no pytest of its own.
+TEST_TOOLS := $(CURDIR)/.venv/backend-test-tools
+PYTEST_IN_VLLM := $(VREPRO) python --describe MI355X --backend bundled --set "env.PYTHONPATH=$(TEST_TOOLS)" -m pytest
+
+# A value reaches vrepro as one word, whatever it holds.
+quoted = '$(subst ','\'',$(value $1))'
+option = $(if $(value $1),$2 $(call quoted,$1))
+required = $(if $(value $1),$(call quoted,$1),$(error give $1, as in: make repro SCENARIO=glm-boot))
+unexport SCENARIO BUILD PROFILE BACKEND ADDRESS RESULTS PATCH
+RUN_OPTIONS = $(call option,PROFILE,--profile) $(call option,BACKEND,--backend) $(call option,PATCH,--patch) \
+	$(call option,ADDRESS,--address) $(call option,RESULTS,--results) $(ARGS)
+
+.PHONY: help install dev repro history test test-quick test-extended lint schema
+
+help:
+	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1\t\2/p' Makefile | expand -t 20
+
+install: .venv/.installed ## create .venv, with .venv/bin/vrepro
+dev: .venv/.dev-installed
+
+repro: install ## run one scenario: SCENARIO=... [BUILD=...] [PROFILE=...] [BACKEND=...] [PATCH=...] [ADDRESS=...]
+	@$(VREPRO) run $(call required,SCENARIO) $(call option,BUILD,--build) $(RUN_OPTIONS)
+
+history: install ## reproduce the reported bugs on the releases that had them
+	@$(BIN)/python benchmarks/history.py $(ARGS)
+
+test: dev ## run the tests, on real Ray and real vLLM
+	$(PYTEST) -m "not extended" $(ARGS)
+	$(PYTEST_IN_VLLM) tests/backends -m "not extended" $(ARGS)
+
+test-quick: dev ## run the tests that need neither, in under a minute
+	$(PYTEST) -m "not slow and not extended" $(ARGS)
+
+test-extended: dev ## run the tests that `make test` leaves out for time
+	$(PYTEST) -m extended $(ARGS)
+	$(PYTEST_IN_VLLM) tests/backends -m extended $(ARGS)
+
+lint: dev ## run ruff on all code, and mypy on the source
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+schema: install ## write scenarios/schema.json anew
+	$(VREPRO) schema > scenarios/schema.json
+
+# Debian's Python has no ensurepip without python3-venv, so an installed uv or pip comes first.
+$(UV):
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "vrepro needs Python 3.11 or later; name one with PYTHON=python3.12")'
+	@mkdir -p .tools/bin
+	@if found=$$(command -v uv); then ln -sf "$$found" $@; \
+	elif $(PYTHON) -m pip --version >/dev/null 2>&1; then $(PYTHON) -m pip install -qq --upgrade --target .tools uv; \
+	else $(PYTHON) -m venv .tools && .tools/bin/python -m pip install -qq uv; fi
+
+.venv/.installed: pyproject.toml | $(UV)
+	@echo "installing vrepro in .venv" >&2
+	@test -x $(BIN)/python || $(UV) venv --quiet --clear --python "$$($(PYTHON) -c 'import sys; print(sys.executable)')" .venv
+	@$(UV) pip install --quiet --python .venv --compile-bytecode --editable .
+	@touch $@
+
+.venv/.dev-installed: .venv/.installed
+	@$(UV) pip install --quiet --python .venv --editable '.[dev]'
+	@$(UV) pip install --quiet --python .venv --target "$(TEST_TOOLS)" pytest hypothesis
+	@touch $@

@@ -1,0 +1,77 @@
+"""The `vrepro` command. Commands import what they need when they run, so that `--help` is quick."""
+
+import signal
+import sys
+
+import typer
+
+from vrepro import __version__
+from vrepro.cli.cache import clean
+from vrepro.cli.compare import compare
+from vrepro.cli.python import python
+from vrepro.cli.results import show
+from vrepro.cli.run import run
+from vrepro.cli.scenarios import check, list_scenarios, schema
+from vrepro.errors import ExitCode, InputError, UntestableError
+
+app = typer.Typer(
+    help="Reproduce vLLM regressions on AMD GPUs, or on one that is only described.",
+    epilog="Exit codes: 0 passed, 1 failed, 125 could not be tested, 2 bad input, 130 interrupted.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (run, compare, show, check):
+    app.command()(command)
+app.command("list")(list_scenarios)
+app.command(context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True})(python)
+for tool in (schema, clean):
+    app.command()(tool)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"vrepro {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: bool = typer.Option(
+        False, "--version", callback=_print_version, is_eager=True, help="Print it."
+    ),
+) -> None:
+    pass
+
+
+def _decline(error: Exception, code: ExitCode) -> None:
+    from vrepro.diagnose.secrets import redact
+    from vrepro.diagnose.signature import printable
+
+    message = "\n".join(map(printable, redact(str(error)).splitlines()))
+    print(f"vrepro: {message}", file=sys.stderr)
+    if "--json" in sys.argv:
+        import json
+
+        print(json.dumps({"error": message}))
+    sys.exit(code)
+
+
+def main() -> None:
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, signal.default_int_handler)
+    try:
+        app()
+    except InputError as error:
+        _decline(error, ExitCode.BAD_INPUT)
+    except UntestableError as error:
+        _decline(error, ExitCode.UNTESTABLE)
+    except Exception:
+        import traceback
+
+        # A bug of ours. Python would exit 1, which `git bisect run` takes for a bad commit.
+        traceback.print_exc()
+        sys.exit(ExitCode.UNTESTABLE)

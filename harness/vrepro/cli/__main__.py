@@ -1,0 +1,3 @@
+from vrepro.cli import main
+
+main()

@@ -1,0 +1,53 @@
+"""`vrepro python`."""
+
+from typing import Annotated
+
+import typer
+
+from vrepro.cli import options
+
+
+def python(
+    arguments: Annotated[
+        list[str] | None, typer.Argument(help="For Python: a file, -m MODULE or -c CODE.")
+    ] = None,
+    build: options.Build = None,
+    describe: Annotated[
+        str | None, typer.Option(metavar="GPU", help="Describe this GPU, such as MI355X.")
+    ] = None,
+    backend: options.Backend = None,
+    patches: options.Patches = None,
+    settings: options.Settings = None,
+) -> None:
+    """Run a build's Python here, on the CPU, as a script step would.
+
+    For writing probes. There is no Ray job and no result.
+    """
+    import os
+    import signal
+    import subprocess
+    import sys
+    import tempfile
+    from pathlib import Path
+
+    from vrepro.builds import prepare_build
+    from vrepro.builds.cache import Cache
+    from vrepro.node.hardware import take_grant
+    from vrepro.node.launch import plan_launch, verify_build
+    from vrepro.scenario import parse_scenario
+
+    settings = [*(settings or ()), *([f"describe={describe}"] if describe else [])]
+    scenario = parse_scenario("{name: python, steps: [{idle: 0}]}").resolve(
+        settings=settings, backend=backend
+    )
+    with (
+        Cache(lambda detail: print(detail, file=sys.stderr)) as cache,
+        tempfile.TemporaryDirectory() as scratch,
+    ):
+        prepared = prepare_build(build, patches or (), cache)
+        launch = plan_launch(scenario, prepared, take_grant(scenario), cache, Path(scratch))
+        verify_build(launch)
+        env = launch.env | {"PYTHONPATH": launch.env["PYTHONPATH"] + os.pathsep + str(Path.cwd())}
+        signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is for that Python
+        exit_code = subprocess.run([prepared.python, *(arguments or [])], env=env, check=False).returncode
+    raise typer.Exit(exit_code if exit_code >= 0 else 128 - exit_code)

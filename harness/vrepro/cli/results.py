@@ -1,0 +1,32 @@
+"""`vrepro show`."""
+
+from typing import Annotated
+
+import typer
+
+from vrepro.cli import options
+
+
+def show(
+    run: options.RunArgument = "latest",
+    results: options.Results = options.DEFAULT_RESULTS,
+    log: Annotated[bool, typer.Option("--log", help="Print its logs instead.")] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Show a stored run."""
+    from vrepro.diagnose.signature import printable
+    from vrepro.report.terminal import console, print_summary
+    from vrepro.store.folders import find_run, read_result
+
+    folder = find_run(run, results)
+    result = read_result(folder)
+    if as_json:
+        print(result.model_dump_json(indent=1))
+    elif log:
+        for path in sorted(folder.glob("*.log")):
+            print(f"==> {path.name} <==")
+            with path.open(encoding="utf-8", errors="replace") as lines:
+                for line in lines:
+                    print(printable(line.rstrip("\n")))
+    else:
+        print_summary(console(), result, folder, whole=True)

@@ -1,0 +1,103 @@
+"""Ray's Jobs REST API. Ray's own client lets RAY_ADDRESS override the address given, and is slow to import."""
+
+import hashlib
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+from vrepro.diagnose.secrets import redact
+from vrepro.errors import InputError, UntestableError
+from vrepro.process.tools import run_tool
+
+_FIND_DASHBOARD = (
+    "import sys, ray.dashboard.utils as u; print(u.get_address_for_submission_client(sys.argv[1]))"
+)
+_DASHBOARD_PORT = "8265"
+
+
+class RayError(UntestableError):
+    pass
+
+
+def dashboard_url(address: str) -> str:
+    """The Jobs API's URL for any address that Ray takes: http://, ray://, HOST:PORT or auto."""
+    if "://" not in address and address.endswith(f":{_DASHBOARD_PORT}"):
+        address = f"http://{address}"
+    if address.startswith(("http://", "https://")):
+        try:
+            if httpx.URL(address).host:
+                return address.rstrip("/")
+        except httpx.InvalidURL:
+            pass
+    elif address == "auto" or address.rpartition(":")[2].isdecimal():
+        env = {name: value for name, value in os.environ.items() if not name.endswith("_ADDRESS")}
+        purpose = f"find Ray's dashboard from '{address}'; give its URL, as in http://head:{_DASHBOARD_PORT}"
+        return run_tool([sys.executable, "-c", _FIND_DASHBOARD, address], purpose, env=env).split()[-1]
+    raise InputError(f"'{redact(address)}' is no Ray address; write it as http://head:{_DASHBOARD_PORT}")
+
+
+def users_token() -> str | None:
+    """From where Ray's own clients take it."""
+    if token := os.environ.get("RAY_AUTH_TOKEN"):
+        return token.strip()
+    path = Path(os.environ.get("RAY_AUTH_TOKEN_PATH") or Path.home() / ".ray" / "auth_token")
+    return path.read_text().strip() if os.access(path, os.R_OK) else None
+
+
+class RayApi:
+    def __init__(self, url: str, token: str | None) -> None:
+        self.url = url
+        self.headers = {"Authorization": f"Bearer {token}"} if token else {}
+        self.is_loopback = httpx.URL(url).host in ("127.0.0.1", "localhost", "::1")
+        timeout = httpx.Timeout(60, connect=10)
+        self._client = httpx.Client(
+            base_url=url, headers=self.headers, timeout=timeout, trust_env=not self.is_loopback
+        )
+
+    def _call(self, method: str, path: str, **arguments: Any) -> httpx.Response:
+        where = f"Ray at {redact(self.url)}"
+        try:
+            response = self._client.request(method, path, **arguments)
+        except httpx.HTTPError as error:
+            raise RayError(
+                f"cannot reach {where} ({error}); check the address, and that Ray is up"
+            ) from error
+        if response.status_code in (401, 403):
+            raise RayError(f"{where} refused us; put its token in RAY_AUTH_TOKEN or ~/.ray/auth_token")
+        if not response.is_success:
+            raise RayError(
+                f"{where} answered {path} with status {response.status_code}\n{response.text[-2000:]}"
+            )
+        return response
+
+    def _get(self, path: str, **parameters: Any) -> Any:
+        try:
+            return self._call("GET", path, params=parameters).json()
+        except ValueError as error:
+            raise RayError(
+                f"what answers at {redact(self.url)} is not Ray's dashboard; check the port"
+            ) from error
+
+    def live_nodes(self) -> list[dict[str, Any]]:
+        nodes = self._get("/api/v0/nodes", detail=1, limit=10_000)["data"]["result"]["result"]
+        return [node for node in nodes if node["state"] == "ALIVE"]
+
+    def upload(self, archive: bytes) -> str:
+        name = f"_ray_pkg_{hashlib.sha256(archive).hexdigest()[:32]}.zip"
+        self._call("PUT", f"/api/packages/gcs/{name}", content=archive)
+        return f"gcs://{name}"
+
+    def submit(self, request: dict[str, Any]) -> None:
+        self._call("POST", "/api/jobs/", json=request)
+
+    def job(self, job_id: str) -> dict[str, Any]:
+        return self._get(f"/api/jobs/{job_id}")
+
+    def output(self, job_id: str) -> str:
+        return self._get(f"/api/jobs/{job_id}/logs")["logs"]
+
+    def stop(self, job_id: str) -> None:
+        self._call("POST", f"/api/jobs/{job_id}/stop")

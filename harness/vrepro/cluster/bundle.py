@@ -1,0 +1,42 @@
+"""The archive that takes a run to its node: our code, the order and the files that it names."""
+
+import io
+import zipfile
+from importlib import metadata
+from pathlib import Path
+
+from vrepro.errors import InputError
+from vrepro.node.order import ORDER_FILE
+from vrepro.paths import BACKENDS_PACKAGE, HARNESS_PACKAGE, files_under
+from vrepro.scenario import Scenario
+from vrepro.scenario.files import gather_inputs, miniature_folder
+
+MAX_MEGABYTES = 90  # Ray's dashboard takes 100
+BOOTSTRAP = "vrepro/node/bootstrap.py"
+
+
+def _node_requirements() -> str:
+    needed = (line for line in metadata.requires("vrepro") or [] if "extra ==" not in line)
+    return "".join(f"{line}\n" for line in needed if not line.startswith("ray["))
+
+
+def pack(scenario: Scenario, *, shares_disk: bool) -> bytes:
+    files: dict[str, Path] = {}
+    for package in (HARNESS_PACKAGE, BACKENDS_PACKAGE):
+        names = {file.relative_to(package.parent).as_posix(): file for file in files_under(package)}
+        files |= {name: file for name, file in names.items() if not name.startswith("vrepro/shipped/")}
+    if miniature := miniature_folder(scenario.model):
+        inside = f"vrepro/shipped/{scenario.model}"
+        files |= {f"{inside}/{file.relative_to(miniature)}": file for file in files_under(miniature)}
+    if not shares_disk:
+        scenario, inputs = gather_inputs(scenario)
+        files |= inputs
+    if sum(file.stat().st_size for file in files.values()) > MAX_MEGABYTES * 1_000_000:
+        raise InputError(f"the scenario's scripts, patches and data are over the limit of {MAX_MEGABYTES} MB")
+    archive = io.BytesIO()
+    with zipfile.ZipFile(archive, "w") as bundle:
+        for name, file in files.items():
+            bundle.writestr(name, file.read_bytes())
+        bundle.writestr(ORDER_FILE, scenario.model_dump_json(exclude_defaults=True))
+        bundle.writestr("requirements.txt", _node_requirements())
+    return archive.getvalue()

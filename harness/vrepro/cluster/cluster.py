@@ -1,0 +1,114 @@
+"""Where runs happen: a Ray cluster at an address, or an embedded one that starts when first needed."""
+
+import base64
+import os
+import shlex
+import sys
+import threading
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+from vrepro.cluster.api import RayApi, dashboard_url, users_token
+from vrepro.cluster.bundle import BOOTSTRAP, pack
+from vrepro.cluster.embedded import ACCELERATOR_LABEL, EmbeddedRay
+from vrepro.gpus import ACCELERATORS, Gpus, local_gpus
+from vrepro.node.order import ORDER_FILE, SECRETS_VARIABLE, THREADS_VARIABLE
+from vrepro.scenario import Scenario
+from vrepro.scenario.schema import Needs
+from vrepro.scenario.secrets import split_secrets
+
+
+def _gpus_of(node: dict[str, Any]) -> Gpus:
+    ray_type = (node.get("labels") or {}).get(ACCELERATOR_LABEL)
+    names = {accelerator.ray_type: name for name, accelerator in ACCELERATORS.items()}
+    return Gpus(int(node["resources_total"].get("GPU", 0)), name=names.get(ray_type, ray_type))
+
+
+def _fits(gpus: Gpus, needs: Needs) -> bool:
+    return gpus.count >= needs.gpus and (not needs.accelerator or gpus.name in needs.accelerator)
+
+
+class Cluster:
+    """Safe to share between threads."""
+
+    def __init__(self, address: str | None = None) -> None:
+        self.address = address or None
+        self._api: RayApi | None = None
+        self._embedded: EmbeddedRay | None = None
+        self._lock = threading.Lock()
+
+    @property
+    def is_embedded(self) -> bool:
+        return self.address is None
+
+    @property
+    def api(self) -> RayApi:
+        with self._lock:
+            if not self._api and self.address:
+                self._api = RayApi(dashboard_url(self.address), users_token())
+            elif not self._api:
+                self.close()  # what is left of a start that failed
+                self._embedded = EmbeddedRay(self._local_gpus)
+                self._embedded.wait_until_ready()
+                self._api = self._embedded.api
+            return self._api
+
+    @cached_property
+    def _local_gpus(self) -> Gpus:
+        return local_gpus()
+
+    def nodes(self) -> list[Gpus]:
+        return [self._local_gpus] if self.is_embedded else list(map(_gpus_of, self.api.live_nodes()))
+
+    def lacks(self, needs: Needs) -> str | None:
+        """What keeps every node from meeting `needs`; None if one meets them."""
+        if not needs.gpus or any(_fits(gpus, needs) for gpus in self.nodes()):
+            return None
+        wanted = f"{needs.gpus}×{' or '.join(needs.accelerator) or 'GPU'}"
+        if self.is_embedded:
+            return f"needs {wanted}, and this machine has {self._local_gpus}"
+        return f"needs {wanted}, and the cluster's live nodes have: {', '.join(sorted(set(map(str, self.nodes()))))}"
+
+    def submit(self, job_id: str, scenario: Scenario) -> None:
+        scenario, secrets = split_secrets(scenario)
+        bundle = pack(scenario, shares_disk=self.is_embedded)
+        self.api.submit(job_request(job_id, scenario, self.api.upload(bundle), self._job_variables(secrets)))
+
+    def _job_variables(self, secrets: str) -> dict[str, str]:
+        # Encoded, or Ray would expand anything in it that looks like a variable.
+        variables = {SECRETS_VARIABLE: base64.b64encode(secrets.encode()).decode()}
+        if self.is_embedded:  # our Ray has a home of its own, but the job needs the user's caches
+            variables |= {"HOME": str(Path.home()), THREADS_VARIABLE: os.environ.get("OMP_NUM_THREADS", "")}
+        return variables
+
+    def close(self) -> None:
+        if self._embedded:
+            self._embedded.stop()
+            self._embedded = self._api = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def job_request(
+    job_id: str, scenario: Scenario, bundle_uri: str, variables: dict[str, str]
+) -> dict[str, Any]:
+    # Ray runs an entry point through a shell, so nothing from the scenario is in it.
+    ours = shlex.quote(sys.executable)
+    python = f'"$(command -v {ours} || command -v python3 || command -v python)"'
+    request: dict[str, Any] = {
+        "submission_id": job_id,
+        "entrypoint": f"exec {python} -I {BOOTSTRAP} {ORDER_FILE} {ours}",
+        "runtime_env": {"working_dir": bundle_uri, "env_vars": variables},
+        "metadata": {"scenario": scenario.name},
+        "entrypoint_num_cpus": 1,
+        "entrypoint_num_gpus": scenario.needs.gpus,
+    }
+    if scenario.needs.gpus and scenario.needs.accelerator:
+        types = ",".join(ACCELERATORS[name].ray_type for name in scenario.needs.accelerator)
+        request["entrypoint_label_selector"] = {ACCELERATOR_LABEL: f"in({types})"}
+    return request

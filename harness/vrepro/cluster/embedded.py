@@ -1,0 +1,95 @@
+"""A Ray of our own on this machine: on loopback, behind a token, and ended with us."""
+
+import os
+import secrets
+import shutil
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from vrepro.cluster.api import RayApi, RayError
+from vrepro.gpus import ACCELERATORS, Gpus
+from vrepro.process.ports import free_ports
+from vrepro.process.tree import ProcessTree
+
+ACCELERATOR_LABEL = "ray.io/accelerator-type"
+_START_SECONDS = 180
+_LONGEST_TEMP_ROOT = 15  # Ray's socket paths must fit in 107 bytes
+_SETTINGS = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # listen on loopback only
+    "RAY_GRAFANA_HOST": "DISABLED",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    "RAY_AUTH_MODE": "token",
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    "RAY_memory_monitor_refresh_ms": "0",  # running out of memory is for the run to report
+}
+
+
+def ray_environment(home: Path, token: str) -> dict[str, str]:
+    # Without this file in its home, Ray asks cloud metadata addresses where it runs, usage reports or not.
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith("RAY_") and name not in ("PYTHONDONTWRITEBYTECODE", "ROCR_VISIBLE_DEVICES")
+    }
+    user_site = {"PYTHONUSERBASE": os.environ.get("PYTHONUSERBASE", str(Path.home() / ".local"))}
+    return inherited | _SETTINGS | user_site | {"HOME": str(home), "RAY_AUTH_TOKEN": token}
+
+
+def _start_command(folder: Path, dashboard_port: int, gpus: Gpus) -> list[str]:
+    options = {
+        "node-ip-address": "127.0.0.1",
+        "port": 0,
+        "dashboard-host": "127.0.0.1",
+        "dashboard-port": dashboard_port,
+        "dashboard-agent-listen-port": 0,
+        "min-worker-port": 0,
+        "max-worker-port": 0,
+        "temp-dir": folder,
+        "plasma-directory": folder,
+        "object-store-memory": 80_000_000,  # Ray's least; we store no objects
+        "include-log-monitor": "false",
+        "num-cpus": len(os.sched_getaffinity(0)),
+        "num-gpus": gpus.count,
+    }
+    if gpus.name in ACCELERATORS:
+        options["labels"] = f"{ACCELERATOR_LABEL}={ACCELERATORS[gpus.name].ray_type}"
+    switches = ["--head", "--disable-usage-stats", "--no-monitor"]
+    arguments = [f"--{name}={value}" for name, value in options.items()]
+    return [sys.executable, "-P", "-m", "ray.scripts.scripts", "start", *switches, *arguments]
+
+
+class EmbeddedRay:
+    def __init__(self, gpus: Gpus) -> None:
+        root = tempfile.gettempdir() if len(tempfile.gettempdir()) <= _LONGEST_TEMP_ROOT else "/tmp"
+        self._folder = Path(tempfile.mkdtemp(prefix="vrepro-", dir=root))
+        self._output = bytearray()
+        self.token = secrets.token_hex(32)
+        [port] = free_ports(1)
+        self.api = RayApi(f"http://127.0.0.1:{port}", self.token)
+        env = ray_environment(self._folder, self.token)
+        command = _start_command(self._folder, port, gpus)
+        self._tree = ProcessTree(command, self._output.extend, env=env, cwd=self._folder)
+
+    def wait_until_ready(self) -> None:
+        """`ray start` returns once its daemons are up; the keeper adopts them."""
+        deadline = time.monotonic() + _START_SECONDS
+        if self._tree.wait(_START_SECONDS) == 0:
+            while time.monotonic() < deadline and self._tree.processes():
+                try:
+                    if self.api.live_nodes():
+                        return
+                except RayError:
+                    pass
+                time.sleep(0.1)
+        output = self._output.decode(errors="replace")[-3000:]
+        raise RayError(f"the embedded Ray did not start; see its output below, or use --address\n{output}")
+
+    def stop(self) -> None:
+        self._tree.stop(grace=0)  # it holds nothing that is worth a slow shutdown
+        shutil.rmtree(self._folder, ignore_errors=True)

@@ -1,0 +1,88 @@
+"""Following a job's output, and taking the node's frames out of it."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
+from typing import Any
+
+import aiohttp
+
+from vrepro.cluster.api import RayApi, RayError
+from vrepro.node.channel import read_frame
+
+ENDED = ("SUCCEEDED", "FAILED", "STOPPED")
+_POLL_SECONDS = 0.2
+_UNREACHABLE_SECONDS = 60
+
+Frame = dict[str, Any]
+
+
+class Follower:
+    """Frames are numbered, so the output can be read again from its start and each is still taken once."""
+
+    def __init__(self, api: RayApi, job_id: str, on_frame: Callable[[Frame], object]) -> None:
+        self.other_output: list[str] = []
+        """Lines that are no frames: a traceback of the job itself, say."""
+        self._api = api
+        self._job_id = job_id
+        self._on_frame = on_frame
+        self._next_frame = 0
+
+    def _take(self, lines: list[str]) -> None:
+        for line in lines:
+            if not (frame := read_frame(line)):
+                self.other_output = [*self.other_output[-50:], line[:500]] if line else self.other_output
+            elif frame["number"] == self._next_frame:
+                self._next_frame += 1
+                self._on_frame(frame)
+
+    def catch_up(self) -> None:
+        """Ray's stream lags by up to two seconds; this does not. A dead node has nothing to give."""
+        with contextlib.suppress(RayError):
+            output = self._api.output(self._job_id)
+            self.other_output = []
+            self._take(output.split("\n"))
+
+    async def _stream(self) -> None:
+        url = f"{self._api.url}/api/jobs/{self._job_id}/logs/tail"
+        async with aiohttp.ClientSession(
+            headers=self._api.headers, trust_env=not self._api.is_loopback
+        ) as session:
+            while True:
+                with contextlib.suppress(aiohttp.ClientError, TimeoutError):
+                    async with session.ws_connect(url, max_msg_size=0) as socket:
+                        unfinished = ""
+                        async for message in socket:
+                            if isinstance(message.data, str):
+                                *lines, unfinished = (unfinished + message.data).split("\n")
+                                self._take(lines)
+                await asyncio.sleep(1)
+
+    async def until_ended(self, should_stop: Callable[[], bool]) -> dict[str, Any]:
+        """Ray's record of the job, once it has ended. It is told to stop as soon as `should_stop` says so."""
+        stream: asyncio.Task[None] | None = None
+        last_answer, told_to_stop = time.monotonic(), False
+        try:
+            while True:
+                try:
+                    if should_stop() and not told_to_stop:
+                        await asyncio.to_thread(self._api.stop, self._job_id)
+                        told_to_stop = True
+                    job = await asyncio.to_thread(self._api.job, self._job_id)
+                except RayError:
+                    if time.monotonic() - last_answer > _UNREACHABLE_SECONDS or should_stop():
+                        raise
+                else:
+                    last_answer = time.monotonic()
+                    if job["status"] in ENDED:
+                        return job
+                    if job["status"] == "RUNNING":
+                        stream = stream or asyncio.create_task(self._stream())
+                if stream and stream.done():
+                    stream.result()  # it ends only by an error in `on_frame`
+                await asyncio.sleep(_POLL_SECONDS)
+        finally:
+            if stream:
+                stream.cancel()
+                await asyncio.gather(stream, return_exceptions=True)

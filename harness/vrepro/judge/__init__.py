@@ -1,0 +1,1 @@
+"""Evidence and expectations become a verdict. Pure."""

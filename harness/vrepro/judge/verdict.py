@@ -1,0 +1,77 @@
+"""Holds evidence against a scenario's expectations."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from vrepro.diagnose import make_cause
+from vrepro.records import Check, Evidence, Failure, Metrics, Verdict
+from vrepro.scenario import Scenario
+from vrepro.scenario.values import Bound
+
+_ACCURACY_FIELDS = ("accuracy", "accuracy_stderr", "accuracy_label")
+
+
+@dataclass(frozen=True)
+class Judgement:
+    verdict: Verdict
+    failure: Failure | None
+    metrics: Metrics
+    checks: list[Check]
+
+
+def figure(value: float) -> str:
+    return f"{value:,.0f}" if float(value).is_integer() else f"{value:,.4f}".rstrip("0").rstrip(".")
+
+
+def _check_bound(name: str, bound: Bound, actual: float | None, step: str | None = None) -> Check:
+    limits = [(">=", bound.min), ("<=", bound.max)]
+    expected = " and ".join(f"{sign} {figure(limit)}" for sign, limit in limits if limit is not None)
+    passed = None
+    if actual is not None:
+        passed = (bound.min is None or actual >= bound.min) and (bound.max is None or actual <= bound.max)
+    return Check(name=name, step=step, expected=expected, actual=actual, passed=passed)
+
+
+def _checks(scenario: Scenario, evidence: Evidence, metrics: Metrics) -> Iterator[Check]:
+    for name, bound in scenario.expect:
+        if isinstance(bound, Bound):
+            yield _check_bound(name, bound, getattr(metrics, name))
+    for record, step in zip(evidence.steps, scenario.named_steps.values(), strict=True):
+        figures = record.metrics | {"seconds": record.seconds} if record.verdict == "pass" else {}
+        for name, bound in step.expect:
+            if bound:
+                yield _check_bound(name, bound, figures.get(name), record.name)
+    for op, pattern in scenario.expect.ops.items():
+        ran = evidence.ops.get(op, [])
+        # vLLM's own ops do not report themselves, so silence proves something only of ours.
+        is_known = bool(ran) or (scenario.backend == "bundled" and not evidence.failure)
+        passed = bool(ran) and all(fnmatchcase(name, pattern) for name in ran) if is_known else None
+        actual = ", ".join(ran) or ("nothing" if is_known else None)
+        yield Check(name=f"ops.{op}", expected=pattern, actual=actual, passed=passed)
+
+
+def _with_accuracy(evidence: Evidence) -> Metrics:
+    scored = [step.metrics for step in evidence.steps if "accuracy" in step.metrics]
+    lowest = min(scored, key=lambda metrics: metrics["accuracy"], default={})
+    return evidence.metrics.model_copy(update={name: lowest.get(name) for name in _ACCURACY_FIELDS})
+
+
+def _failure_of(checks: list[Check]) -> Failure | None:
+    if missed := next((check for check in checks if check.passed is False), None):
+        actual = missed.actual if isinstance(missed.actual, str) else figure(missed.actual or 0)
+        # The signature leaves the figures out: one regression gives many of them.
+        failure = Failure.of(make_cause("expectation", f"{missed.name} is not as expected"), missed.step)
+        return failure.model_copy(update={"title": f"{missed.name} is {actual}, expected {missed.expected}"})
+    if unknown := next((check for check in checks if check.passed is None), None):
+        fix = "docs/scenarios.md says what each expectation needs"
+        return Failure.untestable(f"{unknown.name} is expected but was not measured; {fix}", unknown.step)
+    return None
+
+
+def judge(scenario: Scenario, evidence: Evidence) -> Judgement:
+    metrics = _with_accuracy(evidence)
+    checks = list(_checks(scenario, evidence, metrics))
+    failure = evidence.failure or _failure_of(checks)
+    verdict: Verdict = "pass" if not failure else "untestable" if failure.kind == "environment" else "fail"
+    return Judgement(verdict, failure, metrics, checks)

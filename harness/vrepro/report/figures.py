@@ -1,0 +1,71 @@
+"""A result's facts in words, shared by every kind of report."""
+
+from vrepro.judge.verdict import figure
+from vrepro.records import BuildRecord, Check, Metrics, Result
+
+
+def build_name(build: BuildRecord) -> str:
+    name = build.version or build.spec
+    if build.commit and build.commit[:9] not in name:
+        name += f" ({build.commit[:9]})"
+    name += ", with uncommitted changes" if build.modified else ""
+    return " + ".join([name, *build.patches])
+
+
+def versions(build: BuildRecord) -> dict[str, str]:
+    named = {"Python": build.python, "torch": build.torch, "Triton": build.triton}
+    named |= {"transformers": build.transformers, "ROCm": build.rocm, "AITER": build.aiter}
+    return {name: version for name, version in named.items() if version}
+
+
+def kv_cache(metrics: Metrics) -> str | None:
+    sizes = [(metrics.kv_cache_gib, "GiB"), (metrics.kv_cache_tokens, "tokens")]
+    return ", ".join(f"{figure(size)} {unit}" for size, unit in sizes if size is not None) or None
+
+
+def accuracy(metrics: Metrics) -> str | None:
+    if metrics.accuracy is None:
+        return None
+    error = "" if metrics.accuracy_stderr is None else f" ± {metrics.accuracy_stderr:.4f}"
+    return f"{metrics.accuracy:.4f}{error} on {metrics.accuracy_label}"
+
+
+def memory_faults(metrics: Metrics) -> str | None:
+    if not metrics.memory_faults_by_rank:
+        return None if metrics.memory_faults is None else str(metrics.memory_faults)
+    by_rank = ", ".join(f"rank {rank}: {count}" for rank, count in metrics.memory_faults_by_rank.items())
+    return f"{metrics.memory_faults} ({by_rank})"
+
+
+def graphs(metrics: Metrics) -> str | None:
+    by_mode = ", ".join(f"{count} {mode}" for mode, count in metrics.graphs_by_mode.items())
+    return by_mode or (None if metrics.graphs_captured is None else "none")
+
+
+def boot(metrics: Metrics) -> str | None:
+    return None if metrics.boot_seconds is None else f"{metrics.boot_seconds:.1f} s"
+
+
+def cause(result: Result) -> str | None:
+    if not (failure := result.failure):
+        return None
+    where = [failure.kind, failure.step and f"in {failure.step}"]
+    if failure.ranks:
+        where.append(f"rank{'s' * (len(failure.ranks) > 1)} {', '.join(map(str, failure.ranks))}")
+    return f"{failure.title} ({', '.join(filter(None, where))})"
+
+
+def check_line(check: Check) -> str:
+    actual = figure(check.actual) if isinstance(check.actual, int | float) else check.actual or "not measured"
+    return f"{f'{check.step}: ' if check.step else ''}{check.name} {actual} (expected {check.expected})"
+
+
+def measured(result: Result) -> dict[str, str | None]:
+    metrics = result.metrics
+    return {
+        "KV cache": kv_cache(metrics),
+        "accuracy": accuracy(metrics),
+        "boot": boot(metrics),
+        "memory faults": memory_faults(metrics),
+        "graphs": graphs(metrics),
+    }

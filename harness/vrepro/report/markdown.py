@@ -1,0 +1,27 @@
+"""Markdown in which text from logs and scenarios stays text."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from vrepro.diagnose.signature import printable
+
+
+def _fence_for(text: str, shortest: int) -> str:
+    return "`" * max(shortest, 1 + max(map(len, re.findall("`+", text)), default=0))
+
+
+def plain(text: str) -> str:
+    """One line of prose."""
+    text = re.sub(r"[\\`*_\[\]|~#!@$]", lambda match: "\\" + match[0], printable(" ".join(text.split())))
+    return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+
+
+def code_block(text: str, language: str = "") -> str:
+    text = "\n".join(map(printable, text.strip("\n").split("\n")))
+    fence = _fence_for(text, 3)
+    return f"{fence}{language}\n{text}\n{fence}"
+
+
+def table(heading: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [list(map(plain, heading)), ["---"] * len(heading), *(list(map(plain, row)) for row in rows)]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)

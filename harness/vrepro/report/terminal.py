@@ -1,0 +1,58 @@
+"""The summary of a run. Text from logs and scenarios is never read as markup or control codes."""
+
+from pathlib import Path
+
+from rich.console import Console
+from rich.text import Text
+
+from vrepro.diagnose.signature import printable
+from vrepro.records import Result
+from vrepro.report import figures
+
+VERDICT_STYLES = {"pass": "bold green", "fail": "bold red", "untestable": "bold yellow"}
+_MARKS = {True: "ok", False: "MISSED", None: "unknown"}
+_LABEL_WIDTH = 15
+
+
+def console(*, stderr: bool = False) -> Console:
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def print_rows(output: Console, rows: dict[str, str | None]) -> None:
+    for label, value in rows.items():
+        for number, line in enumerate(value.splitlines() if value else []):
+            heading = f"  {label if number == 0 else '':<{_LABEL_WIDTH}}"
+            output.print(Text.assemble((heading, "dim"), printable(line)))
+
+
+def headline(result: Result) -> Text:
+    setting = f"  {result.profile}, {result.backend}, vLLM {figures.build_name(result.build)}, {result.seconds:.0f} s"
+    verdict = (result.verdict.upper(), VERDICT_STYLES[result.verdict])
+    return Text.assemble(verdict, "  ", (result.scenario, "bold"), printable(setting))
+
+
+def print_summary(output: Console, result: Result, folder: Path, *, whole: bool = False) -> None:
+    failure = result.failure
+    rows: dict[str, str | None] = {"cause": figures.cause(result)}
+    if failure and whole:
+        rows["signature"] = failure.signature
+    if failure:
+        rows[""] = "\n".join(failure.excerpt.splitlines()[0 if whole else -8 :])
+    rows |= figures.measured(result)
+    held = sum(check.passed is True for check in result.checks)
+    shown = [check for check in result.checks if whole or check.passed is False]
+    lines = [f"{_MARKS[check.passed]}  {figures.check_line(check)}" for check in shown]
+    rows["checks"] = "\n".join([f"{held} of {len(result.checks)} hold", *lines]) if result.checks else None
+    rows["ops"] = ", ".join(f"{op}={'+'.join(names)}" for op, names in result.ops.items())
+    if whole:
+        rows["backends"] = "\n".join(f"{role}: {name}" for role, name in result.backends.items())
+        rows["steps"] = "\n".join(
+            f"{step.name}: {step.verdict}, {step.seconds or 0:.1f} s" for step in result.steps
+        )
+        rows["versions"] = ", ".join(" ".join(pair) for pair in figures.versions(result.build).items())
+        rows["Ray job"] = result.ray_job_id
+    rows["hardware"] = str(result.hardware)
+    rows["not checked"] = "\n".join(result.hardware.unchecked)
+    rows["evidence"] = str(folder)
+    output.print(headline(result))
+    print_rows(output, rows)

@@ -1,0 +1,6 @@
+"""One run, from a scenario to a stored result. Every command that runs things goes through here."""
+
+from vrepro.runs.plan import Plan, plan_run
+from vrepro.runs.runner import Progress, Runner
+
+__all__ = ["Plan", "Progress", "Runner", "plan_run"]

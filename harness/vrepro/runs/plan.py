@@ -1,0 +1,76 @@
+"""Decides what exactly one run will be, and refuses bad input before anything starts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from vrepro.builds import parse_spec
+from vrepro.builds.patches import Patch
+from vrepro.builds.repositories import resolve_commit
+from vrepro.builds.spec import Commit, is_url
+from vrepro.cluster.cluster import Cluster
+from vrepro.errors import InputError, UntestableError
+from vrepro.scenario import Scenario, ScenarioFile
+from vrepro.scenario.load import FULL
+
+_LARGEST_FIRST = (FULL, "mini-gpu", "mini")
+
+
+@dataclass(frozen=True)
+class Plan:
+    scenario: Scenario
+    """Resolved, with its build, backend and patches."""
+    profile: str
+    why_this_profile: str | None = None
+    """Set when the user named no profile and did not get `full`."""
+
+
+def _choose_profile(file: ScenarioFile, cluster: Cluster, settings: Sequence[str]) -> tuple[str, str | None]:
+    # On a cluster always `full`, so that a night with its nodes down cannot go green on a miniature.
+    if cluster.is_embedded and (lacking := cluster.lacks(file.resolve(FULL, _needs_only(settings)).needs)):
+        for profile in _LARGEST_FIRST:
+            if profile in file.profiles and not cluster.lacks(
+                file.resolve(profile, _needs_only(settings)).needs
+            ):
+                return profile, f"'{FULL}' {lacking}"
+    return FULL, None
+
+
+def _needs_only(settings: Sequence[str]) -> list[str]:
+    """Other settings may fit only the profile that is chosen."""
+    return [setting for setting in settings if setting.startswith("needs")]
+
+
+def _exact_spec(text: str, folder: Path, cluster: Cluster) -> str:
+    spec = parse_spec(text, folder, must_exist=cluster.is_embedded)
+    if isinstance(spec, Commit) and not is_url(spec.repo) and Path(spec.repo).is_dir():
+        try:
+            spec = Commit(spec.repo, resolve_commit(Path(spec.repo), spec.rev))
+        except UntestableError as error:
+            raise InputError(str(error)) from error
+    return str(spec)
+
+
+def plan_run(
+    file: ScenarioFile,
+    cluster: Cluster,
+    *,
+    profile: str | None = None,
+    backend: str | None = None,
+    build: str | None = None,
+    patches: Sequence[Path] = (),
+    settings: Sequence[str] = (),
+) -> Plan:
+    why = None
+    if not profile:
+        profile, why = _choose_profile(file, cluster, settings)
+    scenario = file.resolve(profile, settings, backend)
+    if build:
+        build = _exact_spec(build, Path.cwd(), cluster)
+    elif scenario.build:
+        build = _exact_spec(scenario.build, file.folder, cluster)
+    patches = [*map(Path, scenario.patches), *patches]
+    for path in patches:
+        Patch.read(path)
+    update = {"build": build or None, "patches": [str(path.resolve()) for path in patches]}
+    return Plan(scenario.model_copy(update=update), profile, why)

@@ -1,0 +1,97 @@
+"""The store: one folder a run. A folder is a result once it holds `result.json`, which is written last."""
+
+import json
+import os
+import re
+import secrets
+import shutil
+from datetime import UTC, datetime
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from vrepro.errors import InputError
+from vrepro.records import RESULT_FORMAT, Result
+from vrepro.scenario import Scenario, dump_yaml
+from vrepro.scenario.files import gather_inputs
+from vrepro.scenario.secrets import split_secrets
+from vrepro.text import suggestion
+
+RESULT_FILE = "result.json"
+SCENARIO_FILE = "scenario.yaml"
+
+
+class RunFolder:
+    """The folder of a run that is under way."""
+
+    def __init__(self, store: Path, scenario: Scenario) -> None:
+        self.started = datetime.now(UTC)
+        self.id = f"{self.started:%Y%m%d-%H%M%S}-{scenario.name}-{secrets.token_hex(3)}"
+        self.path = store / self.id
+        portable, inputs = gather_inputs(split_secrets(scenario)[0])
+        try:
+            self.path.mkdir(parents=True)
+            (self.path / SCENARIO_FILE).write_text(dump_yaml(portable.to_document()), encoding="utf-8")
+            for name, source in inputs.items():
+                (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(source, self.path / name)
+        except OSError as error:
+            raise InputError(
+                f"cannot store results in {store}: {error}; choose a folder with --results"
+            ) from error
+
+    def append(self, name: str, data: bytes) -> None:
+        if re.fullmatch(r"\w[\w.-]*", name) and name not in (RESULT_FILE, SCENARIO_FILE):
+            with (self.path / name).open("ab") as file:
+                file.write(data)
+
+    def finish(self, result: Result) -> None:
+        unfinished = self.path / f".{RESULT_FILE}"
+        with unfinished.open("w", encoding="utf-8") as file:
+            file.write(result.model_dump_json(indent=1) + "\n")
+            file.flush()
+            os.fsync(file.fileno())
+        unfinished.rename(self.path / RESULT_FILE)
+
+
+def read_result(folder: Path) -> Result:
+    path = folder / RESULT_FILE
+    try:
+        document = json.loads(path.read_bytes())
+        if document["format"] > RESULT_FORMAT:
+            raise InputError(
+                f"{path} has format {document['format']}, from a newer vrepro; upgrade to read it"
+            )
+        return Result.model_validate(document)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}; that run may not have finished") from error
+    except (ValueError, LookupError, TypeError) as error:
+        detail = error.errors()[0]["msg"] if isinstance(error, ValidationError) else str(error)
+        raise InputError(f"{path} is damaged ({detail}); run its {SCENARIO_FILE} again") from error
+
+
+def find_run(name: str, store: Path) -> Path:
+    """The folder that `name` means: a path, an id or its start, a scenario's last run, or `latest`."""
+    if os.path.isfile(name) and Path(name).name == RESULT_FILE:  # noqa: PTH113 - never raises
+        return Path(name).parent
+    for folder in (Path(name), store / name):
+        if os.path.isfile(folder / RESULT_FILE):  # noqa: PTH113
+            return folder
+    files = sorted(
+        store.glob(f"*/{RESULT_FILE}"), key=lambda file: (file.parent.name[:15], file.stat().st_mtime)
+    )
+    runs = {file.parent: file.parent.name[16:].rpartition("-")[0] for file in files}
+    if newest_last := [folder for folder, scenario in runs.items() if name in ("latest", scenario)]:
+        return newest_last[-1]
+    started_so = [
+        folder for folder in runs if folder.name.startswith(name) or folder.name.endswith(f"-{name}")
+    ]
+    if len(started_so) == 1:
+        return started_so[0]
+    if started_so:
+        raise InputError(
+            f"'{name}' fits {len(started_so)} runs, such as {started_so[-1].name}; give the whole id"
+        )
+    known = [folder.name for folder in runs][-5:]
+    fix = suggestion(name, known) if known else "it holds no run; give the store with --results"
+    raise InputError(f"there is no run '{name}' in {store}; {fix}")
