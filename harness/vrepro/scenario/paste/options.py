@@ -1,0 +1,165 @@
+"""A command's arguments become flags by long name, read the way vLLM's own parser reads them."""
+
+import ast
+import json
+import re
+import warnings
+from dataclasses import dataclass, field
+from typing import Any
+
+from vrepro.errors import InputError
+from vrepro.scenario.paste.repair import SMART_QUOTES
+from vrepro.scenario.paste.words import Word
+
+ALIASES = {
+    "tp": "tensor-parallel-size",
+    "pp": "pipeline-parallel-size",
+    "dp": "data-parallel-size",
+    "ep": "enable-expert-parallel",
+    "dcp": "decode-context-parallel-size",
+    "pcp": "prefill-context-parallel-size",
+    "dpa": "data-parallel-address",
+    "dpb": "data-parallel-backend",
+    "dpe": "data-parallel-external-lb",
+    "dph": "data-parallel-hybrid-lb",
+    "dpl": "data-parallel-size-local",
+    "dpm": "data-parallel-multi-port-external-lb",
+    "dpn": "data-parallel-rank",
+    "dpp": "data-parallel-rpc-port",
+    "dpr": "data-parallel-start-rank",
+    "ac": "attention-config",
+    "cc": "compilation-config",
+    "dc": "diffusion-config",
+    "sc": "speculative-config",
+    "asc": "api-server-count",
+    "q": "quantization",
+    "n": "nnodes",
+    "r": "node-rank",
+    "O": "optimization-level",
+}
+# argparse takes any unambiguous start of a name; these are the ones that people rely on.
+_ABBREVIATIONS = {
+    "tensor-parallel": "tensor-parallel-size",
+    "pipeline-parallel": "pipeline-parallel-size",
+    "gpu-memory-util": "gpu-memory-utilization",
+}
+_FLAG = re.compile(r"(--?)([A-Za-z][\w-]*)((?:\.[\w-]+)*)(\+?)(?:=(.*))?", re.DOTALL | re.ASCII)
+_SWITCH = re.compile(
+    r"(?:no|enable|disable|enforce|trust|skip)-.*|async-scheduling|headless|language-model-only"
+)
+_LIST = re.compile(r"(?!max-|num-).*s|served-model-name|api-key|middleware|.*-plugin")
+_HOLDS_JSON = re.compile(r".*-(?:config|kwargs|overrides)|rope-scaling")
+_SIZE = re.compile(r"(\d{1,12}(?:\.\d{1,6})?)([kmgtKMGT])")
+
+
+@dataclass
+class Options:
+    flags: dict[str, Any] = field(default_factory=dict)
+    positional: list[Word] = field(default_factory=list)
+    unknown: dict[str, list[str]] = field(default_factory=dict)  # by flag, why its value cannot be told
+    notes: list[str] = field(default_factory=list)
+
+
+def read_options(words: list[Word], aliases: dict[str, str] = ALIASES, strict: bool = True) -> Options:
+    """With `strict`, broken JSON is refused."""
+    options, index = Options(), 0
+    while index < len(words):
+        word = words[index]
+        index += 1
+        flag = _FLAG.fullmatch(re.sub(r"^-O(?=\d)", "-O=", word.text))
+        if not flag:
+            options.positional.append(word)
+            continue
+        values = [] if flag[5] is None else [word._replace(text=flag[5])]
+        name = flag[2].replace("_", "-")
+        name = _ABBREVIATIONS.get(name, name) if name == "n" and flag[1] == "--" else _long(name, aliases)
+        while flag[5] is None and index < len(words) and _takes(name, values, words[index]):
+            values.append(words[index])
+            index += 1
+        if name == "optimization-level" and (flag[3] or (values and values[0].text.startswith("{"))):
+            name = "compilation-config"  # what -O meant in older releases
+        if unknown := [reason for value in values for reason in value.unknown]:
+            options.unknown.setdefault(name, []).extend(unknown)
+        texts = [value.text for value in values]
+        if flag[3] and not texts:
+            raise InputError(f"{word.text[:80]} has no value; give it one")
+        if flag[3]:
+            value: Any = texts[0].split(",") if flag[4] else _dotted_value(texts[0])
+            for key in reversed(flag[3].split(".")[1:20]):
+                value = {key: value}
+        else:
+            value = _value(name, texts, strict and not unknown)
+        set_flag(options, name, value, merge=bool(flag[3]))
+    return options
+
+
+def set_flag(options: Options, name: str, value: Any, merge: bool = False) -> None:
+    opposite = name.removeprefix("no-") if name.startswith("no-") else f"no-{name}"
+    if value is False:
+        name, opposite, value = opposite, name, True
+    before = options.flags.get(name)
+    if merge and isinstance(before, dict):
+        value = _merged(before, value)
+    elif options.flags.pop(opposite, None) is not None or before not in (None, value):
+        options.notes.append(f"--{name} is given more than once; the last counts, as in vLLM")
+    options.flags[name] = value
+
+
+def parse_mapping(text: str) -> dict[str, Any] | None:
+    """A JSON object, also with typographic quotes or written as a Python dict."""
+    if not text.lstrip().startswith("{") or text.count("{") + text.count("[") > 2000:
+        return None
+    for spelling in (text.strip(), text.strip().translate(SMART_QUOTES)):
+        for parse in (json.loads, ast.literal_eval):
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    value = json.loads(json.dumps(parse(spelling), allow_nan=False))
+            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                continue
+            if isinstance(value, dict):
+                return value
+    return None
+
+
+def _long(name: str, aliases: dict[str, str]) -> str:
+    return aliases.get(name) or _ABBREVIATIONS.get(name, name)
+
+
+def _takes(name: str, values: list[Word], word: Word) -> bool:
+    if _FLAG.fullmatch(word.text):
+        return False
+    if values:
+        return bool(_LIST.fullmatch(name)) and not word.unknown
+    return not _SWITCH.fullmatch(name) or word.text.lower() in ("true", "false")
+
+
+def _value(name: str, texts: list[str], strict: bool) -> Any:
+    if len(texts) != 1:
+        return texts or True
+    text = texts[0]
+    if _SWITCH.fullmatch(name) and text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    mapping = parse_mapping(text)
+    if mapping is None and strict and text.startswith("{") and _HOLDS_JSON.fullmatch(name):
+        raise InputError(f"the value of --{name} is not valid JSON; check its quotes, commas and braces")
+    return text if mapping is None else mapping
+
+
+def _dotted_value(text: str) -> Any:
+    if size := _SIZE.fullmatch(text):
+        base = 1000 if size[2].islower() else 1024
+        return int(float(size[1]) * base ** ("kmgt".index(size[2].lower()) + 1))
+    wrapped = parse_mapping(f'{{"value": {text}}}')
+    return wrapped["value"] if wrapped and list(wrapped) == ["value"] and text != "None" else text
+
+
+def _merged(base: dict[str, Any], more: dict[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in more.items():
+        before = merged.get(key)
+        if isinstance(before, dict) and isinstance(value, dict):
+            value = _merged(before, value)
+        elif isinstance(before, list) and isinstance(value, list):
+            value = before + value
+        merged[key] = value
+    return merged

@@ -1,0 +1,248 @@
+"""Follow a script's variables to its commands, on tree-sitter's bash syntax tree. Nothing is run."""
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import tree_sitter_bash
+from tree_sitter import Language, Node, Parser
+
+from vrepro.errors import InputError
+from vrepro.scenario.paste.page import Line
+from vrepro.scenario.paste.words import LONGEST_VALUE, Word, expand, joined
+
+_MOST_WORK = 1_000_000  # characters expanded: loops and functions multiply them
+_DEEPEST = 60
+_BASH = Language(tree_sitter_bash.language())
+_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", re.DOTALL | re.ASCII)
+_NEEDS_NO_END = re.compile(r"(?:[;&|{(]|(?:^|[ ;])(?:then|do|else)|^case .* in|^[^(]*\)|\(\)|^function \S+)$")
+_OPENS_A_BLOCK = re.compile(r"(?:[{(]|(?:^|[ ;])(?:then|do|else))$")
+_MATTERS = re.compile(r"vllm (?:serve|bench) .*-|api_server|lm[_-]eval .*-|\bexport \w+=|docker run -")
+_CONDITIONAL = {"if_statement", "case_statement", "while_statement", "c_style_for_statement"}
+_DECLARATIONS = {"export", "declare", "typeset", "local", "readonly"}
+
+
+class Command(NamedTuple):
+    line: int
+    words: list[Word]
+    prefix: dict[str, Word]  # the NAME=value words before it
+
+
+@dataclass
+class Shell:
+    on_command: Callable[["Shell", Command], None]
+    variables: dict[str, list[Word]] = field(default_factory=dict)
+    exported: dict[str, None] = field(default_factory=dict)  # in order
+    image: Word | None = None  # of the container that this shell is in
+    depth: int = 0
+    work: list[int] = field(default_factory=lambda: [0])  # shared with the shells that it starts
+    _functions: dict[str, tuple[Node, list[Line]]] = field(default_factory=dict)
+    _rows: list[Line] = field(default_factory=list)
+    _condition: int = 0  # the line of the test that the current statement depends on
+    _export_all: bool = False
+
+    def environment(self) -> dict[str, Word]:
+        return {name: joined(self.variables[name]) for name in self.exported if name in self.variables}
+
+    def child(self, environment: dict[str, Word], image: Word | None) -> "Shell":
+        variables = {name: [value] for name, value in environment.items()}
+        return Shell(
+            self.on_command, variables, dict.fromkeys(environment), image, self.depth + 10, self.work
+        )
+
+    def run(self, statements: list[Line]) -> None:
+        # The grammar can join two lines into one command, so each gets an explicit end; and a block
+        # whose lines were all dropped as output needs a body.
+        ended = [
+            Line(number, f"{text} :;" if _OPENS_A_BLOCK.search(text[-8:]) else text)
+            if _NEEDS_NO_END.search(text if len(text) < 200 else f"({text[-8:]}")
+            else Line(number, f"{text} ;")
+            for number, text in statements
+            if text
+        ]
+        whole = self._parse(ended)
+        if not whole.has_error:
+            self._walk_rows(whole, ended)
+            return
+        # Some line is prose after all. Take the longest runs that parse, so that it spoils no neighbour.
+        start = 0
+        while start < len(ended):
+            opens = re.search(r"^(?:if|for|while|until|case|function) |\(\)|^[{(]", ended[start].text)
+            for end in range(start + 1, min(len(ended), start + (200 if opens else 1)) + 1):
+                if not (tree := self._parse(ended[start:end])).has_error:
+                    self._walk_rows(tree, ended[start:end])
+                    start = end
+                    break
+            else:
+                if _MATTERS.search(ended[start].text[:2000]):
+                    raise InputError(
+                        f"line {ended[start].number}: not valid shell; check its quotes and brackets"
+                    )
+                start += 1
+
+    def call_functions(self) -> None:
+        """For a paste that defines how to start vLLM but leaves the call out."""
+        for name in list(self._functions):
+            self._walk_rows(*self._functions[name])
+
+    def _parse(self, lines: list[Line]) -> Node:
+        source = "".join(f"{line.text}\n" for line in lines).encode(errors="replace")
+        self._spend(len(source) // 4)
+        return Parser(_BASH).parse(source).root_node
+
+    def _spend(self, work: int) -> None:
+        self.work[0] += work + 10
+        if self.work[0] > _MOST_WORK or self.depth > _DEEPEST:
+            raise InputError("the script is too long or too deeply nested to follow; paste the plain command")
+
+    def _walk_rows(self, node: Node, lines: list[Line]) -> None:
+        outer = self._rows
+        self._rows = [line for line in lines for _ in range(line.text.count("\n") + 1)]
+        self._spend(len(self._rows))
+        self._walk(node)
+        self._rows = outer
+
+    def _line(self, node: Node) -> int:
+        return self._rows[min(node.start_point[0], len(self._rows) - 1)].number
+
+    def _walk(self, node: Node, more: Iterable[Node] = ()) -> None:
+        self.depth += 1
+        self._spend(0)
+        condition, children = self._condition, node.named_children
+        if node.type in ("command", "declaration_command", "unset_command", "variable_assignments"):
+            self._simple(node, [*node.children, *more])
+        elif node.type == "variable_assignment":
+            self._simple(node, [node])
+        elif node.type == "redirected_statement":
+            # The grammar files the arguments that follow a redirection under it.
+            late = [word for child in children for word in child.children_by_field_name("destination")[1:]]
+            self._walk(children[0], late)
+        elif node.type == "function_definition":
+            self._functions[_source(children[0])] = (
+                children[-1],
+                [Line(row.number, "") for row in self._rows],
+            )
+        elif node.type == "for_statement":
+            self._loop(node)
+        elif node.type == "subshell":
+            saved = dict(self.variables), dict(self.exported)
+            for child in children:
+                self._walk(child)
+            self.variables, self.exported = saved
+        elif node.type != "file_redirect":
+            if node.type in _CONDITIONAL:
+                self._condition = self._line(node)
+            for child in node.children:
+                if child.type == "||" or (child.type == "&&" and children[0].type == "test_command"):
+                    self._condition = self._line(node)
+                elif child.is_named and child.type not in ("test_command", "command_substitution"):
+                    self._walk(child, more if child == children[-1] else ())
+        self._condition = condition
+        self.depth -= 1
+
+    def _loop(self, node: Node) -> None:
+        name, body = node.child_by_field_name("variable"), node.child_by_field_name("body")
+        values = self._expand(_words(node.children_by_field_name("value")))
+        for value in values if name and body else ():
+            assert name and body
+            self.variables[_source(name)] = [value]
+            self._walk(body)
+
+    def _expand(self, sources: list[str], split: bool = True) -> list[Word]:
+        words = []
+        for source in sources:
+            fields = expand(source, self.variables, split=split)
+            self._spend(len(source) + sum(len(word.text) + 1 for word in fields))
+            words += fields
+        return words
+
+    def _simple(self, node: Node, parts: list[Node]) -> None:
+        sources = _words(part for part in parts if not part.type.endswith("redirect"))
+        arrays = {_source(part): part.children[-1] for part in parts if part.type == "variable_assignment"}
+        count = next((i for i, source in enumerate(sources) if not _ASSIGNMENT.match(source)), len(sources))
+        assignments, rest = sources[:count], sources[count:]
+        if rest and rest[0] in _DECLARATIONS:
+            exports = (rest[0] == "export" and "-n" not in rest) or any(re.match(r"-\w*x", s) for s in rest)
+            for index, source in enumerate(rest[1:], 1):
+                if source in ("vllm", "python", "python3", "lm_eval", "export") and rest[index + 1 :]:
+                    if source == "export":
+                        continue
+                    # The line break before the command was lost.
+                    self.on_command(self, Command(self._line(node), self._expand(rest[index:]), {}))
+                    return
+                name = self._assign(source, arrays) if _ASSIGNMENT.match(source) else source
+                if exports:
+                    self.exported[name] = None
+                elif rest[0] == "export":
+                    self.exported.pop(name, None)
+        elif rest[:1] == [":"]:  # : "${NAME:=default}"
+            for source in rest:
+                if default := re.match(r'"?\$\{([A-Za-z_]\w*):?=', source, re.ASCII):
+                    self._assign(f"{default[1]}={source}", {})
+        elif not rest:
+            for source in assignments:
+                self._assign(source, arrays)
+        else:
+            words = self._expand(rest)
+            saved = dict(self.variables), dict(self.exported), self._condition
+            self._spend(len(self.variables) // 10)
+            self._condition = 0
+            names = [self._assign(source, arrays) for source in assignments]
+            prefix = {name: joined(self.variables[name]) for name in names}
+            self.variables, self.exported, self._condition = saved
+            if words:
+                self._command(Command(self._line(node), words, prefix))
+
+    def _assign(self, source: str, arrays: dict[str, Node]) -> str:
+        name, _, text = source.partition("=")
+        name, appends = name.removesuffix("+"), name.endswith("+")
+        before = self.variables.get(name, []) if appends else []
+        if source in arrays and arrays[source].type == "array":
+            value = before + self._expand(_words(arrays[source].named_children))
+        else:
+            parts = [*before[:1], joined(self._expand([text], split=False))]
+            value = [joined(parts)._replace(text="".join(part.text for part in parts))]
+        self._spend(len(value) + (LONGEST_VALUE if len(joined(value).text) > LONGEST_VALUE else 0))
+        if self._condition and value != self.variables.get(name):
+            value = [Word(f"${name}", (f"${name} depends on the condition in line {self._condition}",))]
+        self.variables[name] = value
+        if self._export_all:
+            self.exported[name] = None
+        return name
+
+    def _command(self, command: Command) -> None:
+        name, *arguments = (word.text for word in command.words)
+        if name == "unset":
+            for variable in arguments:
+                self.variables.pop(variable, None)
+                self.exported.pop(variable, None)
+        elif name == "set" and arguments and re.fullmatch(r"[-+][a-z]*a[a-z]*", arguments[0]):
+            self._export_all = arguments[0][0] == "-"
+        elif name in self._functions:
+            outer = self.variables.get("@", []), dict(self.exported)
+            self.variables |= {"@": command.words[1:]} | {key: [word] for key, word in command.prefix.items()}
+            self.exported |= dict.fromkeys(command.prefix)
+            self._walk_rows(*self._functions[name])
+            self.variables["@"] = outer[0]
+            for key in command.prefix.keys() - outer[1].keys():
+                self.exported.pop(key, None)
+        else:
+            self.on_command(self, command)
+
+
+def _source(node: Node) -> str:
+    return (node.text or b"").decode(errors="replace")
+
+
+def _words(nodes: Iterable[Node]) -> list[str]:
+    """Each word's source. The grammar splits some words, such as $A-$B, into nodes that touch."""
+    words: list[str] = []
+    end = -1
+    for node in nodes:
+        if node.start_byte == end:
+            words[-1] += _source(node)
+        else:
+            words.append(_source(node))
+        end = node.end_byte
+    return words
