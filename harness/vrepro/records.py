@@ -66,6 +66,9 @@ class BuildRecord(Record):
     modified: bool = False
     """A checkout with changes that are not committed."""
     patches: list[str] = []
+    interpreter: str | None = None
+    tree: str | None = None
+    """The folder that was put first on the path; None for a vLLM used as installed."""
     python: str | None = None
     torch: str | None = None
     triton: str | None = None

@@ -80,7 +80,7 @@ def _on_installed(
     name = redact(str(spec))
     if isinstance(spec, Release) and Version(identity.version or "0").public != spec.version:
         raise UntestableError(
-            f"this node has vLLM {identity.version}, and the package index has only a CUDA build of {spec}; "
+            f"this node has vLLM {identity.version}, and the index has only a CUDA build of {spec}; "
             "install that release's ROCm wheel, or work in its ROCm image"
         )
     for patch in patches:

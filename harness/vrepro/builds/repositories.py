@@ -1,7 +1,6 @@
 """Trees from source: a commit of a repository, or a checkout as it stands."""
 
 import re
-import shutil
 import tarfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -101,8 +100,8 @@ def commit_source(spec: Commit, cache: Cache) -> Source:
             for member in files:
                 if member.isfile() and is_python_side(member.name) and ".." not in member.name.split("/"):
                     (folder / member.name).parent.mkdir(parents=True, exist_ok=True)
-                    with (folder / member.name).open("wb") as target:
-                        shutil.copyfileobj(files.extractfile(member), target)  # type: ignore[misc]
+                    content = files.extractfile(member)
+                    (folder / member.name).write_bytes(content.read() if content else b"")
         archive.unlink()
         pyproject = git(repository, "show", f"{commit}:pyproject.toml") if "pyproject.toml" in present else ""
         write_metadata(folder, _version_at(repository, commit), commit, pyproject)

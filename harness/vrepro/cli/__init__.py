@@ -8,8 +8,10 @@ import typer
 from vrepro import __version__
 from vrepro.cli.cache import clean
 from vrepro.cli.compare import compare
+from vrepro.cli.explain import explain
+from vrepro.cli.import_paste import import_paste
 from vrepro.cli.python import python
-from vrepro.cli.results import show
+from vrepro.cli.results import export, show
 from vrepro.cli.run import run
 from vrepro.cli.scenarios import check, list_scenarios, schema
 from vrepro.errors import ExitCode, InputError, UntestableError
@@ -23,8 +25,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (run, compare, show, check):
+for command in (run, compare, show, explain, export, check):
     app.command()(command)
+app.command("import")(import_paste)
 app.command("list")(list_scenarios)
 app.command(context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True})(python)
 for tool in (schema, clean):

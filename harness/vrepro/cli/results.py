@@ -1,6 +1,6 @@
-"""`vrepro show`."""
+"""`vrepro show` and `export`."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -30,3 +30,20 @@ def show(
                     print(printable(line.rstrip("\n")))
     else:
         print_summary(console(), result, folder, whole=True)
+
+
+def export(
+    run: options.RunArgument = "latest",
+    form: Annotated[
+        Literal["script", "markdown"], typer.Option("--format", help="A bash script, or a bug report.")
+    ] = "script",
+    results: options.Results = options.DEFAULT_RESULTS,
+) -> None:
+    """Print a stored run as a script that needs no vrepro, or as a bug report."""
+    from vrepro.export.bug_report import bug_report
+    from vrepro.export.script import bash_script
+    from vrepro.store.folders import find_run, read_result, read_scenario
+
+    folder = find_run(run, results)
+    write = bash_script if form == "script" else bug_report
+    print(write(read_result(folder), read_scenario(folder)), end="")

@@ -1,4 +1,4 @@
-"""Ray's Jobs REST API. Ray's own client lets RAY_ADDRESS override the address given, and is slow to import."""
+"""Ray's Jobs REST API. Ray's own client lets RAY_ADDRESS override its address, and is slow to import."""
 
 import hashlib
 import os

@@ -20,7 +20,7 @@ from vrepro.scenario.secrets import split_secrets
 
 
 def _gpus_of(node: dict[str, Any]) -> Gpus:
-    ray_type = (node.get("labels") or {}).get(ACCELERATOR_LABEL)
+    ray_type = (node.get("labels") or {}).get(ACCELERATOR_LABEL, "")
     names = {accelerator.ray_type: name for name, accelerator in ACCELERATORS.items()}
     return Gpus(int(node["resources_total"].get("GPU", 0)), name=names.get(ray_type, ray_type))
 
@@ -68,7 +68,8 @@ class Cluster:
         wanted = f"{needs.gpus}×{' or '.join(needs.accelerator) or 'GPU'}"
         if self.is_embedded:
             return f"needs {wanted}, and this machine has {self._local_gpus}"
-        return f"needs {wanted}, and the cluster's live nodes have: {', '.join(sorted(set(map(str, self.nodes()))))}"
+        present = ", ".join(sorted(set(map(str, self.nodes()))))
+        return f"needs {wanted}, and the cluster's live nodes have: {present}"
 
     def submit(self, job_id: str, scenario: Scenario) -> None:
         scenario, secrets = split_secrets(scenario)

@@ -1,6 +1,6 @@
 """The job's entry point: finds or makes a Python that can run the node side, and hands over to it.
 
-A node needs only Ray, so this is run as a file, by whatever Python the node has, on the standard library alone.
+A node needs only Ray, so whatever Python it has runs this as a file, on the standard library alone.
 """
 
 from __future__ import annotations
@@ -24,7 +24,10 @@ _NEEDED = (
     "uv",
     "yaml",
 )
-_CHECK = f"import sys, importlib.util as u; sys.exit(sys.version_info < (3, 11) or not all(map(u.find_spec, {_NEEDED})))"
+_CHECK = (
+    "import sys; from importlib.util import find_spec; "
+    f"sys.exit(sys.version_info < (3, 11) or not all(map(find_spec, {_NEEDED})))"
+)
 
 
 def _will_do(python: str) -> bool:

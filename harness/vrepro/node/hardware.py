@@ -11,6 +11,8 @@ from vrepro.gpus import Gpus, local_gpus
 from vrepro.records import Hardware
 from vrepro.scenario import Scenario
 
+_DESCRIBED = "The AMD GPU was only described: ROCm, RCCL and the hardware are untested."
+
 
 @dataclass(frozen=True)
 class Grant:
@@ -53,9 +55,6 @@ def _cpu_name() -> str:
 
 
 def hardware_of(grant: Grant) -> Hardware:
-    unchecked = []
-    if grant.described:
-        unchecked.append("No AMD GPU ran: ROCm, RCCL, AITER's kernels and vLLM's HIP kernels are untested.")
     return Hardware(
         gpu="described" if grant.described else "real" if grant.ids else "none",
         described=grant.described,
@@ -64,5 +63,5 @@ def hardware_of(grant: Grant) -> Hardware:
         cpu=_cpu_name(),
         cores=len(os.sched_getaffinity(0)),
         node=platform.node(),
-        unchecked=unchecked,
+        unchecked=[_DESCRIBED] if grant.described else [],
     )

@@ -117,6 +117,7 @@ def verify_build(launch: Launch) -> BuildRecord:
         )
     found = {name: value for name, value in vars(identity).items() if name in BuildRecord.model_fields}
     found["commit"] = build.commit or identity.commit
+    found |= {"interpreter": str(build.python), "tree": build.tree and str(build.tree)}
     return BuildRecord(
         spec=build.spec, id=build.id, modified=build.modified, patches=list(build.patches), **found
     )

@@ -26,7 +26,7 @@ def model_path(model: str, build: Build, cache: Cache) -> str:
         link = folder / "path" / BACKENDS_PACKAGE.name
         link.parent.mkdir()
         link.symlink_to(BACKENDS_PACKAGE)
-        command = [build.python, "-m", "vrepro_backends.miniature", source, folder]
+        command: list[str | Path] = [build.python, "-m", "vrepro_backends.miniature", source, folder]
         run_tool(
             command, f"generate {model}", env=inherited_env() | {"PYTHONPATH": str(link.parent)}, cwd=folder
         )

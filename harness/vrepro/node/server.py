@@ -28,12 +28,12 @@ def serve_command(python: str, model: str, flags: dict[str, Any]) -> list[str]:
 
 class Server:
     def __init__(self, scenario: Scenario, model: str, launch: Launch, channel: Channel) -> None:
-        flags = {"host": LOOPBACK, "port": free_ports(1)[0]} | scenario.flags
+        # Loopback whatever a pasted command said: nothing but this job is to reach the server.
+        flags: dict[str, Any] = {"port": free_ports(1)[0]} | scenario.flags | {"host": LOOPBACK}
         self._port = int(flags["port"])
-        host = LOOPBACK if flags["host"] in ("0.0.0.0", "::", "") else flags["host"]
         keys = flags.get("api-key") or launch.env.get("VLLM_API_KEY", "")
         self.api_key = str(keys[0] if isinstance(keys, list) else keys)
-        self.url = f"http://[{host}]:{self._port}" if ":" in str(host) else f"http://{host}:{self._port}"
+        self.url = f"http://{LOOPBACK}:{self._port}"
         self.model_name = model
         self.client = httpx.AsyncClient(
             base_url=self.url,
@@ -54,9 +54,9 @@ class Server:
         self.watchdog.note_members()
 
     async def _answers(self) -> bool:
-        with socket.socket(socket.AF_INET6 if "[" in self.url else socket.AF_INET) as probe:
+        with socket.socket() as probe:
             probe.settimeout(1)
-            if probe.connect_ex((self.client.base_url.host, self._port)) or not self._owns_port():
+            if probe.connect_ex((LOOPBACK, self._port)) or not self._owns_port():
                 return False
         try:
             response = (await self.client.get("/v1/models")).raise_for_status()

@@ -77,7 +77,7 @@ class ProcessTree:
         return []
 
     def stop(self, grace: float = _GRACE_SECONDS) -> None:
-        """SIGTERM to all, SIGKILL after `grace` seconds; returns when they are gone and their output is in."""
+        """SIGTERM to all, SIGKILL after `grace` seconds; returns when they are gone and all is read."""
         assert self._keeper.stdin
         if self._keeper.stdin.closed:
             return

@@ -26,7 +26,8 @@ def print_rows(output: Console, rows: dict[str, str | None]) -> None:
 
 
 def headline(result: Result) -> Text:
-    setting = f"  {result.profile}, {result.backend}, vLLM {figures.build_name(result.build)}, {result.seconds:.0f} s"
+    build = figures.build_name(result.build)
+    setting = f"  {result.profile}, {result.backend}, vLLM {build}, {result.seconds:.0f} s"
     verdict = (result.verdict.upper(), VERDICT_STYLES[result.verdict])
     return Text.assemble(verdict, "  ", (result.scenario, "bold"), printable(setting))
 

@@ -31,7 +31,7 @@ class Runner:
     def run(
         self, plan: Plan, progress: Progress = lambda *_: None, cancel: threading.Event | None = None
     ) -> Result:
-        """Always stores a result. A run that is cancelled or interrupted is untestable, and keeps its evidence."""
+        """Always stores a result: a cancelled or interrupted run is untestable, and keeps its evidence."""
         started = time.monotonic()
         job = _Job(self.cluster, plan, RunFolder(self.store, plan.scenario), progress)
         try:

@@ -43,7 +43,7 @@ def _servable(flags: dict[str, Any]) -> dict[str, Any]:
 
 
 class Needs(Section):
-    gpus: int = Field(0, ge=0, le=1024)
+    gpus: int = Field(default=0, ge=0, le=1024)
     accelerator: Annotated[list[Annotated[str, one_of(*ACCELERATORS)]], OneOrMore] = []
     """GPU models that will do. Empty means any."""
 
@@ -82,7 +82,7 @@ class History(Section):
 
 
 class Scenario(Section):
-    version: int = Field(FORMAT_VERSION, ge=1, le=FORMAT_VERSION)
+    version: int = Field(default=FORMAT_VERSION, ge=1, le=FORMAT_VERSION)
     name: Name
     about: str = ""
     links: Annotated[list[str], OneOrMore] = []

@@ -12,12 +12,12 @@ STEP_KINDS = ("requests", "idle", "eval", "script")
 class Requests(Section):
     """Greedy completions of seeded prompts with exact token counts."""
 
-    count: int = Field(1, ge=1, le=1_000_000)
+    count: int = Field(default=1, ge=1, le=1_000_000)
     prompt_tokens: Range = Span(min=32, max=32)
     """Length of each prompt, shared prefix included."""
     output_tokens: Range = Span(min=16, max=16)
-    concurrency: int = Field(1, ge=1, le=4096)
-    shared_prefix_tokens: int = Field(0, ge=0)
+    concurrency: int = Field(default=1, ge=1, le=4096)
+    shared_prefix_tokens: int = Field(default=0, ge=0)
     """How many first tokens come from the one prefix that all steps share."""
     token_ids: Range = Span(min=100, max=255)
     """The ids that prompts are drawn from; the default fits any vocabulary."""
@@ -39,12 +39,12 @@ class Eval(Section):
     """An lm-eval task against the running server."""
 
     task: Word
-    fewshot: int | None = Field(None, ge=0)
-    limit: int | None = Field(None, ge=1)
+    fewshot: int | None = Field(default=None, ge=0)
+    limit: int | None = Field(default=None, ge=1)
     """Ask only the first questions."""
-    concurrency: int = Field(16, ge=1, le=4096)
+    concurrency: int = Field(default=16, ge=1, le=4096)
     data: Word | None = None
-    """In place of the task's data set: a folder with train.jsonl and test.jsonl, or a script that writes one."""
+    """Other questions: a folder with train.jsonl and test.jsonl, or a script that writes one."""
     label: Word | None = None
     """What reports call the score."""
     filter: Word | None = None

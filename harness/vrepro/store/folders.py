@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from vrepro.errors import InputError
 from vrepro.records import RESULT_FORMAT, Result
-from vrepro.scenario import Scenario, dump_yaml
+from vrepro.scenario import Scenario, dump_yaml, load_scenario
 from vrepro.scenario.files import gather_inputs
 from vrepro.scenario.secrets import split_secrets
 from vrepro.text import suggestion
@@ -68,6 +68,11 @@ def read_result(folder: Path) -> Result:
     except (ValueError, LookupError, TypeError) as error:
         detail = error.errors()[0]["msg"] if isinstance(error, ValidationError) else str(error)
         raise InputError(f"{path} is damaged ({detail}); run its {SCENARIO_FILE} again") from error
+
+
+def read_scenario(folder: Path) -> Scenario:
+    """The scenario as it was run, pointing at the stored copies of its files."""
+    return load_scenario(str(folder / SCENARIO_FILE)).resolve()
 
 
 def find_run(name: str, store: Path) -> Path:

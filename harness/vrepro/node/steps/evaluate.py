@@ -18,7 +18,6 @@ from vrepro.scenario import dump_yaml
 from vrepro.scenario.steps import Eval
 from vrepro.text import suggestion
 
-_SPLITS = ("train", "test")
 _HTTP_ERROR = re.compile(r"(?:ClientResponseError|HTTPError): ([45]\d\d)\b.*/v1/(?:chat/)?completions")
 _PREFERRED_FILTER = "flexible-extract"
 _PREFERRED_METRICS = ("exact_match", "acc", "acc_norm")
@@ -44,29 +43,32 @@ def lm_eval_arguments(step: Eval, task: str, url: str, model: str) -> list[str]:
     return arguments + (["--apply_chat_template"] if step.chat else [])
 
 
-def _task_on_own_data(step: Eval, data: Path, folder: Path) -> Path:
-    """A task file that is lm-eval's own in all but its data set."""
+def task_on_files(task: str, folder: str, *, has_train: bool) -> dict[str, Any]:
+    """What to override in lm-eval's own task file so that it asks the questions in `folder`."""
+    files = {"train": f"{folder}/{'train' if has_train else 'test'}.jsonl", "test": f"{folder}/test.jsonl"}
+    overrides = {
+        "task": task,
+        "dataset_path": "json",
+        "dataset_name": None,
+        "dataset_kwargs": {"data_files": files},
+    }
+    # With examples from the test split, lm-eval keeps a question out of its own prompt.
+    return overrides if has_train else overrides | {"fewshot_split": "test"}
+
+
+def _write_task_file(step: Eval, data: Path, folder: Path) -> Path:
     if data.is_file():
         run_tool([sys.executable, data, folder / "data"], f"make the questions with {data.name}")
         data = folder / "data"
-    files = {split: str(data / f"{split}.jsonl") for split in _SPLITS if (data / f"{split}.jsonl").is_file()}
-    if "test" not in files:
+    if not (data / "test.jsonl").is_file():
         raise UntestableError(f"{step.data} gives no test.jsonl; it must hold the questions, one a line")
     spec = find_spec("lm_eval")
     assert spec and spec.origin
     tasks = {path.stem: path for path in (Path(spec.origin).parent / "tasks").rglob("*.yaml")}
     if step.task not in tasks:
         raise UntestableError(f"lm-eval has no task file '{step.task}'; {suggestion(step.task, tasks)[:200]}")
-    task = {
-        "include": str(tasks[step.task]),
-        "task": step.task,
-        "dataset_path": "json",
-        "dataset_name": None,
-        "dataset_kwargs": {"data_files": {"train": files["test"], **files}},
-    }
-    if "train" not in files:
-        task["fewshot_split"] = "test"  # lm-eval then keeps a question out of its own examples
-    (folder / "task.yaml").write_text(dump_yaml(task))
+    overrides = task_on_files(step.task, str(data), has_train=(data / "train.jsonl").is_file())
+    (folder / "task.yaml").write_text(dump_yaml({"include": str(tasks[step.task]), **overrides}))
     return folder / "task.yaml"
 
 
@@ -133,7 +135,7 @@ async def run_eval(step: Eval, context: StepContext) -> None:
     env.pop("PYTHONDONTWRITEBYTECODE", None)
     task = step.task
     if step.data:
-        task = str(_task_on_own_data(step, Path(step.data), folder))
+        task = str(_write_task_file(step, Path(step.data), folder))
         env |= {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "HF_DATASETS_CACHE": str(folder / "cache")}
     arguments = lm_eval_arguments(step, task, server.url, server.model_name)
     command = [

@@ -82,7 +82,7 @@ def _check_counts(body: dict[str, Any], reply: Reply, step: Requests) -> None:
         raise _failure("python_exception", "a reply ended before its last chunk")
     if _BODY_FIELDS_THAT_END_EARLY & step.body.keys():
         return
-    counts = {"output": (body["max_tokens"], reply.output_tokens)}
+    counts: dict[str, tuple[int, int | None]] = {"output": (body["max_tokens"], reply.output_tokens)}
     if isinstance(body["prompt"], list):
         counts["prompt"] = (len(body["prompt"]), reply.prompt_tokens)
     for part, (asked, counted) in counts.items():

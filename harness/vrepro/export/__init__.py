@@ -1,0 +1,1 @@
+"""A stored run becomes something to hand to others: a plain script, or a bug report."""

@@ -1,0 +1,82 @@
+"""Drives the server. Exported scripts carry this file, so it needs only the standard library."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import sys
+import time
+import urllib.error
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from vrepro.node.steps.traffic import request_bodies
+
+
+def call(url: str, body: dict[str, Any] | None = None, timeout: float = 10) -> bytes:
+    headers = {
+        "Content-Type": "application/json",
+        "Authorization": f"Bearer {os.environ.get('VLLM_API_KEY', 'none')}",
+    }
+    request = urllib.request.Request(url, json.dumps(body).encode() if body else None, headers)
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=timeout) as reply:
+        return reply.read()
+
+
+def served_model(url: str) -> str:
+    return json.loads(call(f"{url}/v1/models"))["data"][0]["id"]
+
+
+def wait(url: str, pid: str) -> None:
+    while True:
+        try:
+            os.kill(int(pid), 0)
+            print(served_model(url))
+            return
+        except ProcessLookupError:
+            sys.exit("the server ended before it was ready")
+        except OSError:
+            time.sleep(0.5)
+
+
+def requests(url: str, name: str, step_json: str, timeout: str) -> None:
+    step, model = json.loads(step_json), served_model(url)
+
+    def send(body: dict[str, Any]) -> None:
+        try:
+            stream = call(f"{url}/v1/completions", {"model": model, **body}, float(timeout))
+        except urllib.error.HTTPError as error:
+            sys.exit(f"{name}: a request failed: {error.read().decode(errors='replace')}")
+        chunks = [json.loads(line[6:]) for line in stream.split(b"\n") if line.startswith(b"data: {")]
+        if not chunks or not chunks[-1].get("usage") or any("error" in chunk for chunk in chunks):
+            sys.exit(f"{name}: a request failed: {chunks[-1:]}")
+
+    with ThreadPoolExecutor(step["concurrency"]) as pool:
+        print(f"{name}: {len(list(pool.map(send, request_bodies(step, name))))} requests answered")
+
+
+def require(name: str, value: float, bound_json: str) -> None:
+    bound = json.loads(bound_json)
+    print(f"{name} is {value:g}, expected {bound}")
+    if not bound.get("min", value) <= value <= bound.get("max", value):
+        sys.exit(1)
+
+
+def kv_cache(log: str, name: str, bound_json: str) -> None:
+    text = Path(log).read_text(errors="replace")
+    unit = "tokens" if name == "kv_cache_tokens" else "GiB"
+    sizes = re.findall(rf"KV cache (?:size:|memory:|to) [^\n]*?([\d,.]+) {unit}", text)
+    require(name, float(sizes[-1].replace(",", "")), bound_json)
+
+
+def accuracy(output: str, filter_name: str, bound_json: str) -> None:
+    [figures, *_] = json.loads(next(Path(output).rglob("results_*.json")).read_text())["results"].values()
+    keys = [f"{metric},{filter_name}" for metric in ("exact_match", "acc", "acc_norm")]
+    require("accuracy", next(figures[key] for key in keys if key in figures), bound_json)
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])

@@ -1,0 +1,208 @@
+"""A run as a bash script that needs no vrepro, and sends the same traffic."""
+
+import inspect
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+from vrepro.export import client, shell
+from vrepro.node.steps import traffic
+from vrepro.node.steps.evaluate import lm_eval_arguments, task_on_files
+from vrepro.paths import BACKENDS_PACKAGE, files_under
+from vrepro.records import Result, StepRecord
+from vrepro.report import figures
+from vrepro.scenario import Scenario, dump_yaml
+from vrepro.scenario.files import gather_inputs, miniature_folder
+from vrepro.scenario.flags import to_arguments
+from vrepro.scenario.secrets import PLACEHOLDER
+from vrepro.scenario.steps import Step
+
+_LARGEST_SHOWN_FILE = 100_000
+_START = """\
+set -euo pipefail
+PORT="${PORT:-8000}"
+URL="http://127.0.0.1:$PORT"
+SERVER=
+cd "$(mktemp -d)"
+
+finish() {
+  status=$?
+  if [ -n "$SERVER" ]; then
+    kill -- "-$SERVER" 2>/dev/null || true
+    sleep 2
+    kill -KILL -- "-$SERVER" 2>/dev/null || true
+    if [ "$status" != 0 ]; then cat server.log; fi
+  fi
+  echo "exit status $status; the files of this run are in $PWD"
+}
+trap finish EXIT"""
+
+
+def uses_our_backends(result: Result) -> bool:
+    return result.backend == "bundled" or result.hardware.gpu == "described"
+
+
+def exports(scenario: Scenario) -> list[str]:
+    return [
+        f"# set {name} in your environment" if value == PLACEHOLDER else f"export {name}={shell.quote(value)}"
+        for name, value in scenario.env.items()
+    ]
+
+
+def serve_line(scenario: Scenario) -> str:
+    flags = {name: value for name, value in scenario.flags.items() if value != PLACEHOLDER}
+    return shell.command(["vllm", "serve", scenario.model or "", *to_arguments(flags)])
+
+
+def _heading(result: Result) -> str:
+    lines = [
+        f"{result.scenario} ({result.profile}, {result.backend} backend): {result.verdict}",
+        f"Cause: {figures.cause(result) or 'none'}",
+        f"vLLM: {figures.build_name(result.build)}",
+        f"Hardware: {result.hardware}",
+        "Exits 0 only if every step passes, and KV size and accuracy are as expected.",
+    ]
+    return "#!/usr/bin/env bash\n" + shell.comment("\n".join(lines))
+
+
+def _python_function(result: Result, scenario: Scenario) -> str:
+    """Defines `build_python`, and a `vllm` that goes through it where the installed one will not do."""
+    settings = ["VLLM_NO_USAGE_STATS=1", "PYTHONFAULTHANDLER=1"]
+    if scenario.jit_cache == "cold":
+        settings += [f'{name}="$PWD/jit/{name}"' for name in ("VLLM_CACHE_ROOT", "TRITON_CACHE_DIR")]
+    if not (uses_our_backends(result) or result.build.tree):
+        prefix = f"env {' '.join(settings)}"
+        return f'PYTHON="${{PYTHON:-python3}}"\nbuild_python() {{ {prefix} "$PYTHON" "$@"; }}\nvllm() {{ {prefix} vllm "$@"; }}'
+    path = ["$PWD/vrepro_backends/bundled/site"] * (result.backend == "bundled") + ["$TREE", "$PWD"]
+    if described := result.hardware.described:
+        path.insert(0, "$PWD/vrepro_backends/described/site")
+        device = "cuda" if result.hardware.gpus else "cpu"
+        settings += [
+            f"VREPRO_DESCRIBE={shell.quote(described)}",
+            f"VREPRO_DEVICE={device}",
+            "VLLM_HOST_IP=127.0.0.1",
+        ]
+    settings += [
+        f"VREPRO_BACKEND={shell.quote(result.backend)}",
+        f'PYTHONPATH="{":".join(path)}:${{PYTHONPATH:-}}"',
+    ]
+    joined = " \\\n    ".join(settings)
+    return f"""\
+# On another machine, set PYTHON to one with vLLM's dependencies, and TREE to the folder that holds `vllm`.
+PYTHON=${{PYTHON:-{shell.quote(result.build.interpreter or "python3")}}}
+TREE=${{TREE:-{shell.quote(result.build.tree or ".")}}}
+build_python() {{
+  env {joined} "$PYTHON" "$@"
+}}
+vllm() {{ build_python -m vllm.entrypoints.cli.main "$@"; }}"""
+
+
+def _files(result: Result, scenario: Scenario, inputs: dict[str, Path]) -> Iterator[str]:
+    packed: dict[str, Path] = {}
+    if uses_our_backends(result) or miniature_folder(scenario.model):
+        packed |= {
+            str(file.relative_to(BACKENDS_PACKAGE.parent)): file for file in files_under(BACKENDS_PACKAGE)
+        }
+    if miniature := miniature_folder(scenario.model):
+        packed |= {f"{scenario.model}/{file.relative_to(miniature)}": file for file in files_under(miniature)}
+    for name, file in inputs.items():
+        data = file.read_bytes()
+        if len(data) < _LARGEST_SHOWN_FILE and data.isascii() and b"\0" not in data:
+            yield shell.write_file(name, data.decode())
+        else:
+            packed[name] = file
+    if scenario.needs_server:
+        yield shell.write_file("traffic.py", inspect.getsource(traffic))
+        yield shell.write_file("client.py", inspect.getsource(client).replace(traffic.__name__, "traffic"))
+    if packed:
+        yield "# What the run had besides vLLM: a miniature model, data, the described GPU, the bundled backend."
+        yield shell.unpack_files(packed)
+    if miniature and not any(miniature.glob("*.safetensors")):
+        model = shell.quote(scenario.model or "")
+        yield f'mv {model} source && "$PYTHON" -m vrepro_backends.miniature source {model}'
+
+
+def _client(*words: str) -> str:
+    return f'"$PYTHON" client.py {" ".join(words)}'
+
+
+def _start_server(scenario: Scenario) -> Iterator[str]:
+    flags = {name: value for name, value in scenario.flags.items() if name not in ("host", "port")}
+    serve = serve_line(scenario.model_copy(update={"flags": flags}))
+    yield f"""\
+if (: <"/dev/tcp/127.0.0.1/$PORT") 2>/dev/null; then echo "port $PORT is taken; set PORT"; exit 125; fi
+set -m  # a process group of its own, so that its workers end with it
+{serve} \\\n  --host 127.0.0.1 --port "$PORT" >server.log 2>&1 </dev/null &
+SERVER=$!
+set +m
+MODEL=$({_client("wait", '"$URL"', '"$SERVER"')})"""
+    for name in ("kv_cache_tokens", "kv_cache_gib"):
+        if bound := getattr(scenario.expect, name):
+            yield _client("kv_cache server.log", name, shell.quote(bound.model_dump_json(exclude_none=True)))
+
+
+def _eval_lines(step: Step, record: StepRecord, scenario: Scenario, inputs: dict[str, Path]) -> Iterator[str]:
+    assert step.eval
+    task, output = step.eval.task, shell.quote(f"eval-{record.name}")
+    if data := step.eval.data:
+        has_train = data.endswith(".py") or f"{data}/train.jsonl" in inputs
+        if data.endswith(".py"):
+            yield f'"$PYTHON" {shell.quote(data)} {output}-data'
+            data = f"eval-{record.name}-data"
+        task = f"eval-{record.name}.yaml"
+        finder = (
+            "import sys, pathlib, lm_eval; print(next(pathlib.Path(lm_eval.__path__[0]).rglob(sys.argv[1])))"
+        )
+        yield shell.write_file(task, dump_yaml(task_on_files(step.eval.task, data, has_train=has_train)))
+        yield (
+            f'echo "include: $("${{LM_EVAL_PYTHON:-python3}}" -c {shell.quote(finder)} '
+            f'{shell.quote(step.eval.task + ".yaml")})" >>{shell.quote(task)}'
+        )
+    served = scenario.flags.get("served-model-name", scenario.model)
+    arguments = lm_eval_arguments(
+        step.eval, task, "@URL@", str(served[0] if isinstance(served, list) else served)
+    )
+    words = shell.command([*arguments, "--output_path", f"eval-{record.name}"]).replace(
+        "@URL@", "'\"$URL\"'", 1
+    )
+    yield f'"${{LM_EVAL_PYTHON:-python3}}" -m lm_eval {words}'
+    if bound := scenario.expect.accuracy:
+        chosen = record.metrics.get("filter") or step.eval.filter or "flexible-extract"
+        yield _client(
+            "accuracy", output, shell.quote(chosen), shell.quote(bound.model_dump_json(exclude_none=True))
+        )
+
+
+def _step_lines(step: Step, record: StepRecord, scenario: Scenario, result: Result) -> Iterator[str]:
+    if step.requests:
+        stalled = result.failure and result.failure.kind == "stall"
+        seconds = scenario.timeouts.stall if stalled else scenario.timeouts.step
+        spec = shell.quote(json.dumps(step.requests.model_dump()))
+        yield _client('requests "$URL"', shell.quote(record.name), spec, f"{seconds:g}")
+    elif step.script:
+        server = 'VREPRO_SERVER_URL="$URL" VREPRO_MODEL="${MODEL:-}" ' if scenario.needs_server else ""
+        yield f"{server}build_python {' '.join(map(shell.quote, [step.script.path, *step.script.args]))}"
+    else:
+        yield f"sleep {step.idle:g}"
+
+
+def bash_script(result: Result, scenario: Scenario) -> str:
+    scenario, inputs = gather_inputs(scenario)
+    parts = [_heading(result), _START, "\n".join(exports(scenario)), _python_function(result, scenario)]
+    parts += _files(result, scenario, inputs)
+    if scenario.patches:
+        parts.append(shell.comment(f"TREE has these patches applied: {', '.join(scenario.patches)}"))
+    started = False
+    for step, record in zip(scenario.named_steps.values(), result.steps, strict=True):
+        if step.needs_server and not started:
+            parts += _start_server(scenario)
+            started = True
+        lines = (
+            _eval_lines(step, record, scenario, inputs)
+            if step.eval
+            else _step_lines(step, record, scenario, result)
+        )
+        parts.append("\n".join([shell.comment(record.name), *lines]))
+    if started:
+        parts.append('kill -0 "$SERVER"')
+    return "\n\n".join(filter(None, parts)) + "\n"
