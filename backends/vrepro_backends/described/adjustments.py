@@ -16,6 +16,7 @@ from vrepro_backends import events
 # What the scheduler may hand out of a KV cache that is far larger than the host's memory.
 _KV_BYTES_IN_USE = 512 << 20
 _KV_BLOCKS_IN_USE = 1 << 17
+_SMALLEST_KERNEL_TOP_K = 512
 
 Function = Callable[..., Any]
 
@@ -58,6 +59,14 @@ def true_for_vllm(is_cuda: Any) -> property:
         return tensor.is_cpu if asker.startswith("vllm.") else is_cuda.__get__(tensor)
 
     return property(as_asked)
+
+
+def for_any_top_k(resolve: Function) -> Function:
+    @functools.wraps(resolve)
+    def resolve_any(selector: Any, logits: torch.Tensor, top_k: int, *args: Any) -> str:
+        return resolve(selector, logits, max(top_k, _SMALLEST_KERNEL_TOP_K), *args)
+
+    return resolve_any
 
 
 def no_context(_: Function) -> Function:

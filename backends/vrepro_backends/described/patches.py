@@ -11,7 +11,7 @@ _SPARSE_OPS = "vllm.v1.attention.ops.rocm_aiter_mla_sparse"
 # For servers and scripts alike. Nothing here moves a tensor or changes what vLLM chooses.
 EVERYWHERE = (
     Patch(
-        "vllm.platforms.rocm",
+        "vllm.platforms.interface",
         "",
         "device:describe_properties",
         "vLLM asks torch for the GPU's architecture and compute units.",
@@ -116,6 +116,18 @@ IN_WORKER = (
         "vllm.models.deepseek_v32.common.kernels",
         "fused_q",
         "stand_ins.query_ops:fused_q",
+        "it is too slow to interpret on a long prompt.",
+    ),
+    Patch(
+        "vllm.model_executor.layers.indexer_topk",
+        "SparseIndexerTopk.resolve_backend",
+        "adjustments:for_any_top_k",
+        "it refuses a miniature's small top-k, for which AITER has no kernel.",
+    ),
+    Patch(
+        "vllm.models.glm5next.nvidia.ops.kpool_compress",
+        "fwht128_quant_fp8",
+        "stand_ins.query_ops:hadamard_q",
         "it is too slow to interpret on a long prompt.",
     ),
 )

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from vrepro_backends.ops.index_cache import quantize
-from vrepro_backends.ops.tiling import spans
+from vrepro_backends.ops.key_pools import hadamard
+from vrepro_backends.ops.tiling import spans, tile_floats
 
 from . import stand_in
 from .aiter_package import FP8
@@ -22,6 +23,21 @@ def fused_q(kernel: Callable[..., Any]) -> Callable[..., Any]:
         return rotate_queries(*args, **kwargs)
 
     return dispatch
+
+
+def hadamard_q(_: Callable[..., Any]) -> Callable[..., Any]:
+    return fwht128_quant_fp8
+
+
+@stand_in()
+def fwht128_quant_fp8(q: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Rows `[N, D]` after a Hadamard rotation, in fp8, and their scales `[N, 1]`."""
+    rotation = hadamard(torch.eye(q.shape[1], device=q.device))
+    values = q.new_empty(q.shape, dtype=torch.float8_e4m3fn)
+    scales = q.new_empty(len(q), 1, dtype=torch.float32)
+    for rows in spans(len(q), tile_floats(q.device) // q.shape[1]):
+        values[rows], scales[rows, 0] = quantize((q[rows].float() @ rotation).to(q.dtype), values.dtype)
+    return values, scales
 
 
 @stand_in()
