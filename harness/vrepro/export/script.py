@@ -72,7 +72,10 @@ def _python_function(result: Result, scenario: Scenario) -> str:
         settings += [f'{name}="$PWD/jit/{name}"' for name in ("VLLM_CACHE_ROOT", "TRITON_CACHE_DIR")]
     if not (uses_our_backends(result) or result.build.tree):
         prefix = f"env {' '.join(settings)}"
-        return f'PYTHON="${{PYTHON:-python3}}"\nbuild_python() {{ {prefix} "$PYTHON" "$@"; }}\nvllm() {{ {prefix} vllm "$@"; }}'
+        return f"""\
+PYTHON="${{PYTHON:-python3}}"
+build_python() {{ {prefix} "$PYTHON" "$@"; }}
+vllm() {{ {prefix} vllm "$@"; }}"""
     path = ["$PWD/vrepro_backends/bundled/site"] * (result.backend == "bundled") + ["$TREE", "$PWD"]
     if described := result.hardware.described:
         path.insert(0, "$PWD/vrepro_backends/described/site")
@@ -115,7 +118,7 @@ def _files(result: Result, scenario: Scenario, inputs: dict[str, Path]) -> Itera
         yield shell.write_file("traffic.py", inspect.getsource(traffic))
         yield shell.write_file("client.py", inspect.getsource(client).replace(traffic.__name__, "traffic"))
     if packed:
-        yield "# What the run had besides vLLM: a miniature model, data, the described GPU, the bundled backend."
+        yield "# What the run had besides vLLM: its model, data, described GPU or bundled backend."
         yield shell.unpack_files(packed)
     if miniature and not any(miniature.glob("*.safetensors")):
         model = shell.quote(scenario.model or "")

@@ -23,7 +23,7 @@ _WAITING = re.compile(
     r"/(threading|selectors|queue|socket|asyncio/.*|multiprocessing/.*|concurrent/.*|zmq/.*|uvloop/.*"
     r"|torch/distributed/.*|shm_broadcast|vllm/distributed/utils|contextlib|filelock/.*|file_baton)\.py$"
 )
-_BUSY_SHARE = 0.2
+_BUSY_SHARE = 0.05
 _MOVING_BYTES_A_SECOND = 200_000
 _STOPPED_SECONDS = 15
 

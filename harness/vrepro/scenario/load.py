@@ -1,6 +1,7 @@
 """Reading a scenario file, and resolving it for one profile."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -78,6 +79,8 @@ def _backend_section(document: Mapping, settings: Sequence[str]) -> Mapping:
 
 
 def parse_scenario(text: str, source: str = "scenario", folder: Path | None = None) -> ScenarioFile:
+    # Text copied from a web page is often indented with no-break spaces.
+    text = re.sub(r"(?m)^[ \xa0]+", lambda indent: " " * len(indent[0]), text)
     document = parse_yaml(text, source)
     if not isinstance(document, Mapping):
         raise InputError(

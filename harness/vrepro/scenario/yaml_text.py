@@ -1,5 +1,6 @@
 """YAML in and out. Reading keeps each value's line and text, and leaves its type to the schema."""
 
+import re
 from typing import Any
 
 import yaml
@@ -127,5 +128,13 @@ def parse_yaml(text: str, source: str, *, numbered: bool = True) -> Any:
         raise InputError(f"{source}: not a text file: it holds control characters") from error
 
 
+class _Dumper(yaml.SafeDumper):
+    """Also quotes text such as `1e3`, which YAML 1.1 reads as text but JSON, and so we, as a number."""
+
+
+_Dumper.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"-?[\d.]+[eE][-+]?\d+$"), "-0123456789")
+_Dumper.add_implicit_resolver("tag:yaml.org,2002:bool", re.compile(r"(?i)(true|false|yes|no|on|off)$"), None)
+
+
 def dump_yaml(document: dict[str, Any]) -> str:
-    return yaml.safe_dump(document, sort_keys=False, allow_unicode=True, width=110)
+    return yaml.dump(document, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=110)

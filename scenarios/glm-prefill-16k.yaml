@@ -1,0 +1,54 @@
+# yaml-language-server: $schema=schema.json
+version: 1
+name: glm-prefill-16k
+about: >-
+  A 20,000-token prompt in 16,384-token chunks gives a GPU memory fault on every rank, when breakable graphs
+  are captured while cold indexer kernels compile.
+links: [https://github.com/vllm-project/vllm/issues/57227]
+tags: [headline]
+model: zai-org/GLM-5.3-Flash
+needs: {gpus: 8, accelerator: [MI350X, MI355X]}
+backend: bundled
+# Breakable graphs capture a shape when it first comes. With empty caches and no warm-up, so do the kernels.
+env: {VLLM_ROCM_USE_AITER: 1, VLLM_USE_BREAKABLE_CUDAGRAPH: 1}
+jit_cache: cold
+flags:
+  tensor-parallel-size: 8
+  enable-expert-parallel: true
+  distributed-executor-backend: mp
+  attention-backend: ROCM_AITER_MLA_SPARSE
+  max-num-batched-tokens: 16384
+  max-model-len: 524288
+  max-num-seqs: 512
+  kernel-config: {enable_jit_warmup: false}
+  compilation-config: {cudagraph_mode: FULL_AND_PIECEWISE}
+  enable-prefix-caching: true
+  enable-logging-iteration-details: true  # shows the chunks
+steps:
+  - name: prefill-cold
+    requests: {prompt_tokens: 20000, shared_prefix_tokens: 20000, output_tokens: 16}
+    # A hybrid model ends a chunk on a cache block, which can be a little short of the budget.
+    expect: {largest_chunk: {min: 15000, max: 16384}, cached_tokens: {max: 0}}
+  - name: mixed
+    requests: {count: 6, concurrency: 3, prompt_tokens: [301, 1201], output_tokens: [8, 32]}
+    expect: {mixed_batches: {min: 1}}
+  - name: cached-decode
+    requests: {count: 2, concurrency: 2, prompt_tokens: 20032, shared_prefix_tokens: 20000, output_tokens: 16}
+    expect: {cached_tokens: {min: 30000}}
+expect:
+  memory_faults: {max: 0}
+  graphs_captured: {min: 1}
+backends:
+  bundled:
+    expect: {ops: {sparse_mla: bundled/*, indexer: bundled/*}}
+profiles:
+  mini:
+    model: mini/glm
+    needs: {gpus: 0}
+    describe: MI355X
+    flags:
+      tensor-parallel-size: 1
+      distributed-executor-backend: null
+      max-model-len: 32768
+      max-num-seqs: 16
+    expect: {graphs_captured: null}  # a CPU has none, and the result says so

@@ -1,0 +1,155 @@
+import io
+import json
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from tests.support.command import still_alive, wait_until
+from vrepro.builds import Build
+from vrepro.builds.cache import Cache
+from vrepro.errors import UntestableError
+from vrepro.gpus import Gpus, amd_gpu_properties
+from vrepro.node import hardware
+from vrepro.node.channel import Channel, read_frame
+from vrepro.node.events import apply_events
+from vrepro.node.launch import plan_launch, verify_build
+from vrepro.node.log import Log
+from vrepro.node.order import blank_evidence
+from vrepro.node.steps.traffic import request_bodies
+from vrepro.process.tree import ProcessTree
+from vrepro.scenario import parse_scenario
+from vrepro.scenario.steps import Requests
+
+# Its parent exits; it leaves the session, and ignores SIGTERM.
+ORPHAN = """
+import os, signal, time
+if os.fork() == 0:
+    os.setsid()
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    os.write(1, b"%d\\n" % os.getpid())
+    time.sleep(600)
+"""
+
+
+def scenario_of(keys=""):
+    return parse_scenario("{name: a, model: m, " + keys + "}").resolve()
+
+
+def test_stopping_a_tree_ends_its_orphans():
+    output = bytearray()
+    tree = ProcessTree([sys.executable, "-c", ORPHAN], output.extend)
+    assert tree.wait(30) == 0
+    orphan = psutil.Process(int(wait_until(lambda: output, 30)))
+    assert orphan in tree.processes()
+    tree.stop(grace=0.1)
+    assert not still_alive([orphan])
+
+
+def test_a_tree_ends_when_its_owner_is_killed():
+    owner = "import os, sys, time; from vrepro.process.tree import ProcessTree\n"
+    owner += f"tree = ProcessTree([sys.executable, '-c', {ORPHAN!r}], lambda data: os.write(1, data)); time.sleep(600)"
+    with subprocess.Popen([sys.executable, "-c", owner], stdout=subprocess.PIPE) as process:
+        orphan = psutil.Process(int(process.stdout.readline()))
+        process.kill()
+    wait_until(lambda: not still_alive([orphan]), 20)
+
+
+def test_traffic_is_seeded_and_exact():
+    step = Requests(
+        count=30, prompt_tokens=[50, 60], output_tokens="1-3", shared_prefix_tokens=40
+    ).model_dump()
+    first, again, other = (list(request_bodies(step, name)) for name in ("a", "a", "b"))
+    assert first == again != other
+    assert {len(body["prompt"]) for body in first} <= set(range(50, 61))
+    assert {body["max_tokens"] for body in first} == {1, 2, 3}
+    assert len({tuple(body["prompt"][:40]) for body in first + other}) == 1
+    assert len({tuple(body["prompt"][40:50]) for body in first + other}) == 60
+
+
+def stored(feed, secrets=(), **options):
+    output = io.BytesIO()
+    channel = Channel(output, secrets)
+    log = Log("server.log", channel, **options)
+    for chunk in feed:
+        log.feed(chunk)
+    log.close()
+    channel.finish({})
+    frames = filter(None, map(read_frame, output.getvalue().decode().splitlines()))
+    return b"".join(frame["data"] for frame in frames if frame["type"] == "file")
+
+
+def test_a_long_log_keeps_its_head_and_its_tail():
+    lines = stored((b"line %d\n" % number for number in range(1000)), kept_at_each_end=100).splitlines()
+    assert (lines[0], lines[-1]) == (b"line 0", b"line 999")
+    assert len(lines) < 40
+    assert sum(b"left out" in line for line in lines) == 1
+
+
+def test_a_secret_split_between_reads_is_not_stored():
+    assert stored([b"using opens", b"esame \xff\nend"], ["opensesame"]) == b"using [redacted] \xff\nend"
+
+
+def test_a_missing_stand_in_makes_even_a_pass_untestable(tmp_path):
+    events = [
+        {"event": "op", "op": "mla", "implementation": "vllm"},
+        {"event": "untestable", "reason": "no aiter.x"},
+    ]
+    (tmp_path / "events").write_text("".join(json.dumps(event) + "\n" for event in events))
+    evidence = blank_evidence(scenario_of())
+    apply_events(tmp_path / "events", evidence)
+    assert (evidence.failure.kind, evidence.failure.title) == ("environment", "no aiter.x")
+    assert evidence.ops == {"mla": ["vllm"]}
+
+
+@pytest.fixture
+def launch(tmp_path, monkeypatch):
+    monkeypatch.setenv("VREPRO_CACHE", str(tmp_path / "cache"))
+
+    def launch(keys):
+        scenario, tree = scenario_of(keys), tmp_path / "tree"
+        build = Build("x", "x", type(tmp_path)(sys.executable), tree / "vllm", tree)
+        with Cache() as cache:
+            return plan_launch(scenario, build, hardware.take_grant(scenario), cache, tmp_path)
+
+    return launch
+
+
+def test_a_real_amd_gpu_gets_sorted_ids_and_no_stand_in(launch, monkeypatch):
+    monkeypatch.setattr(hardware, "local_gpus", lambda: Gpus(3, "amd", "MI355X"))
+    monkeypatch.setenv("HIP_VISIBLE_DEVICES", "10,2,7")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "10,2,7")
+    env = launch("needs: {gpus: 3}, describe: MI355X, env: {HIP_VISIBLE_DEVICES: 0}").env
+    assert env["HIP_VISIBLE_DEVICES"] == "2,7,10"
+    assert not {"CUDA_VISIBLE_DEVICES", "VREPRO_DESCRIBE"} & env.keys()
+    assert "described" not in env["PYTHONPATH"]
+
+
+def test_declared_gpus_that_are_not_there_make_a_run_untestable(launch, monkeypatch):
+    monkeypatch.setattr(hardware, "local_gpus", Gpus)
+    with pytest.raises(UntestableError, match="finds no GPU"):
+        launch("needs: {gpus: 8}, describe: MI355X")
+
+
+def test_a_list_of_plugins_still_lets_ours_load(launch):
+    env = launch("backend: bundled, describe: MI355X, env: {VLLM_PLUGINS: theirs}").env
+    assert set(env["VLLM_PLUGINS"].split(",")) == {"theirs", "vrepro_bundled", "vrepro_described"}
+
+
+def test_another_vllm_than_the_one_asked_for_is_refused(launch, tmp_path):
+    (tmp_path / "other/vllm").mkdir(parents=True)
+    (tmp_path / "other/vllm/__init__.py").touch()
+    with pytest.raises(UntestableError, match=r"imports .*other/vllm"):
+        verify_build(launch(f"env: {{PYTHONPATH: {tmp_path / 'other'}}}"))
+
+
+def test_the_drivers_gpus_are_read_without_its_cpus(tmp_path):
+    for node, text in {
+        "0": "simd_count 0\n",
+        "10": "simd_count 1024\ndevice_id 2\n",
+        "2": "simd_count 1024\ndevice_id 1\n",
+    }.items():
+        (tmp_path / node).mkdir()
+        (tmp_path / node / "properties").write_text(text)
+    assert [card["device_id"] for card in amd_gpu_properties(tmp_path)] == [1, 2]
