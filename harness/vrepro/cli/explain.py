@@ -15,6 +15,15 @@ from vrepro.errors import InputError
 if TYPE_CHECKING:
     from vrepro.diagnose import Diagnosis
 
+_HEALTHY: dict[str, Any] = {
+    "kind": "none",
+    "title": None,
+    "signature": None,
+    "ranks": [],
+    "excerpt": "",
+    "files": [],
+}
+
 
 def explain(
     log: Annotated[
@@ -37,8 +46,7 @@ def explain(
 
 
 def _document(diagnosis: "Diagnosis") -> dict[str, Any]:
-    healthy = {"kind": "none", "title": None, "signature": None, "ranks": [], "excerpt": "", "files": []}
-    cause = dataclasses.asdict(diagnosis.cause) if diagnosis.cause else healthy
+    cause = dataclasses.asdict(diagnosis.cause) if diagnosis.cause else _HEALTHY
     return cause | dataclasses.asdict(diagnosis.facts)
 
 

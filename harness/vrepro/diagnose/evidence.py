@@ -24,7 +24,8 @@ _NUMBERS = re.compile(r"\d+")
 _RANK_IN_TEXT = re.compile(r"(?:\bRank |VllmWorker-|Proc rank=)(\d{1,5})")
 _RANK_STATED = re.compile(r"world_size=\d+ rank=(\d{1,5}) ")
 _REPEATED = re.compile(r" ?\[repeated (\d{1,6})x across cluster\].*")  # Ray folds equal lines into one
-_CRASH_STACK = re.compile(r"Current thread 0x|Stack \(most recent call first\)|.*Segfault encountered")
+_SHELL_TRACE = re.compile(r"\++ \w|\$ ")
+_CRASH_STACK = re.compile(r"Current thread 0x|Stack \(most recent call first\)|Segfault encountered")
 
 Stream = tuple[bytes, bytes]
 
@@ -46,6 +47,7 @@ class Evidence:
     def __init__(self) -> None:
         self.line = 0
         self.attentive_until = 0  # up to this line even dull ones are read: they may continue a traceback
+        self.doubt_until = 0  # up to this line, routine logging is watched for who carries on
         self.fatal = False
         self.alive_before_fatal = 0  # streams may still be answered 200 while the server dies
         self.pulse = Pulse()
@@ -53,6 +55,7 @@ class Evidence:
         self.sightings: dict[object, dict[object, Sighting]] = {}  # by sort, so that no flood evicts another
         self.notes: dict[str, tuple[int, str]] = {}  # details printed apart from their failure
         self.crash_stack: list[str] = []
+        self._carried_on: dict[bytes, int] = {}  # each writer's last INFO line; under b"", anyone's
         self._sheet = FactSheet()
         self._open: dict[Stream, Traceback] = {}
         self._said: dict[Stream, tuple[int, str]] = {}
@@ -61,10 +64,8 @@ class Evidence:
         self._driver_faults: Counter[bytes] = Counter()
         self._runtime_faults: set[bytes] = set()
 
-    def read(self, writer: bytes, origin: bytes, level: str, text: str) -> None:
-        if level in ("I", "W", "D"):
-            self._read_calm(writer, level, text)
-            return
+    def read(self, writer: bytes, origin: bytes, level: str, text: str, notable: bool) -> None:
+        """Read a line that was logged as an error, or bypassed the logger."""
         stream = (writer, origin)
         repeats = 1
         if "x across cluster]" in text and (folded := _REPEATED.search(text)):
@@ -75,28 +76,48 @@ class Evidence:
             traceback.last_line = self.line
             self.attentive_until = self.line + _PATIENCE
             return
-        if self.line <= self._crash_until and not level and FRAME.match(text):
+        if self.line <= self._crash_until and not level and (frame := FRAME.search(text)):
             self._crash_until = self.line + 3 if len(self.crash_stack) < _MOST_CRASH_FRAMES else self.line + 2
             self.crash_stack[_MOST_CRASH_FRAMES:] = []
-            self.crash_stack.append(text[:500])
+            self.crash_stack.append(f"  {frame[0]}")
             return
-        if found := match_line(level, text):
+        if found := match_line(level, text) if notable else None:
             self._sight_line(found, writer, repeats)
-        if not level:
+        if notable and not level:
             self._read_bare(text)
         if not (found and found.row.interrupts):
             self._assemble(stream, text)
+
+    def read_calm(self, writer: bytes, level: str, text: str) -> bool:
+        """Read a line that was logged below ERROR. Returns whether it meant anything."""
+        self.carry_on(writer, level)
+        if self._sheet.read(level, text) | self.pulse.read(text, self.line):
+            return True
+        if stated := _RANK_STATED.match(text):
+            self.ranks.meet(writer, int(stated[1]))
+            return True
+        if found := match_line(level, text) if level == "W" else None:
+            self._sight_line(found, writer, 1)
+        return bool(found)
 
     def reply(self, status_class: bytes) -> None:
         if status_class == b"2":
             self.pulse.alive, self.pulse.serving = self.line, True
             return
         for stream, traceback in list(self._open.items()):
-            if traceback.chain[-1].name and standing(traceback, True) is Standing.REQUEST:
+            if traceback.chain[-1].name and standing(traceback) is Standing.REQUEST:
                 self._close(stream)
-        if self._unanswered and status_class == b"5":
+        if self._unanswered and status_class == b"5" and self.line - self._unanswered.last_line < _PATIENCE:
             self._sight_traceback(self._unanswered, Standing.FAILED_REQUEST)
         self._unanswered = None
+
+    def carry_on(self, writer: bytes, level: str) -> None:
+        if level == "I" and not self.fatal and len(self._carried_on) < _MOST_WRITERS:
+            self._carried_on[writer] = self._carried_on[b""] = self.line
+
+    def outlived(self, sighting: Sighting) -> bool:
+        """Whether those who reported it went on with their work."""
+        return all(self._carried_on.get(writer, 0) > sighting.line for writer in sighting.writers)
 
     def finish(self) -> None:
         for stream in list(self._open):
@@ -119,14 +140,6 @@ class Evidence:
         facts.memory_faults, facts.memory_faults_by_rank = by_rank.total(), dict(sorted(by_rank.items()))
         return facts
 
-    def _read_calm(self, writer: bytes, level: str, text: str) -> None:
-        self.pulse.read(text, self.line)
-        self._sheet.read(level, text)
-        if stated := _RANK_STATED.match(text):
-            self.ranks.meet(writer, int(stated[1]))
-        elif level == "W" and (found := match_line(level, text)):
-            self._sight_line(found, writer, 1)
-
     def _read_bare(self, text: str) -> None:
         self.pulse.read(text, self.line)
         self._sheet.read("", text)
@@ -134,7 +147,7 @@ class Evidence:
             name, value = note
             if name not in self.notes or (self.notes[name][0] < self.pulse.alive and not self.fatal):
                 self.notes[name] = (self.line, value)
-        if not self.crash_stack and _CRASH_STACK.match(text):
+        if not self.crash_stack and _CRASH_STACK.search(text):
             self._crash_until = self.attentive_until = self.line + 20
 
     def _assemble(self, stream: Stream, text: str) -> None:
@@ -142,6 +155,12 @@ class Evidence:
         if traceback := self._open.get(stream):
             was_named = bool(traceback.chain[-1].name)
             patience = _MESSAGE_PATIENCE if was_named else _PATIENCE
+            said_at = self._said.get(stream, (0, ""))[0]
+            adrift = (
+                not stream[0] and said_at < self.line - 1
+            )  # with no prefix, only adjacent lines are its own
+            if was_named and not stream[1] and (adrift or _SHELL_TRACE.match(text, traceback.indent)):
+                traceback.sealed = True
             if self.line - traceback.last_line <= patience and traceback.add(text):
                 if not was_named or not traceback.chain[-1].name:
                     self._touch(traceback)
@@ -165,19 +184,23 @@ class Evidence:
         if traceback.chain[-1].name:
             traceback.serving = self.pulse.serving
             traceback.after_stop = 0 < self.pulse.stopped < traceback.line
-            if not self.fatal and standing(traceback, self.pulse.serving) is Standing.FATAL:
-                self._doom()
+            self._heed(standing(traceback))
 
-    def _doom(self) -> None:
-        if not (self.pulse.stopped and self.pulse.serving):  # an orderly stop is noisy too
+    def _heed(self, stands: Standing) -> None:
+        stopping = self.pulse.stopped and self.pulse.serving  # an orderly stop is noisy too
+        if stands is Standing.DOUBTFUL:
+            self.doubt_until = self.line + _PATIENCE
+        elif stands is Standing.FATAL and not self.fatal and not stopping:
             self.fatal, self.alive_before_fatal = True, self.pulse.alive
 
     def _close(self, stream: Stream) -> None:
         traceback = self._open.pop(stream)
+        if not self._open:
+            self.attentive_until = self._crash_until
         traceback.chain = [raised for raised in traceback.chain if raised.name]
         if not traceback.chain:
             return
-        stands = standing(traceback, traceback.serving)
+        stands = standing(traceback)
         if stands is Standing.REQUEST:
             self._unanswered = traceback
         elif stands is not Standing.HARMLESS:
@@ -197,11 +220,12 @@ class Evidence:
         if rank := _RANK_IN_TEXT.search(found.text):
             # "Rank 2" counts within one process group, so a global [rank6] prefix is better.
             writer = writer if writer.startswith(b"[rank") else b"rank" + rank[1].encode()
-        stands = Standing.FATAL if found.row.fatal else Standing.BACKGROUND
+        if found.row.logged and self.pulse.batch_done and not self.pulse.is_server:
+            return  # older releases report their engine's death whenever a script ends
+        stands = found.row.standing
         new = Sighting(found, stands, self.line, self.pulse.serving, bool(self.pulse.stopped))
         self._sight(found.row.pattern, _NUMBERS.sub("", found.finding.identity), new, writer, repeats)
-        if found.row.fatal and not self.fatal:
-            self._doom()
+        self._heed(stands)
         if found.finding.kind == "gpu_memory_fault":
             writer = writer if len(self._driver_faults) + len(self._runtime_faults) < _MOST_WRITERS else b""
             if found.row.counts_fault:

@@ -11,8 +11,9 @@ from vrepro.diagnose.tracebacks import Frame, Raised, Traceback
 _PACKAGE_FILE = re.compile(r".*(?:^|/)((?:vllm|aiter|vrepro_backends)/(?!.*-packages/).+\.py)$")
 # Frames that only pass a call on.
 _PLUMBING = re.compile(
-    r"(?:^|/)(?:torch|triton|pydantic|numpy|ray|uvloop|zmq)/|/lib(?:64)?/python[\d.]+/(?!(?:site|dist)-packages)"
-    r"|^<|aiter/jit/|torch_?inductor|torch_compile_cache|vllm/(?:tracing|triton_utils)/"
+    r"(?:^|/)(?:torch|triton|pydantic|numpy|ray|uvloop|zmq)/"
+    r"|/lib(?:64)?/python[\d.]+/(?!(?:site|dist)-packages)|^<|aiter/jit/|torch_?inductor|torch_compile_cache"
+    r"|vllm/(?:tracing|triton_utils)/"
 )
 _COMMON_NAMES = re.compile(
     r"forward\w*|__\w+__|<\w+>|wrapper|apply|run|main|build|load_weights|weight_loader"
@@ -35,8 +36,8 @@ _CONTROL_FLOW = (
 )
 # These messages name their bug, wherever a release happens to raise them.
 _SELF_EXPLAINING = re.compile(
-    r"AttributeError: (?!'(?:NoneType|tuple|list|dict|str|int|Tensor)')|ImportError|ModuleNotFoundError|NameError"
-    r"|TypeError: [\w.<>]+\(\) "
+    r"AttributeError: (?!'(?:NoneType|tuple|list|dict|str|int|Tensor)')|ImportError|ModuleNotFoundError"
+    r"|NameError|TypeError: [\w.<>]+\(\) "
 )
 _REFUSALS = ("ValueError", "NotImplementedError", "AssertionError", "RuntimeError", "ArgumentTypeError")
 _CHECKS_CONFIG = re.compile(
@@ -44,8 +45,8 @@ _CHECKS_CONFIG = re.compile(
     r"|:(?:check_and_update_config|get_attn_backend_cls|_?verify_\w+|check_if_supports_dtype)$"
 )
 _UNSUPPORTED = re.compile(
-    r"not (?:currently |yet )?(?:support|compatible|divisible)|unsupported|incompatible|only support|requires?\b"
-    r"|cannot be (?:used|enabled)|\s--[a-z]",
+    r"not (?:currently |yet )?(?:support|compatible|divisible)|unsupported|incompatible|only support"
+    r"|requires?\b|cannot be (?:used|enabled)|\s--[a-z]",
     re.IGNORECASE,
 )
 _RUNS_THE_MODEL = re.compile(r"forward|execute_model|_dummy_run|load_weights")

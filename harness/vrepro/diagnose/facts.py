@@ -1,6 +1,7 @@
 """What a server says about itself: its cache, graphs, backends and versions."""
 
 import re
+from functools import lru_cache
 
 from vrepro.diagnose.model import Facts
 from vrepro.diagnose.secrets import redact
@@ -37,6 +38,11 @@ _GRAPHS = re.compile(r"Capturing (?:CUDA|HIP) graphs? ?(\([^)]{0,80}\)|shapes)?:
 _MOST_ENTRIES = 32
 
 
+@lru_cache(maxsize=1024)
+def _statement(text: str) -> tuple[str, str] | None:
+    return next(((name, found[1]) for name, pattern in _STATEMENTS if (found := pattern.match(text))), None)
+
+
 class FactSheet:
     def __init__(self) -> None:
         self._sizes: dict[str, float] = {}
@@ -45,8 +51,11 @@ class FactSheet:
         self._table: dict[str, list[str]] = {}
         self._bars: dict[str, int] = {}
 
-    def read(self, level: str, text: str) -> None:
-        if not level and (bar := _GRAPHS.search(text)):
+    def read(self, level: str, text: str) -> bool:
+        """Returns whether the text stated a fact."""
+        if stated := _statement(text[:400]):
+            self._note(*stated)
+        elif not level and "graph" in text and (bar := _GRAPHS.search(text)):
             label = bar[1] or ""
             if label in self._bars or len(self._bars) < _MOST_ENTRIES:
                 self._bars[label] = max(self._bars.get(label, 0), int(bar[2]))  # every rank draws the same
@@ -56,10 +65,8 @@ class FactSheet:
                 if row[2] not in chosen and len(chosen) < _MOST_ENTRIES:
                     chosen.append(row[2])
         else:
-            for name, pattern in _STATEMENTS:
-                if stated := pattern.match(text):
-                    self._note(name, stated[1])
-                    return
+            return False
+        return True
 
     def _note(self, name: str, value: str) -> None:
         if name in ("gib", "final_gib", "tokens"):

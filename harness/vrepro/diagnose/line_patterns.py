@@ -8,13 +8,14 @@ from typing import NamedTuple
 
 from vrepro.diagnose.model import Finding, Kind, Tier
 from vrepro.diagnose.patterns import Row, fill, match_message
+from vrepro.diagnose.standing import Standing
 
 
 @dataclass(frozen=True)
 class LineRow(Row):
-    """Case matters here. A group named `says` is looked up among the messages first, `code` is an exit code."""
+    """Case matters here. A group named `says` is looked up among the messages; `code` is an exit code."""
 
-    fatal: bool = True  # otherwise a clue, which counts only if the server then fails
+    standing: Standing = Standing.FATAL  # a doubtful row is a clue: it counts only if the server then fails
     explains: tuple[Kind, ...] = ()  # the kinds of failure that a clue may stand in for
     logged: bool = (
         False  # written through vLLM's logger; other rows never match there, where prompts are quoted
@@ -44,13 +45,17 @@ _SIGNALS = {
 }
 
 
-def _signal_row(name: str, words: str, also: str = "") -> LineRow:
+def _signal_rows(name: str, words: str, also: str = "") -> list[LineRow]:
     title, tier = _SIGNALS[name]
-    pattern = (
-        rf"Fatal Python error: {words}|\*\*\* SIG{name} |Signal \d+ \(SIG{name}\)|code=\w+, status=\d+/{name}"
-        rf"|(?:^|\d +|task \d+: |\]\+ +|Caught signal \d+ \(){words}(?:$| +\(core dumped\)|  |: )|{words} \(core dumped\)"
+    by_itself = rf"Fatal Python error: {words}|\*\*\* SIG{name} |Caught signal \d+ \({words}{also}"
+    by_a_parent = (  # whose child may have been only a helper
+        rf"(?:^ *|\d +|task \d+: |\]\+ +){words}(?:$|  )|{words} +\(core dumped\)"
+        rf"|Signal \d+ \(SIG{name}\)|code=\w+, status=\d+/{name}"
     )
-    return LineRow("native_crash", pattern + also, title, tier=tier, note="crash")
+    return [
+        LineRow("native_crash", by_itself, title, tier=tier, note="crash"),
+        LineRow("native_crash", by_a_parent, title, tier=tier, note="crash", standing=Standing.UNCAUGHT),
+    ]
 
 
 LINE_ROWS = [
@@ -82,7 +87,8 @@ LINE_ROWS = [
     LineRow(
         "out_of_memory",
         r"[Oo]ut of memory: Kill|oom-kill:|oom[-_]kill events?|OOMKilled(?!\W+false)|result 'oom-kill'"
-        r"|task \d+: Out Of Memory|killed by the OOM killer\.|killed due to (?:memory pressure|the node running low)",
+        r"|task \d+: Out Of Memory|killed by the OOM killer\."
+        r"|killed due to (?:memory pressure|the node running low)",
         "Host out of memory: the OOM killer ended a process (oom-kill)",
         "host",
     ),
@@ -94,12 +100,18 @@ LINE_ROWS = [
     ),
     LineRow("native_crash", r"watchdog thread terminated with exception: (?P<says>.+)", "Aborted: {1}"),
     LineRow("native_crash", r"what\(\): +(?P<says>.+)", "Aborted by a C++ exception: {1}"),
-    LineRow("compile_failure", r"LLVM ERROR: (.{1,200})", "LLVM ERROR: {1}", fatal=False, explains=_DEATHS),
-    _signal_row("SEGV", "Segmentation fault", r"|!!! Segfault encountered|\]: segfault at "),
-    _signal_row("BUS", "Bus error"),
-    _signal_row("ILL", "Illegal instruction"),
-    _signal_row("FPE", "Floating[- ]point exception"),
-    _signal_row("ABRT", "Aborted", r"|terminate called (?:after throwing|without an active)"),
+    LineRow(
+        "compile_failure",
+        r"LLVM ERROR: (.{1,200})",
+        "LLVM ERROR: {1}",
+        standing=Standing.DOUBTFUL,
+        explains=_DEATHS,
+    ),
+    *_signal_rows("SEGV", "Segmentation fault", r"|!!! Segfault encountered|\]: segfault at "),
+    *_signal_rows("BUS", "Bus error"),
+    *_signal_rows("ILL", "Illegal instruction"),
+    *_signal_rows("FPE", "Floating[- ]point exception"),
+    *_signal_rows("ABRT", "Aborted", r"|terminate called (?:after throwing|without an active)"),
     LineRow("native_crash", r"Fatal Python error: (.{1,160})", "Fatal Python error: {1}"),
     LineRow(
         "invalid_config",
@@ -108,7 +120,8 @@ LINE_ROWS = [
     ),
     LineRow(
         "native_crash",
-        r"^(?:Worker proc \S+|RayWorkerProc \S+|Worker \S+ pid \d+) died(?:.{0,30}exit code: (?P<code>-?\d{1,3}))?",
+        r"^(?:Worker proc \S+|RayWorkerProc \S+|Worker \S+ pid \d+) died"
+        r"(?:.{0,30}exit code: (?P<code>-?\d{1,3}))?",
         "A worker process died unexpectedly",
         tier=Tier.SILENCE,
         logged=True,
@@ -122,27 +135,30 @@ LINE_ROWS = [
     ),
     LineRow(
         "native_crash",
-        r"^Killed$|line \d+: +\d+ Killed|\]\+ +Killed|task \d+: Killed|code=killed, status=9/KILL",
+        r"^ *Killed$|line \d+: +\d+ Killed|\]\+ +Killed|task \d+: Killed|code=killed, status=9/KILL",
         "The server process died unexpectedly: killed by SIGKILL",
         tier=Tier.SILENCE,
+        standing=Standing.UNCAUGHT,
     ),
     LineRow(
         "native_crash",
         r"(?:exited with|exit) (?:exit )?(?:code|status):? (?P<code>13[24-79])\b",
         "The server process died unexpectedly",
         tier=Tier.VICTIM,
+        standing=Standing.UNCAUGHT,
     ),
     LineRow(
         "environment",
         r"(?:vllm|python3?): (?:command )?not found$|Error response from daemon: .{1,200}",
-        "{0}",
+        standing=Standing.UNCAUGHT,
     ),
+    LineRow("environment", r"^\[Errno \d+\] error while attempting to bind .{0,200}", logged=True),
     # Clues: a healthy server may print any of these and carry on.
     LineRow(
         "environment",
         r"(?P<says>No space left on device|Disk quota exceeded|Unable to open /dev/kfd.{0,60}"
         r"|Error while (?:creating|attaching to) shared memory segment.{0,160})",
-        fatal=False,
+        standing=Standing.DOUBTFUL,
         explains=_BREAKDOWNS,
         interrupts=False,
     ),
@@ -150,13 +166,13 @@ LINE_ROWS = [
         "out_of_memory",
         r"NCCL WARN (?P<says>.{0,80}(?:out of memory|Failed to (?:CUDA|HIP) [cm]alloc))",
         "GPU out of memory",
-        fatal=False,
+        standing=Standing.DOUBTFUL,
         explains=_BREAKDOWNS,
     ),
     LineRow(
         "compile_failure",
         r"(?P<says>failed jit build \[\w+)",
-        fatal=False,
+        standing=Standing.DOUBTFUL,
         explains=(*_DEATHS, "collective_failure", "stall"),
         interrupts=False,
     ),
@@ -164,32 +180,34 @@ LINE_ROWS = [
         "native_crash",
         r"\[AITER\] /\S{1,300}:\d+ (?P<says>.{1,300})",
         "AITER aborted: {1}",
-        fatal=False,
+        standing=Standing.DOUBTFUL,
         explains=_DEATHS,
     ),
     LineRow(
         "native_crash",
         r"(?P<says>(?:\w{1,80}(?=\()|: )[^`]{0,300}Assertion [`'].{1,200}' failed)",
         "Aborted by a native assertion: {1}",
-        fatal=False,
+        standing=Standing.DOUBTFUL,
         explains=_DEATHS,
     ),
     LineRow(
         "native_crash",
-        r"^(?:double free or corruption|(?:free|malloc|munmap_chunk)\(\): invalid \w+).{0,20}",
+        r"(?:double free or corruption|(?:free|malloc|munmap_chunk)\(\): invalid \w+).{0,20}",
         "Aborted by heap corruption: {0}",
-        fatal=False,
+        standing=Standing.DOUBTFUL,
         explains=_DEATHS,
     ),
     LineRow(
         "gpu_error",
         r"(?:^|[\])] |Failed: |:\d+:? )(?P<says>(?:HIP|CUDA|Cuda|Hip) (?:runtime )?error\b.{1,300})",
         "GPU error: {1}",
-        fatal=False,
+        standing=Standing.DOUBTFUL,
         explains=_DEATHS,
         interrupts=False,
     ),
 ]
+
+_LOGGED_ROWS = [row for row in LINE_ROWS if row.logged]
 
 # Details that are printed apart from the failure that they belong to.
 _NOTES = [
@@ -203,15 +221,16 @@ _NOTES = [
 ]
 # Before a match, these mean that it is being talked about: by a prompt, a reply, a script or a search.
 _QUOTING = re.compile(
-    r"""^\++ |^\$ |^\s*#|\b(?:[pP]rompt|[cC]ontent|[tT]ext|[oO]utput|[rR]esponse|grep|echo)\b["']?[:= ] ?["'\[-]"""
+    r"""^\++ |^\$ |^\s*#"""
+    r"""|\b(?:[pP]rompt|[cC]ontent|[tT]ext|[oO]utput|[rR]esponse|grep|echo)\b["']?[:= ] ?["'\[-]"""
     r"""|(?:^|[\s(\[{=:])["'`][^"'`]*$"""
 )
 
 
 @lru_cache(maxsize=1024)
 def match_line(level: str, text: str) -> LineMatch | None:
-    for row in LINE_ROWS:
-        if (row.logged or not level) and (found := row.regex.search(text)):
+    for row in _LOGGED_ROWS if level else LINE_ROWS:
+        if found := row.regex.search(text):
             if _QUOTING.search(text[: found.start()][-600:]):
                 return None
             return LineMatch(row, _finding(row, found), text[:1000])

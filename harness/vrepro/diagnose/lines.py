@@ -29,7 +29,7 @@ class LineSplitter:
         block, self._pending = data[:end], data[end:]
         if len(self._pending) > _LONGEST_PENDING:
             self._pending = clip(self._pending)
-        if self._partial or b"out P " in block or b"err P " in block:
+        if self._partial or b" P " in block:
             block = self._join_partial(block)
         return clean(block)
 

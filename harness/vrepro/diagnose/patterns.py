@@ -56,16 +56,19 @@ _RELAYS = [
     ),
     Row(
         "native_crash",
-        r"Engine(?:Dead|Generate)Error|Engine (?:core initialization|process) failed|WorkerProc initialization failed"
-        r"|^RuntimeError: (?:cancelled|Executor failed|Engine loop has died)|See (?:the )?(?:root cause|stack trace)",
+        r"Engine(?:Dead|Generate)Error|Engine (?:core initialization|process) failed"
+        r"|WorkerProc initialization failed"
+        r"|^RuntimeError: (?:cancelled|Executor failed|Engine loop has died)"
+        r"|See (?:the )?(?:root cause|stack trace)",
         "The engine process died unexpectedly",
         tier=Tier.ECHO,
     ),
     Row(
         "python_exception",
-        r"failed to be inspected|Error raised in subprocess|^[\w.]*(?:ExceptionGroup|RayTaskError|ChildFailedError"
-        r"|RemoteTraceback|CalledProcessError: Command '\[[^\]]*python)|^openai\.(?:InternalServer|APIConnection)"
-        r"|Server (?:exited unexpectedly|failed to start)",
+        r"failed to be inspected|Error raised in subprocess"
+        r"|^[\w.]*(?:ExceptionGroup|RayTaskError|ChildFailedError|RemoteTraceback)"
+        r"|CalledProcessError: Command '\[[^\]]{0,200}python"
+        r"|^openai\.(?:InternalServer|APIConnection)|Server (?:exited unexpectedly|failed to start)",
         tier=Tier.ECHO,
     ),
 ]
@@ -76,23 +79,27 @@ _MACHINE = [
     ),
     Row(
         "environment",
-        r"\b(40[13]) (?:Client Error|Unauthorized|Forbidden)|Invalid (?:user token|credentials)|NoCredentialsError",
+        r"\b(40[13]) (?:Client Error|Unauthorized|Forbidden)|Invalid (?:user token|credentials)"
+        r"|NoCredentialsError",
         "Credentials are missing or refused: {0} (unauthorized)",
         "credentials",
     ),
     Row(
         "environment",
-        r"No space left on device|Disk quota exceeded|Read-only file system|Address already in use|EADDRINUSE"
-        r"|Too many open files|Permission denied|Input/output error|Stale file handle|Cannot assign requested address"
-        r"|\[Errno 1\] Operation not permitted|Not enough (?:free )?disk space|can't start new thread",
+        r"No space left on device|Disk quota exceeded|Read-only file system|Address already in use"
+        r"|EADDRINUSE|Too many open files|Permission denied|Input/output error|Stale file handle"
+        r"|Cannot assign requested address|\[Errno 1\] Operation not permitted"
+        r"|Not enough (?:free )?disk space|can't start new thread",
         "{0}: {line}",
         "{0}",
+        located=True,
     ),
     Row(
         "environment",
-        r"Error while (?:creating|attaching to) shared memory segment|(?:insufficient|not enough) .{0,30}/dev/shm",
+        r"Error while (?:creating|attaching to) shared memory segment"
+        r"|(?:insufficient|not enough) .{0,30}/dev/shm",
         "Too little shared memory in /dev/shm: {0}",
-        "No space left on device",
+        "/dev/shm",
     ),
     Row(
         "environment",
@@ -116,16 +123,18 @@ _MACHINE = [
     ),
     Row(
         "environment",
-        r"Temporary failure in name resolution|Name or service not known|Network is unreachable|No route to host"
-        r"|CERTIFICATE_VERIFY_FAILED|couldn't connect to '?https?:|LocalEntryNotFoundError|OfflineModeIsEnabled"
-        r"|429 (?:Client Error|Too Many)|HTTPSConnectionPool|RepositoryNotFoundError|5\d\d Server Error.{0,80}https:",
+        r"Temporary failure in name resolution|Name or service not known|Network is unreachable"
+        r"|No route to host|CERTIFICATE_VERIFY_FAILED|couldn't connect to '?https?:|LocalEntryNotFoundError"
+        r"|OfflineModeIsEnabled|429 (?:Client Error|Too Many)|HTTPSConnectionPool|RepositoryNotFoundError"
+        r"|5\d\d Server Error.{0,80}https:",
         "A download failed: {0}: {line}",
-        "download",
+        "{0}",
     ),
     Row(
         "environment",
-        r"SafetensorError: .{0,60}(?:header|incomplete)|PytorchStreamReader failed|Invalid repository ID or local dir"
-        r"|Repo id must be in the form|is not a local folder and is not a valid model"
+        r"SafetensorError: .{0,60}(?:header|incomplete)|PytorchStreamReader failed"
+        r"|Invalid repository ID or local dir|Repo id must be in the form"
+        r"|is not a local folder and is not a valid model"
         r"|No such file or directory: \S{1,300}\.(?:safetensors|gguf)",
         identity="{0}",
     ),
@@ -187,13 +196,14 @@ _GPU = [
     Row("gpu_error", r"(HSA_STATUS_ERROR\w*)(?:: ([^\n.]{1,120}))?", "GPU error: {0}", "{1}", note="kernel"),
     Row(
         "gpu_error",
-        r"operation failed due to a previous error during capture|unspecified launch failure|ErrorLaunchFailure",
+        r"operation failed due to a previous error during capture|unspecified launch failure"
+        r"|ErrorLaunchFailure",
         "GPU error: {0}",
         vague=True,
     ),
     Row(
         "gpu_error",
-        r"operation not permitted (?:when stream is capturing|on an event last recorded in a capturing stream)"
+        r"operation not permitted (?:when stream is capturing|on an event last recorded in a capturing \w+)"
         r"|device-side assert triggered|an illegal instruction was encountered",
         "GPU error: {0}",
     ),
@@ -215,8 +225,9 @@ _COLLECTIVES = [
     ),
     Row(
         "collective_failure",
-        r"Connection (?:closed|reset) by (?:remote )?peer.{0,9}(?:\[|This is typically)|gloo.{0,200}(?:closed|reset) by"
-        r"|remote process exited|ncclRemoteError|[NR]CCL communicator was aborted|DistNetworkError.{0,60}(?:recv|reset)"
+        r"Connection (?:closed|reset) by (?:remote )?peer.{0,9}(?:\[|This is typically)"
+        r"|gloo.{0,200}(?:closed|reset) by|remote process exited|ncclRemoteError"
+        r"|[NR]CCL communicator was aborted|DistNetworkError.{0,60}(?:recv|reset)"
         r"|TCPStore.{0,200}(?:Broken pipe|shut down too early)",
         "A Gloo or NCCL peer went away: connection closed by peer ({0})",
         "peer went away",
@@ -238,8 +249,9 @@ _COLLECTIVES = [
     ),
     Row(
         "collective_failure",
-        r"Dist(?:Backend|Network|Store)Error|\bnccl[A-Z]\w+Error|\b[NR]CCL (?:error|timeout)|gloo/|Gloo connect"
-        r"|ProcessGroupNCCL's watchdog got stuck|client socket has (?:timed out|failed)|waiting for clients",
+        r"Dist(?:Backend|Network|Store)Error|\bnccl[A-Z]\w+Error|\b[NR]CCL (?:error|timeout)|gloo/"
+        r"|Gloo connect|ProcessGroupNCCL's watchdog got stuck|client socket has (?:timed out|failed)"
+        r"|waiting for clients",
         tier=Tier.SYMPTOM,
     ),
 ]
@@ -255,20 +267,22 @@ _BUILDS = [
     Row(
         "compile_failure",
         r"out of resource: ([a-z ]{1,30}), Required",
-        "Triton kernel is out of resource: {1} (OutOfResources)",
+        "Triton OutOfResources: out of resource: {1}",
         located=True,
     ),
     Row(
         "compile_failure",
         r"PassManager::run failed|LLVM ERROR|triton\.[\w.]*(?:Compil|Unsupported|PTXAS)\w+|^CompilationError"
         r"|InductorError|CppCompileError|LoweringException|BackendCompilerFailed|NoValidChoicesError"
-        r"|ninja: build stopped|Ninja build failed|Command '.{0,200}\b(?:hipcc|nvcc|gcc|ninja|clang|ld\.lld)\b",
+        r"|ninja: build stopped|Ninja build failed"
+        r"|Command '.{0,200}\b(?:hipcc|nvcc|gcc|ninja|clang|ld\.lld)\b",
         located=True,
         note="compiler",
     ),
 ]
 
 _OTHERS = [
+    Row("gpu_error", r"\[HIP error\]\(([^)]{1,160})\)", "GPU error: {1}"),
     Row(
         "gpu_error",
         rf"(?:{_RUNTIME}|Triton Error \[(?:HIP|CUDA)\]):? +(?:Code: \d+, Messs?age: )?'?{_TO_THE_STOP}",
@@ -310,9 +324,11 @@ _OTHERS = [
     ),
     Row(
         "invalid_config",
-        r"is not valid for this configuration|No valid attention backend found|validation errors? for \w*Config"
-        r"|must be divisible by (?:the )?(?:tensor|pipeline)|are not supported for now|User-specified max_model_len"
-        r"|Transformers does not recognize this architecture|trust_remote_code=True|Unknown quantization method",
+        r"is not valid for this configuration|No valid attention backend found"
+        r"|validation errors? for \w*Config|must be divisible by (?:the )?(?:tensor|pipeline)"
+        r"|are not supported for now|User-specified max_model_len"
+        r"|Transformers does not recognize this architecture|trust_remote_code=True"
+        r"|Unknown quantization method",
     ),
     Row(
         "python_exception",
@@ -326,7 +342,12 @@ ROWS = [*_RELAYS, *_MACHINE, *_MEMORY, *_GPU, *_COLLECTIVES, *_BUILDS, *_OTHERS]
 
 
 def match_message(message: str) -> tuple[Row, re.Match[str]] | None:
-    return next(((row, found) for row in ROWS if (found := row.regex.search(message))), None)
+    # Lines further down may be some wrapper's remarks, which must not turn a cause into an echo.
+    head = "\n".join(message.split("\n", 2)[:2])
+    for row in ROWS:
+        if found := row.regex.search(head if row.tier is Tier.ECHO else message):
+            return row, found
+    return None
 
 
 def fill(template: str, found: re.Match[str], line: str) -> str:

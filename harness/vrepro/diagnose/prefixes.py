@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 _TIME = r"\d\d:\d\d:\d\d(?:[.,]\d{1,9})?"
 _STAMP = rf"(?:\d{{4}}[-/]\d\d[-/]\d\d[T _])?{_TIME}(?:Z| ?[+-]\d\d:?\d\d| UTC)?"
-_SYSLOG_TAG = r"[\w.-]{1,64} [\w.@/()-]{1,64}(?:\[\d+\])?:"
+_HOST_AND_UNIT = r"[\w.-]{1,64} [\w.@/()-]{1,64}"
 
 # What log collectors put before a line. They stack in any order. A group names the writer.
 _WRAPPERS = [
     re.compile(wrapper.encode())
     for wrapper in (
-        rf"(?:[A-Z][a-z]{{2}} [ \d]?\d {_TIME}|{_STAMP}) {_SYSLOG_TAG}(?<!Error:)(?: |$)",  # journalctl
+        rf"[A-Z][a-z]{{2}} [ \d]?\d {_TIME} {_HOST_AND_UNIT}(?:\[\d+\])?:(?: |$)",  # journalctl, syslog
+        rf"{_STAMP} {_HOST_AND_UNIT}\[\d+\]:(?: |$)",  # journalctl -o short-iso
         rf"{_STAMP} (?:std(?:out|err) [FP]|\d\d[OE]\+?)(?: |$)",  # Kubernetes CRI, GitLab
         rf"(?:{_STAMP}|\[{_STAMP}\])(?:[ \t]|$)",  # Docker, kubectl, GitHub, Buildkite, Jenkins
         rf"[^\t]{{1,100}}\t[^\t]{{1,100}}\t(?:\xef\xbb\xbf)?{_STAMP} ?",  # gh run view --log
@@ -34,9 +35,12 @@ _HEADER = re.compile(
             \ \[?(?P<origin>[\w./<>-]{1,120}:\d+)\](?:\ |$)
        |(?P<uvicorn>DEBUG|INFO|WARNING|ERROR|CRITICAL):\ {2,5}
        |\b(?P<torch>[IWE])\d{4}\ [\d:.]{8,18}\ +\d+\ (?P<module>[\w./-]{1,160}\.py:\d+)\](?:\ \[[\d/_]+\])?\ ?
+       |(?P<custom>DEBUG|INFO|WARNING|ERROR|CRITICAL)[:\ -]{1,4}vllm\.[\w.]{1,80}(?::\ ?|\ -\ )
+       |vllm[\w.]{0,80}\ -\ (?P<dashed>DEBUG|INFO|WARNING|ERROR|CRITICAL)\ -\ ?
        |\[(?P<cpp>[IW])\d{0,4}\ [\d:. ]{0,20}[\w.]{1,60}:\d+\]\ """,
     re.VERBOSE,
 )
+_LEVELS = ("vllm", "uvicorn", "torch", "custom", "dashed", "cpp")
 _GUTTER = re.compile(rb" +\|(?: |$)|E {3}(?=\S)")  # exception groups, pytest
 _UNKNOWN_WRAPPER = re.compile(rb"(.{0,200}\S ?)Traceback \(most recent call last\):\s*$")
 _REACH = 400  # no stack of prefixes is longer
@@ -74,7 +78,7 @@ class Prefixes:
             writer, start = slice(*rank.span(1)) if writer is _NOWHERE else writer, rank.end()
         origin, level = _NOWHERE, ""
         if header:
-            level = (header["vllm"] or header["uvicorn"] or header["torch"] or header["cpp"])[:1].decode()
+            level = next(filter(None, header.group(*_LEVELS)))[:1].decode()
             origin = slice(*header.span("origin" if header["origin"] else "module"))
             start = header.end()
         gutter = _GUTTER.match(line, start)

@@ -1,18 +1,25 @@
 """Signs of life, of waiting and of an orderly stop. Positions are line numbers; 0 is never."""
 
 import re
+from functools import lru_cache
 
-_BOOT = re.compile(r"vLLM (?:API )?server version |[▄█▀ ]{8,60}version ")
-_READY = re.compile(r"Application startup complete")
-_STEP = re.compile(r"(?:init engine \(.{0,80}\)|Model loading|Loading weights|Graph capturing .{0,40}) took ")
-_STOP = re.compile(
-    r"\[shutdown\] (?:API server: shutdown triggered|EngineCore: trigger received)|Shutting down(?:$| FastAPI)"
-    r"|Shutdown initiated|KeyboardInterrupt\b|(?:Received|Got|Caught) (?:signal )?(?:SIGTERM|SIGINT|15\b)"
-    r"|.{0,40}\*\*\* (?:SIGTERM received|(?:JOB|STEP) \S+ ON \S+ CANCELLED)"
-)
-_WAIT = re.compile(r"No available shared memory broadcast block found in ")
-_BUILD = re.compile(r"(start|finish) build \[(\w{1,200})\]")
-_LOCK = re.compile(r"waiting for baton release at (?:\S{0,300}/)?([\w.-]{1,200})")
+_EVENTS = [
+    (name, re.compile(pattern))
+    for name, pattern in (
+        ("boot", r"vLLM (?:API )?server version |[▄█▀ ]{8,60}version "),
+        ("ready", r"Application startup complete"),
+        ("step", r"(?:init engine \(.{0,80}\)|Model loading|Loading weights|Graph capturing .{0,40}) took "),
+        ("batch", r".{0,40}Processed prompts: +(\d+)%"),
+        ("stop", r"\[shutdown\] (?:API server: shutdown triggered|EngineCore: trigger received)"),
+        ("stop", r"Shutting down(?:$| FastAPI)|Shutdown initiated|KeyboardInterrupt\b"),
+        ("stop", r"(?:Received|Got|Caught) (?:signal )?(?:SIGTERM|SIGINT|15\b)"),
+        ("stop", r".{0,40}\*\*\* (?:SIGTERM received|(?:JOB|STEP) \S+ ON \S+ CANCELLED)"),
+        ("wait", r"No available shared memory broadcast block found in "),
+        ("lock", r".{0,120}waiting for baton release at (?:\S{0,200}/)?([\w.-]{1,200})"),
+        ("build", r".{0,120}start build \[(\w{1,200})\]"),
+        ("built", r".{0,120}finish build \[(\w{1,200})\]"),
+    )
+]
 _IDLE = re.compile(rb"0\.0 tokens/s, Avg generation throughput: 0\.0 tokens/s, Running: (\d)")
 
 # vLLM reports a wait once a minute, and its throughput every ten seconds.
@@ -21,37 +28,47 @@ _IDLE_REPORTS = 6
 _MOST_BUILDS = 256
 
 
+@lru_cache(maxsize=1024)
+def _event(text: str) -> tuple[str, str]:
+    for name, pattern in _EVENTS:
+        if found := pattern.match(text):
+            return name, found[1] if found.lastindex else ""
+    return "", ""
+
+
 class Pulse:
     def __init__(self) -> None:
         self.is_server = False
         self.serving = False
+        self.batch_done = False  # an offline script has all its answers
         self.alive = 0  # the last proof that the server worked
         self.stopped = 0  # the first request to stop since the last boot
         self.lock = ""  # the AITER build lock that a rank waits for
         self._builds: set[str] = set()
         self._waits = self._idle_reports = self._last_wait = 0
 
-    def read(self, text: str, line: int) -> None:
-        if _READY.match(text):
-            self.is_server = self.serving = True
+    def read(self, text: str, line: int) -> bool:
+        """Returns whether the text told of an event."""
+        event, detail = _event(text[:400])
+        if event in ("ready", "step", "batch"):
             self._progress(line)
-        elif _STEP.match(text):
-            self._progress(line)
-        elif _BOOT.match(text):
+            self.batch_done = detail == "100"
+            if event == "ready":
+                self.is_server = self.serving = True
+        elif event == "boot":
             self.is_server, self.serving, self.stopped = True, False, 0
-        elif _STOP.match(text):
+        elif event == "stop":
             self.stopped = self.stopped or line
-        elif _WAIT.match(text):
+        elif event == "wait":
             self._waits, self._last_wait = self._waits + 1, line
-        elif "baton" in text and (lock := _LOCK.search(text)):
-            self.lock = lock[1]
-        elif " build [" in text and (build := _BUILD.search(text)):
-            if build[1] == "finish":
-                self._builds.discard(build[2])
-                self._waits = 0
-                self.lock = "" if build[2] in self.lock else self.lock
-            elif len(self._builds) < _MOST_BUILDS:
-                self._builds.add(build[2])
+        elif event == "lock":
+            self.lock = detail
+        elif event == "build" and len(self._builds) < _MOST_BUILDS:
+            self._builds.add(detail)
+        elif event == "built":
+            self._builds.discard(detail)
+            self._waits, self.lock = 0, "" if detail in self.lock else self.lock
+        return bool(event)
 
     def throughput(self, report: bytes, offset: int, line: int) -> None:
         self.serving = True
@@ -63,7 +80,7 @@ class Pulse:
 
     def stall(self) -> str | None:
         """What the log ends waiting for, if it has waited too long."""
-        # A stream's 200 is logged before its first token, so a reply clears no count; it only has to be older.
+        # A stream's 200 is logged before its first token, so a reply clears no count of waits.
         if self._last_wait < self.alive:
             return None
         if self._builds:

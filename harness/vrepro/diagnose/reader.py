@@ -36,7 +36,7 @@ class LogReader:
         return self._evidence.fatal
 
     def diagnosis(self, failed: bool = False) -> Diagnosis:
-        """What the log shows so far. With `failed`, doubtful evidence counts, since something did go wrong."""
+        """What the log shows so far. With `failed`, doubtful evidence counts: something did go wrong."""
         evidence = copy.deepcopy(self._evidence)  # finishing must not disturb what is still being written
         rest = self._splitter.rest()
         self._read(rest, evidence)
@@ -59,19 +59,27 @@ class LogReader:
             evidence.line += 1
             if worker and line[worker] not in workers:
                 evidence.ranks.meet(line[worker])
-            if role == skim.REPLY:
+            if role == skim.CHATTER:
+                if evidence.line <= evidence.doubt_until:
+                    writer, _, level, _ = self._layouts.get(shape) or self._layout(line[:HEAD], shape)
+                    evidence.carry_on(line[writer], level)
+            elif role == skim.REPLY:
                 evidence.reply(line[offset : offset + 1])
             elif role == skim.THROUGHPUT:
                 pulse.throughput(line, offset, evidence.line)
             elif role == skim.NOTABLE or evidence.line <= evidence.attentive_until:
                 if line[:1] == b"{" and not unpacked and (inner := unpack_record(line)) is not None:
+                    evidence.line -= 1
                     self._read(inner, evidence, unpacked=True)
                     continue
                 if len(line) > HEAD:
                     line = clip(line)
                 writer, origin, level, start = self._layouts.get(shape) or self._layout(line, shape)
-                text = line[start:].decode(errors="replace").rstrip()
-                evidence.read(line[writer], line[origin], level, text)
+                text = line[start:].decode("utf-8", "replace").rstrip()
+                if level not in ("I", "W", "D"):
+                    evidence.read(line[writer], line[origin], level, text, role == skim.NOTABLE)
+                elif not evidence.read_calm(line[writer], level, text) and shape in glances:
+                    glances[shape] = skim.Glance(skim.CHATTER, 0, worker)
 
     def _glance(self, line: bytes, shape: bytes) -> skim.Glance:
         glance = skim.glance(line if line[:1] == b"{" else clip(line))

@@ -10,6 +10,7 @@ _WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _SECRET_WORDS = {"password", "passwd", "passphrase", "secret", "credential", "credentials", "authorization"}
 _SECRET_ENDINGS = ("apikey", "apikeys", "accesskey", "secretkey", "authtoken", "apitoken", "password")
 _POINTERS = {"path", "file", "dir", "name", "url"}  # HF_TOKEN_PATH says where a secret is, not what
+_SWITCHES = {"allow", "enable", "disable", "no", "use"}  # --allow-credentials holds none
 _MODEL_TOKENS = {"per", "eos", "bos", "pad", "unk", "mask", "sep", "cls", "stop", "start", "end", "first"}
 _MODEL_TOKENS |= {"last", "next", "max", "min", "num", "image", "video", "audio", "special", "implicit"}
 _PLAIN_KEYS = {"cache", "dispatch", "sort", "hash", "public", "input", "output", "prompt", "config", "quant"}
@@ -52,7 +53,7 @@ _NOT_A_VALUE = re.compile(r"(?:none|null|true|false|\*+)$|[$<\[=]|--", re.IGNORE
 def is_secret_name(name: str) -> bool:
     """Whether a variable or flag of this name holds a credential."""
     words = [word.lower() for word in _WORDS.findall(name)]
-    if not words or words[-1] in _POINTERS:
+    if not words or words[-1] in _POINTERS or words[0] in _SWITCHES:
         return False
     if _SECRET_WORDS.intersection(words) or "".join(words).endswith(_SECRET_ENDINGS):
         return True
@@ -61,11 +62,9 @@ def is_secret_name(name: str) -> bool:
         return not before & _MODEL_TOKENS
     if last == "key":
         return bool(before) and not before & _PLAIN_KEYS
-    return (last in ("pat", "pass") and name.isupper() and len(words) == 2) or words[-3:] == [
-        "access",
-        "key",
-        "id",
-    ]
+    if last in ("pat", "pass"):
+        return name.isupper() and len(words) == 2
+    return words[-3:] == ["access", "key", "id"]
 
 
 def redact(text: str, known: Iterable[str] = ()) -> str:

@@ -6,24 +6,28 @@ from typing import NamedTuple
 # Lines that differ only in numbers and ids have one shape, and are judged once.
 SHAPE = bytes.maketrans(b"123456789abcdef", b"0" * 15)
 
-DULL, REPLY, THROUGHPUT, NOTABLE = range(4)
+# CHATTER is vLLM's own routine logging. PLAIN matters only as part of a traceback.
+CHATTER, PLAIN, REPLY, THROUGHPUT, NOTABLE = range(5)
 
-# Every row of the pattern tables holds one of these, in lower case; a test sees to it.
+# A line is read only if it holds one of these, so every row of line_patterns must. Lines that vLLM logs
+# below ERROR are held to the second list.
 _ALARMS = (
     *(b"error", b"exception", b"traceback", b'", line ', b" fault", b"segfault", b"fail", b"kill", b"abort"),
     *(b"terminat", b"what()", b"timeout", b"timed out", b"out of memory", b"no space", b"denied", b"sig"),
     *(b"dump", b"amdgpu", b"xid", b"nccl warn", b"[aiter] /", b"kernel name", b"shadername", b"exit"),
-    *(b"current thread", b"baton", b" build [", b"interrupt", b"cancelled", b"unable to open", b"illegal"),
-    *(b"cuda graphs", b"version", b"not found\n"),
+    *(b"baton", b" build [", b"interrupt", b"cancelled", b"unable to open", b"illegal"),
+    *(b"cuda graphs", b"version", b"not found\n", b"corruption", b"(): invalid", b"quota", b"stuck"),
+    *(b"most recent call", b"shutting down", b"kv cache", b"processed prompts"),
 )
 _NEWS = (
-    *(b"kv cache", b"backend", b"version", b" | ", b"shut", b"startup", b" took ", b"broadcast block"),
+    *(b"kv cache", b"backend", b"version", b" | ", b"shut", b"startup c", b" took ", b"broadcast block"),
     *(b"world_size=", b"llm engine", b"nccl==", b"sigterm", b"baton", b" build ["),
 )
 _CALM = re.compile(rb"(?:INFO|DEBUG|WARNING)(?: \d\d-\d\d |:  )")
 _REPLY = re.compile(rb'"POST /[^ "]{0,200} HTTP/[\d.]+" (\d\d\d)')
 _THROUGHPUT = re.compile(rb"Avg prompt throughput: ")
 _WORKER = re.compile(rb"\((?:Vllm)?Worker[_ ][\w =]{1,40} pid=\d{1,10}\)")
+_WORD = re.compile(rb"[a-z]{4}")
 _HEAD = 400
 
 
@@ -33,21 +37,24 @@ class Glance(NamedTuple):
     worker: slice | None = None  # a prefix that ties a pid to a rank
 
 
-_NOTHING = Glance(DULL)
+_CHATTER, _PLAIN = Glance(CHATTER), Glance(PLAIN)
 
 
 def glance(line: bytes) -> Glance:
     head = line[:_HEAD]
     if b"Received request " in head or b"Generated response " in head or b" details: prompt" in head:
-        return _NOTHING
+        return _CHATTER
+    if not _WORD.search(line):
+        return _PLAIN
     named = _WORKER.search(head)
     worker = slice(*named.span()) if named else None
     if reply := _REPLY.search(head):
         return Glance(REPLY, reply.start(1), worker)
     if figures := _THROUGHPUT.search(head):
         return Glance(THROUGHPUT, figures.end(), worker)
-    words, lowered = (_NEWS, head.lower()) if _CALM.search(head) else (_ALARMS, line.lower() + b"\n")
+    calm = _CALM.search(head)
+    words, lowered = (_NEWS, head.lower()) if calm else (_ALARMS, line.lower() + b"\n")
     for word in words:
         if word in lowered:
             return Glance(NOTABLE, 0, worker)
-    return Glance(DULL, 0, worker) if worker else _NOTHING
+    return Glance(CHATTER if calm else PLAIN, 0, worker)

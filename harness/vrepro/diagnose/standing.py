@@ -2,6 +2,7 @@
 
 import re
 from enum import Enum
+from functools import lru_cache
 
 from vrepro.diagnose.tracebacks import Traceback
 
@@ -16,7 +17,9 @@ class Standing(Enum):
     HARMLESS = "was ignored"
 
 
-_IGNORED = re.compile(r"Exception ignored|\bWARN(?:ING)?\b|Warning: |[Ff]alling back|[Rr]etrying")
+_IGNORED = re.compile(
+    r"Exception ignored|\bWARN(?:ING)?\b|Warning: |[Ff]alling back|[Rr]etrying|failed to import"
+)
 _INTERRUPTIONS = ("KeyboardInterrupt", "SystemExit", "CancelledError", "ClientDisconnect", "GeneratorExit")
 _DEATH = re.compile(
     r"(?:EngineCore|WorkerProc|RayWorkerProc) (?:failed|encountered a fatal)|AsyncLLM output_handler failed"
@@ -41,30 +44,38 @@ _BACKGROUND = re.compile(r"Exception in (?:thread|callback)|exception was never 
 _TOP_LEVEL = re.compile(r"in (?:<module>|_run_module_as_main|_bootstrap)$")
 
 
-def standing(traceback: Traceback, serving: bool) -> Standing:
-    headline, last = traceback.headline, traceback.chain[-1]
-    stack = "\n".join(last.stack)
-    if last.name.endswith(_INTERRUPTIONS) or (
-        not traceback.origin and headline.startswith("Exception ignored")
-    ):
+def standing(traceback: Traceback) -> Standing:
+    last = traceback.chain[-1]
+    where = traceback.writer, traceback.origin, traceback.serving, traceback.headless
+    return _standing(traceback.headline, last.name, "\n".join(last.stack), *where)
+
+
+@lru_cache(maxsize=64)  # a busy server rejects the same request a million times
+def _standing(
+    headline: str, name: str, stack: str, writer: bytes, origin: bytes, serving: bool, headless: bool
+) -> Standing:
+    if name.endswith(_INTERRUPTIONS) or (not origin and headline.startswith("Exception ignored")):
         return Standing.HARMLESS
-    if _DEATH.match(headline) or last.name.endswith("EngineDeadError"):
+    if headless and headline.startswith(("Call stack:", "Stack (most recent")):
+        return Standing.HARMLESS
+    if _DEATH.match(headline) or name.endswith("EngineDeadError"):
         return Standing.FATAL
     if _WORKER_CALL.match(headline) or "in worker_busy_loop" in stack:
         # A serving worker outlives a failed side call, such as loading a LoRA adapter.
         return Standing.FATAL if not serving or _MODEL_STEP.search(stack) else Standing.DOUBTFUL
     if _UNHANDLED_REQUEST.match(headline):
-        rejected = "stream" in headline and last.name.endswith(_CLIENTS_FAULT)
+        rejected = "stream" in headline and name.endswith(_CLIENTS_FAULT)
         return Standing.REQUEST if rejected else Standing.FAILED_REQUEST
     if _MAIN_LOOP.search(stack):
         return Standing.FATAL
     if _BACKGROUND.search(headline) or "in _bootstrap_inner" in stack:
         return Standing.BACKGROUND
-    if not traceback.origin and last.stack and _TOP_LEVEL.search(last.stack[0]):
+    if not origin and _TOP_LEVEL.search(stack.partition("\n")[0]):
         return Standing.UNCAUGHT
-    if not traceback.origin and _IGNORED.search(headline):
+    if not origin and _IGNORED.search(headline):
         return Standing.HARMLESS
-    said = f"{headline} {traceback.origin.decode(errors='replace')}"
-    if _UTILITY_CALL.match(headline) or _REQUEST.search(said) or (serving and _REQUEST.search(stack)):
+    said = f"{headline} {origin.decode(errors='replace')}"
+    in_the_front_end = b"APIServer" in writer or _REQUEST.search(stack)
+    if _UTILITY_CALL.match(headline) or _REQUEST.search(said) or (serving and in_the_front_end):
         return Standing.REQUEST
     return Standing.DOUBTFUL

@@ -11,11 +11,13 @@ _LONGEST_LINE = 2000
 
 _START = re.compile(r"( *)(?:\+ Exception Group )?Traceback \(most recent call last\):")
 FRAME = re.compile(r'\s*File "([^"]{1,400})", line \d+(?:,? in (.{1,200}))?')
+# A dotted name, or a class name that no ordinary word could be taken for.
 _RAISED = re.compile(
-    r"((?:[A-Za-z_][\w<>]{0,60}\.){0,12}(?:_?[A-Z][A-Z0-9]{0,20}[a-z]\w{0,80}|(?<=\.)\w{0,20}(?:error|timeout)))"
-    r"(?:\([\w.]{1,80}\))?(?::\s*(.*)|$)"
+    r"((?:[A-Za-z_][\w<>]{0,60}\.){1,12}(?:_?[A-Z]\w{1,80}|\w{0,20}(?:error|timeout))"
+    r"|_?[A-Z]\w{0,60}[A-Z][a-z]\w{0,40}|Exception|Error|Failed)(?:\([\w.]{1,80}\))?(?::\s*(.*)|$)"
 )
 _LONE = re.compile(r"[\w.]{0,120}(?:Error|Exception|OutOfResources): \S")
+_ONE_LINERS = ("AttributeError", "KeyError", "IndexError", "NameError", "ModuleNotFoundError")
 _LINKS = {
     "The above exception was the direct cause of the following exception:": "cause",
     "During handling of the above exception, another exception occurred:": "context",
@@ -62,18 +64,20 @@ class Traceback:
     last_line: int = 0
     serving: bool = False  # whether the server was up when it was printed
     after_stop: bool = False
+    headless: bool = False  # frames without the opening line: cut off, or only a printed call stack
+    sealed: bool = False  # its message is over, though a chained exception may still follow
     _link: str = ""
 
     @classmethod
     def starting_with(
         cls, text: str, writer: bytes, origin: bytes, headline: str, line: int
     ) -> "Traceback | None":
-        """The traceback that this line opens. One whose top was cut off opens at a frame or at its last line."""
+        """The traceback that this line opens: at its first line, or at any frame or its last if cut off."""
         if start := _START.match(text):
             return cls(writer, origin, headline, line, len(start[1]), last_line=line)
         frame = FRAME.match(text)
         if (frame and '", line 0,' not in text and ", in " in text) or _LONE.match(text):
-            traceback = cls(writer, origin, headline, line, last_line=line)
+            traceback = cls(writer, origin, headline, line, last_line=line, headless=True)
             traceback.add(text)
             return traceback
         return None
@@ -82,9 +86,12 @@ class Traceback:
         """Take the writer's next line. Returns False if it belongs to something else."""
         current = self.chain[-1]
         if not current.name:
+            if self.headless and _START.match(text):
+                return False
             raised = None if text[self.indent : self.indent + 1] == " " else _RAISED.match(text, self.indent)
             if raised:
                 current.name, current.message = raised[1], [(raised[2] or "")[:_LONGEST_LINE]]
+                self.sealed = current.name.endswith(_ONE_LINERS)
             else:
                 if len(current.stack) >= _MOST_STACK_LINES:
                     del current.stack[30 : _MOST_STACK_LINES // 2]
@@ -108,6 +115,10 @@ class Traceback:
             self.chain.append(Raised(self._link))
             self._link = ""
             return self.add(text)
+        if _LONE.match(text) and self.sealed:
+            return False
+        if self.sealed:
+            return True
         if len(current.message) >= _MOST_MESSAGE_LINES:
             del current.message[_MOST_MESSAGE_LINES // 2]  # a compiler's verdict comes last
         current.message.append(text[:_LONGEST_LINE])

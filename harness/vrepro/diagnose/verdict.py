@@ -5,17 +5,24 @@ from typing import NamedTuple
 
 from vrepro.diagnose.evidence import Evidence, Sighting
 from vrepro.diagnose.exceptions import explain_traceback, own_frame, place_of
+from vrepro.diagnose.line_patterns import LineRow
 from vrepro.diagnose.model import Cause, Finding, Tier
 from vrepro.diagnose.signature import make_cause, normalise
 from vrepro.diagnose.standing import Standing
 from vrepro.diagnose.tracebacks import Raised, Traceback
 
 _HARDWARE = ("gpu_memory_fault", "gpu_hang", "out_of_memory")
+_GRAVE = (*_HARDWARE, "gpu_error", "collective_failure")
 
 
 class Candidate(NamedTuple):
     finding: Finding
     sighting: Sighting
+
+    @property
+    def row(self) -> LineRow | None:
+        """The row that a single line matched; None for a traceback."""
+        return None if isinstance(self.sighting.what, Traceback) else self.sighting.what.row
 
 
 def first_cause(evidence: Evidence, failed: bool) -> Cause | None:
@@ -64,47 +71,39 @@ def _candidates(evidence: Evidence) -> list[Candidate]:
 
 
 def _choose(candidates: list[Candidate], evidence: Evidence, failed: bool) -> Candidate | None:
-    def standing(*wanted: Standing) -> list[Candidate]:
-        return [candidate for candidate in candidates if candidate.sighting.standing in wanted]
+    alive = evidence.alive_before_fatal if evidence.fatal else evidence.pulse.alive
 
-    def recent(among: list[Candidate]) -> list[Candidate]:
-        alive = evidence.alive_before_fatal if evidence.fatal else evidence.pulse.alive
-        return [candidate for candidate in among if candidate.sighting.line > alive]
+    def standing(*wanted: Standing, since: int = alive) -> list[Candidate]:
+        return [c for c in candidates if c.sighting.standing in wanted and c.sighting.line > since]
 
-    deaths = standing(Standing.FATAL)
-    # A client that trips over a server's failed request is a victim of it.
-    uncaught = recent(standing(Standing.UNCAUGHT))
-    doubtful = recent(standing(Standing.DOUBTFUL, Standing.BACKGROUND))
-    logged = [candidate for candidate in doubtful if isinstance(candidate.sighting.what, Traceback)]
-    clues = [candidate for candidate in doubtful if not isinstance(candidate.sighting.what, Traceback)]
+    deaths, uncaught = standing(Standing.FATAL, since=0), standing(Standing.UNCAUGHT)
+    doubtful = standing(Standing.DOUBTFUL)
+    clues = [c for c in doubtful if c.row]
+    last_words = [c for c in doubtful if not evidence.outlived(c.sighting)]
+    logged = [c for c in last_words + standing(Standing.BACKGROUND) if not c.row]
     if deaths:
-        first_death = deaths[0].sighting.line
-        chosen = _best(
-            deaths + [candidate for candidate in uncaught if candidate.sighting.line < first_death]
-        )
+        # A client's traceback after the death is a victim's; a shell's word on the death is news.
+        chosen = _best(deaths + [c for c in uncaught if c.row or c.sighting.line < deaths[0].sighting.line])
         if chosen.finding.tier >= Tier.SILENCE:
             chosen = _best([chosen, *(c for c in logged if _may_explain_silence(c, chosen))])
         return _explained(chosen, clues)
-    if requests := standing(Standing.FAILED_REQUEST):
+    if requests := standing(Standing.FAILED_REQUEST, since=0):
         return _best(requests)
     if uncaught:
         return _explained(uncaught[-1] if failed else _best(uncaught), clues)
     if failed:
-        last = (logged or recent(standing(Standing.REQUEST)) or standing(Standing.UNCAUGHT) or clues)[-1:]
-        return _explained(last[0], clues) if last else None
+        last = standing(Standing.REQUEST) or logged or standing(Standing.UNCAUGHT, since=0) or clues
+        return _explained(last[-1], clues) if last else None
+    # Nothing proves a failure, but a log that ends on an error is about that error.
     if evidence.pulse.stall():
-        return next(
-            (c for c in logged + clues if c.finding.kind not in ("python_exception", "native_crash")), None
-        )
-    # A snippet that shows no server at work and ends on an error is about that error.
-    snippet = [candidate for candidate in logged if candidate.sighting.standing is Standing.DOUBTFUL]
-    if snippet and not evidence.pulse.serving and not evidence.pulse.stopped:
-        return _explained(_best(snippet), clues)
-    return None
+        last_words = logged + [c for c in clues if c.finding.kind != "native_crash"]
+    elif evidence.pulse.serving or evidence.pulse.stopped:
+        last_words = [c for c in last_words if c.finding.kind in _GRAVE]
+    return _explained(_best(last_words), clues) if last_words else None
 
 
 def _may_explain_silence(candidate: Candidate, silence: Candidate) -> bool:
-    """A kill leaves no trace, so a caught error before it is blamed only if it is grave, or a thread's last."""
+    """A kill leaves no trace, so an earlier error is blamed only if it is grave or a serving worker's."""
     if silence.finding.tier is Tier.ECHO or candidate.finding.kind in (*_HARDWARE, "gpu_error"):
         return True
     from_worker = b"Worker" in b"".join(candidate.sighting.writers)
@@ -119,9 +118,7 @@ def _best(candidates: list[Candidate]) -> Candidate:
         best = sharper[0] if sharper else best
     if best.finding.kind == "gpu_memory_fault":
         # The driver's line and the runtime's exception tell of one fault, in either order.
-        drivers = [
-            c for c in candidates if getattr(getattr(c.sighting.what, "row", None), "counts_fault", False)
-        ]
+        drivers = [c for c in candidates if c.row and c.row.counts_fault]
         best = min(drivers, key=lambda candidate: candidate.finding.identity, default=best)
     if best.finding.kind == "collective_failure":
         # A rank that died first is why the others' collective failed.
@@ -135,8 +132,7 @@ def _best(candidates: list[Candidate]) -> Candidate:
 
 def _explained(chosen: Candidate, clues: list[Candidate]) -> Candidate:
     for clue in clues:
-        what = clue.sighting.what
-        if isinstance(what, Traceback) or chosen.finding.kind not in what.row.explains:
+        if not clue.row or chosen.finding.kind not in clue.row.explains:
             continue
         if chosen.finding.tier > Tier.ROOT or clue.finding.kind in ("environment", "out_of_memory"):
             return clue
@@ -176,6 +172,6 @@ def _ranks(chosen: Candidate, candidates: list[Candidate], evidence: Evidence) -
     if ranks := ranks_of(same):
         return ranks
     # A line from below Python has no prefix. If only one process printed it, it is the one that then died.
-    if chosen.sighting.count == 1 and not isinstance(chosen.sighting.what, Traceback):
+    if chosen.sighting.count == 1 and chosen.row:
         return ranks_of([candidate for candidate in candidates if candidate.finding.tier is Tier.SILENCE])
     return []

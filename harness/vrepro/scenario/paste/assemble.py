@@ -75,6 +75,8 @@ def _import(text: str, launches: Launches) -> Imported:
         )
     if not server.model:
         raise InputError(f"line {line}: the command names no model; add it, as in `vllm serve MODEL`")
+    if server.model.startswith("~"):
+        notes.append(f"the model's folder starts with ~; write {server.model} out in full")
     scenario = {
         "version": 1,
         "name": re.sub(r"[^a-z0-9.]+", "-", server.model.rstrip("/").rpartition("/")[2].lower())[:60].strip(
@@ -126,7 +128,7 @@ def _find(text: str, launches: Launches) -> list[Reading]:
     if unsound:
         return unsound[:1]
     raise InputError(
-        "found no command that starts vLLM; paste `vllm serve`, `python -m vllm.entrypoints.openai.api_server`, "
+        "found no command that starts vLLM; paste `vllm serve`, its `python -m` form, "
         "`docker run`, `vllm bench` or `lm_eval`"
     )
 

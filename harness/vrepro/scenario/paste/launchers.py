@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Literal
 
 from vrepro.diagnose.secrets import is_secret_name
@@ -72,11 +73,7 @@ class Launches:
         if name in _CONTAINERS and image is shell.image:
             self._docker(shell, line, words[1:], environment)
         elif name in _SHELLS or name == "eval":
-            scripts = [
-                after
-                for word, after in zip(words, words[1:], strict=False)
-                if re.fullmatch(r"-\w*c", word.text)
-            ]
+            scripts = [after for word, after in pairwise(words) if re.fullmatch(r"-\w*c", word.text)]
             if name == "eval" or scripts:
                 script = joined(words[1:]) if name == "eval" else scripts[0]
                 shell.child(environment, image).run(script_statements(script.text, line))
@@ -95,7 +92,8 @@ class Launches:
         options, rest = _docker_options(words[1:])
         if not rest:
             return
-        environment, image = {}, rest[0]
+        environment: dict[str, Word] = {}
+        image = rest[0]
         if words[0].text == "exec":
             environment, image = (
                 (dict(self._container[0]), self._container[1]) if self._container else ({}, Word(""))
@@ -145,7 +143,7 @@ def _unwrapped(words: list[Word], environment: dict[str, Word]) -> list[Word]:
     for index, word in enumerate(words[1:], 1):
         name, equals, value = word.text.partition("=")
         before = words[index - 1].text
-        if before in ("-u", "--unset") and _basename(words[0]) == "env":
+        if before in ("-u", "--unset") and any(_basename(w) == "env" for w in words[:index][-20:]):
             environment.pop(word.text, None)
         elif equals and name.isidentifier():
             environment[name] = word._replace(text=value)
@@ -184,11 +182,12 @@ def _docker_options(words: list[Word]) -> tuple[list[tuple[str, Word]], list[Wor
                 and index + 1 < len(words)
                 and re.match(r"-[ev]$|.*vllm.*:", words[index + 1].text)
             ):
-                index += 1  # such as $DOCKER_OPTIONS
+                options.append(("--env-file", word))  # such as $DOCKER_OPTIONS, which may set variables too
+                index += 1
                 continue
             break
         name, equals, value = word.text.partition("=")
-        if re.match(r"-[ev][^=]", word.text):  # -eNAME=1
+        if re.match(r"-[evpuwmh][^=]", word.text):  # -eNAME=1
             options.append((word.text[:2], word._replace(text=word.text[2:])))
         elif equals:
             options.append((name, word._replace(text=value)))

@@ -12,15 +12,20 @@ MOST_STATEMENTS = 5000
 
 _COLOUR = re.compile(r"\x1b\[[0-?]{0,40}[@-~]")
 _FENCE = re.compile(r"[\s>]*(?:[-*] |\d+\. )?(?:`{3,}|~{3,})\s*([\w+-]*)[^`]*$")
+_FENCED_COMMAND = re.compile(r"^ *```(?=(?:vllm|export|docker|lm_eval|python3? -m) |[A-Z_]+=)")
 _OTHER_LANGUAGES = {"python", "py", "json", "diff", "cpp", "c++", "toml"}
 _MARGIN = re.compile(r"\s*(?:>(?: +|$))*")
 _PROMPT = re.compile(
-    r"(?:\([\w.-]{1,40}\) ?)?(?:(?:[\w.-]{1,60}@[\w.-]{1,80}[^\n$#%]{0,200}|\[[^\]]{1,200}\]|(?:ba|z)?sh-[\d.]+"
-    r"|[~/][\w/.~-]{0,200} ?)[$#%] ?(?![({])|[$%❯➜›»λ] +|PS [^>]{1,200}> |!(?=[a-zA-Z])|\$(?=vllm |export |docker ))"
+    r"""(?:\([\w.-]{1,40}\)\ ?)?                          # a virtual environment
+        (?:(?:[\w.-]{1,60}@[\w.-]{1,80}[^\n$\#%]{0,200}   # user@host:folder
+             |\[[^\]]{1,200}\]|(?:ba|z)?sh-[\d.]+|[~/][\w/.~-]{0,200}\ ?)[$\#%]\ ?(?![({])
+          |[$%❯➜›»λ]\ +|PS\ [^>]{1,200}>\ |!(?=[a-zA-Z])|\$(?=vllm\ |export\ |docker\ ))""",
+    re.VERBOSE,
 )
 _CODE_LINE = re.compile(
     r"(?:[-*] +|\d+\. +)?(?:(`{1,3})([^`]+)\1\.?|(?:<pre>)?<code>(.*?)(?:</code>.*)?)\s*$"
 )
+_LABEL = re.compile(r"^(?: *(?:[-*]|\d+\.) +)?(?:[\w *]{1,60}:\** +)?")  # "1. Command: vllm serve"
 _CODE_SPAN = re.compile(r"`([^`\n]+)`")
 WRAPPERS = (
     *("env", "sudo", "nohup", "time", "exec", "command", "timeout", "setsid", "stdbuf", "nice", "numactl"),
@@ -59,12 +64,16 @@ _COMMANDS = (
     *("pip3?", "mkdir", "rm", "sleep", "kill", "wait", "read", "tee", "ulimit", "test", "git", "shift"),
 )
 _STARTS_A_COMMAND = re.compile(
-    rf"""[({{]? ?(?:[A-Za-z_]\w*\+?=|(?:[\w.~${{}}/-]{{0,200}}/)?(?:{"|".join(_COMMANDS)})(?:\s|\\|$)|"?\$[{{A-Za-z]|\[\[? |[.:] )"""
+    r"[({]? ?(?:[A-Za-z_]\w*\+?=|\"?\$[{A-Za-z]|\[\[? |[.:] "
+    rf"|(?:[\w.~${{}}/-]{{0,200}}/)?(?:{'|'.join(_COMMANDS)})(?:\s|\\|$))"
 )
 _STRUCTURE = re.compile(
-    r"(?:if|elif|while|until|for) .*(?:; *(?:then|do)\b|[\]}\"\d)] *;? *$)|case .* in\b|(?:then|do|else)(?:$| +\S+[ =])"
-    r"|(?:fi|done|esac|[{}()])(?: *$| *[;&|<>#]| +\d>)|(?:function +[\w-]+|[\w-]+ *\(\)) *(?:\(\) *)?(?:\{.*)?$|;;$"
-    r"|[\w*|\"'.-]{1,80}\)(?: *$|.*;;)"
+    r"""(?:if|elif|while|until|for)\ .*(?:;\ *(?:then|do)\b|[\]}"\d)]\ *;?\ *$)
+       |(?:then|do|else)(?:$|\ +\S+[\ =])
+       |(?:fi|done|esac|[{}()])(?:\ *$|\ *[;&|<>\#]|\ +\d>)
+       |(?:function\ +[\w-]+|[\w-]+\ *\(\))\ *(?:\(\)\ *)?(?:\{.*)?$
+       |case\ .*\ in\b|;;$|[\w*|"'.-]{1,80}\)(?:\ *$|.*;;)""",
+    re.VERBOSE,
 )
 _FUNCTION = re.compile(r"(?:function +([\w-]+)|([\w-]+) *\(\))")
 _MATTERS = re.compile(r"\bvllm\b|lm[_-]eval|^export |^(?:sudo )?docker ")
@@ -86,7 +95,7 @@ def readings(text: str) -> Iterator[list[Line]]:
     yield _statements([re.sub(r"^\s*(?:#|\++) ?(?=\S)", "", line) for line in lines])
     spans = ((number, span) for number, line in enumerate(lines, 1) for span in _CODE_SPAN.findall(line))
     yield [Line(number, found.text) for number, span in spans for found in _statements([span])]
-    yield _statements([re.sub(r"^[\w *]{1,60}:\** +", "", line) for line in lines])  # "Command: vllm serve"
+    yield _statements([re.sub(_LABEL, "", line) for line in lines])
 
 
 def script_statements(script: str, line: int) -> list[Line]:
@@ -103,6 +112,8 @@ def _statements(lines: list[str]) -> list[Line]:
         if fence := _FENCE.match(lines[index]):
             language = fence[1].lower() if language is None else None
         start = "" if fence or language in _OTHER_LANGUAGES else _without_prompt(lines[index])
+        if fence and (glued := _FENCED_COMMAND.match(lines[index])):
+            start, language = lines[index][glued.end() :], ""
         name = start.partition(" ")[0].rstrip(";")
         is_command = _STARTS_A_COMMAND.match(start) or name in functions
         if not (is_command or _STRUCTURE.match(start[:2000])):

@@ -13,10 +13,11 @@ MOST_CONCURRENT = 4096
 
 # An offline benchmark takes the engine's flags too; these are its own.
 _BENCHMARK_OPTIONS = re.compile(
-    r"backend|n|batch-size|profile(?:-result-dir)?|use-beam-search|async-engine|prequeue-requests|no-oversample"
-    r"|no-stream|no-reranker|disable-(?:detokenize|shuffle|frontend-multiprocessing)|enable-multimodal-chat"
-    r"|skip-chat-template|num-(?:prompts|warmups|iters.*)|(?:input|output|prefix)-len|output-json|dataset.*"
-    r"|lora-(?:path|assignment)|hf-(?:subset|split|name|output-len|max-batch-size|enable-torch-compile)"
+    r"backend|n|batch-size|profile(?:-result-dir)?|use-beam-search|async-engine|prequeue-requests"
+    r"|no-oversample|no-stream|no-reranker|disable-(?:detokenize|shuffle|frontend-multiprocessing)"
+    r"|enable-multimodal-chat|skip-chat-template|num-(?:prompts|warmups|iters.*)|(?:input|output|prefix)-len"
+    r"|output-json|dataset.*|lora-(?:path|assignment)"
+    r"|hf-(?:subset|split|name|output-len|max-batch-size|enable-torch-compile)"
     r"|(?:random|sonnet|sharegpt|prefix-repetition|spec-bench|speed-bench|blazedit|asr|bfcl|timed-trace)-.*"
     r"|custom-(?:output-len|skip-chat-template|ensure-client-side-data)"
 )

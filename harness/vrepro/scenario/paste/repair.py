@@ -13,7 +13,7 @@ _TOKEN = re.compile(
     r"""(?P<continuation>(?:\\{1,2}|(?<=\s)[\^`])[\s\u200b]*(?:(?<=\s)\#.*)?$)
        |(?P<space>(?<!\S)\\[ \t]+|[^\S\n]+|(?<!\S)`\#[^`]*`|\\[ \t]+(?=--))
        |(?P<invisible>[\u200b-\u200f\u2060\ufeff\u00ad])
-       |(?P<comment>(?<![^\s;])\#.*)
+       |(?P<comment>(?<![^\s;])\#.*|`{3}\s*$)
        |(?P<json>(?:(?<=[\s=])|^)["“]?\{\s*["“])
        |(?P<quote>\$'|['"‘’“”„])
        |(?P<heredoc>(?<!<)<<-?[ ]*['"\\]?(?P<delimiter>[A-Za-z_]\w*)['"]?)
@@ -101,7 +101,7 @@ class Statement:
         return position + len(text)
 
     def _bare_json(self, line: str, position: int) -> int:
-        """Quote JSON whose outer quotes were lost, or are the same as its inner ones. Returns its end, or 0."""
+        """Quote JSON whose outer quotes were lost, or equal its inner ones. Returns its end, or 0."""
         text = line[position : position + _LONGEST_JSON].translate(SMART_QUOTES)
         wrapped = int(text[0] == '"')
         try:

@@ -18,7 +18,11 @@ _BASH = Language(tree_sitter_bash.language())
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", re.DOTALL | re.ASCII)
 _NEEDS_NO_END = re.compile(r"(?:[;&|{(]|(?:^|[ ;])(?:then|do|else)|^case .* in|^[^(]*\)|\(\)|^function \S+)$")
 _OPENS_A_BLOCK = re.compile(r"(?:[{(]|(?:^|[ ;])(?:then|do|else))$")
-_MATTERS = re.compile(r"vllm (?:serve|bench) .*-|api_server|lm[_-]eval .*-|\bexport \w+=|docker run -")
+_MATTERS = re.compile(
+    r"vllm (?:serve|bench) .*-|api_server|lm[_-]eval .*-|\bexport \w+=|docker run -|; (?:then|do) :;$"
+)
+_OPENER = re.compile(r"^(?:if|for|while|until|case|function) |\(\)|^[{(]")
+_CLOSER = re.compile(r"(?:fi|done|esac)\b|[})]")
 _CONDITIONAL = {"if_statement", "case_statement", "while_statement", "c_style_for_statement"}
 _DECLARATIONS = {"export", "declare", "typeset", "local", "readonly"}
 
@@ -65,21 +69,23 @@ class Shell:
         if not whole.has_error:
             self._walk_rows(whole, ended)
             return
-        # Some line is prose after all. Take the longest runs that parse, so that it spoils no neighbour.
+        # Some line is prose after all. Take one statement or block at a time, so that it spoils no other.
         start = 0
         while start < len(ended):
-            opens = re.search(r"^(?:if|for|while|until|case|function) |\(\)|^[{(]", ended[start].text)
-            for end in range(start + 1, min(len(ended), start + (200 if opens else 1)) + 1):
+            number, text = ended[start]
+            ends = [start + 1]
+            if _OPENER.search(text[:200]):
+                ahead = range(start + 1, min(len(ended), start + 500))
+                ends += [index + 1 for index in ahead if _CLOSER.match(ended[index].text)]
+            for end in ends:
                 if not (tree := self._parse(ended[start:end])).has_error:
                     self._walk_rows(tree, ended[start:end])
-                    start = end
                     break
             else:
-                if _MATTERS.search(ended[start].text[:2000]):
-                    raise InputError(
-                        f"line {ended[start].number}: not valid shell; check its quotes and brackets"
-                    )
-                start += 1
+                if _MATTERS.search(text[:2000]):
+                    raise InputError(f"line {number}: not valid shell; check its quotes, brackets and blocks")
+                end = start + 1
+            start = end
 
     def call_functions(self) -> None:
         """For a paste that defines how to start vLLM but leaves the call out."""
