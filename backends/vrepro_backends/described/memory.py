@@ -82,7 +82,8 @@ def counted(allocate: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor
     def allocate_counted(*sizes: Any, **options: Any) -> torch.Tensor:
         shape = options.get("size", sizes[0] if len(sizes) == 1 and hasattr(sizes[0], "__len__") else sizes)
         dtype = options.get("dtype") or torch.get_default_dtype()
-        size = int(math.prod(shape)) * dtype.itemsize
+        # A Python type such as `bool` is a dtype too; it is rare enough to go uncounted.
+        size = int(math.prod(shape)) * dtype.itemsize if isinstance(dtype, torch.dtype) else 0
         options.pop("pin_memory", None)
         if size < COUNTED_FROM_BYTES or not options.keys() <= {"size", "dtype", "device", "requires_grad"}:
             return allocate(*sizes, **options)

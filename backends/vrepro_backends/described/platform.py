@@ -86,5 +86,9 @@ class DescribedPlatform(RocmPlatform):
         return ledger.allocated
 
     @classmethod
+    def mem_get_info(cls, device: Any = None) -> tuple[int, int]:
+        return ledger.free_and_total()
+
+    @classmethod
     def free_device_memory(cls, device: Any = None) -> int:
         return ledger.free_and_total()[0]

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import traceback
 from collections.abc import Iterator
 
 from vrepro_backends.events import untestable
@@ -42,12 +43,22 @@ def needs_real_gpu(error: BaseException) -> str | None:
     return None
 
 
+def own_mistake(error: BaseException) -> str | None:
+    """An error of these kinds, raised right in this package, means that it misread the build."""
+    if not isinstance(error, AttributeError | TypeError | KeyError | NameError):
+        return None
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    if not frame.f_globals.get("__name__", "").startswith(f"{__package__}."):
+        return None
+    return f"The described GPU's {frame.f_code.co_name} does not fit this build: {error!r}"
+
+
 @contextlib.contextmanager
 def reported_as_untestable() -> Iterator[None]:
     """For a server's worker. A script that reaches for `cuda` still fails: that may be what it tests."""
     try:
         yield
     except Exception as error:
-        if reason := missing_stand_in(error) or needs_real_gpu(error):
+        if reason := missing_stand_in(error) or needs_real_gpu(error) or own_mistake(error):
             raise untestable(reason) from error
         raise

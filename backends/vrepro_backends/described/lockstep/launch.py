@@ -16,7 +16,7 @@ from triton.runtime.jit import _normalize_ty
 
 from vrepro_backends.events import untestable
 
-from . import language
+from . import block_types, language
 from .builder import LockstepBuilder, Split
 from .values import Value
 
@@ -35,6 +35,9 @@ def _overrides() -> list[tuple[Any, str, Any, Any]]:
         inside[module, "associative_scan"] = language.scan
     for name, function in language.LIBDEVICE.items():
         inside[libdevice, name] = language.elementwise(function)
+    inside[tl.block_type, "__init__"] = block_types.initialize_block_type
+    inside[tl.tensor, "__init__"] = block_types.initialize_tensor
+    inside[tl.block_type, "to_ir"] = lambda block, builder: block
     inside[tl.tensor, "__bool__"] = language.truth
     inside[tl.tensor, "__index__"] = language.index
     inside[tl.tensor, "T"] = property(lambda block: tl.trans(block))
