@@ -1,0 +1,98 @@
+"""The GPU that Triton compiles for, and the tile sizes that suit it.
+
+Tiles come from a table because autotuning would compile and time kernels in the middle of serving.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+import triton
+import triton.language as tl
+
+INTERPRETED = triton.knobs.runtime.interpret  # as `triton.jit` sees it while the kernels are imported
+
+
+@dataclass(frozen=True)
+class Tile:
+    keys: int  # keys in one step of a kernel's loop
+    warps: int
+    stages: int  # depth of the software pipeline; each stage costs shared memory
+
+
+@dataclass(frozen=True)
+class AttentionTile(Tile):
+    piece: int  # dims of the latent in one load
+    resident: int  # programs that a compute unit runs at once
+
+
+@dataclass(frozen=True)
+class Tuning:
+    attention: AttentionTile
+    attention_fp8: AttentionTile
+    logits: Tile
+    logits_columns: int  # queries × heads that share each key, in fp8
+    topk: Tile
+
+
+# Timed on an H200. Never pair 64 keys or more with one stage: the ptxas in Triton 3.6 miscompiles that.
+_HOPPER = Tuning(
+    attention=AttentionTile(keys=64, warps=4, stages=2, piece=128, resident=1),
+    attention_fp8=AttentionTile(keys=32, warps=4, stages=2, piece=512, resident=2),
+    logits=Tile(keys=64, warps=4, stages=3),
+    logits_columns=256,
+    topk=Tile(keys=1024, warps=4, stages=1),
+)
+# Chosen to fit gfx942's 64 KiB of shared memory without spilling registers. Not timed on an AMD GPU.
+_PORTABLE = Tuning(
+    attention=AttentionTile(keys=32, warps=4, stages=2, piece=128, resident=1),
+    attention_fp8=AttentionTile(keys=32, warps=4, stages=2, piece=128, resident=1),
+    logits=Tile(keys=64, warps=4, stages=2),
+    logits_columns=128,
+    topk=Tile(keys=1024, warps=4, stages=1),
+)
+_HOPPER_SHARED_BYTES = 227 << 10
+_INTERPRETER_UNITS = 4
+
+
+@cache
+def _properties() -> dict[str, int]:
+    if INTERPRETED:
+        return {"max_shared_mem": 0, "multiprocessor_count": _INTERPRETER_UNITS}
+    driver = triton.runtime.driver.active
+    return driver.utils.get_device_properties(driver.get_current_device())
+
+
+def tuning() -> Tuning:
+    return _HOPPER if _properties()["max_shared_mem"] >= _HOPPER_SHARED_BYTES else _PORTABLE
+
+
+def compute_units() -> int:
+    return _properties()["multiprocessor_count"]
+
+
+def dot_type(dtype: torch.dtype) -> tl.dtype:
+    """The type in which to multiply matrices of `dtype`. The interpreter has no bf16 or fp8 arithmetic."""
+    if INTERPRETED:
+        return tl.float32
+    return {
+        torch.float32: tl.float32,
+        torch.float16: tl.float16,
+        torch.bfloat16: tl.bfloat16,
+        torch.float8_e4m3fn: tl.float8e4nv,
+        torch.float8_e4m3fnuz: tl.float8e4b8,
+    }[dtype]
+
+
+def is_tile_size(size: int) -> bool:
+    """Whether `tl.dot` takes a side of this length."""
+    return size >= 16 and size & (size - 1) == 0
+
+
+def require_dense_rows(**tensors: torch.Tensor) -> None:
+    for name, tensor in tensors.items():
+        if tensor.numel() and tensor.shape[-1] > 1 and tensor.stride(-1) != 1:
+            raise ValueError(
+                f"The last dimension of `{name}` has stride {tensor.stride(-1)}, and the Triton kernels "
+                "need 1. Pass a contiguous tensor."
+            )
