@@ -75,6 +75,10 @@ class BuildRecord(Record):
     transformers: str | None = None
     rocm: str | None = None
     aiter: str | None = None
+    """The installed version, or the commit that was put in its place."""
+    aiter_tree: str | None = None
+    native: str | None = None
+    """Where vLLM's compiled code came from."""
 
 
 class Hardware(Record):
@@ -123,6 +127,8 @@ class Evidence(Record):
     steps: list[StepRecord] = []
     model: str | None = None
     flags: dict[str, Any] = {}
+    by_version: list[str] = []
+    """The `when` of each of the scenario's `by_version` rules that applied."""
     command: list[str] = []
     """The server's whole command line."""
     env: dict[str, str] = {}

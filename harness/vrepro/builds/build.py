@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from vrepro.builds.aiter import AiterTree
+
 
 @dataclass(frozen=True)
 class Build:
@@ -13,9 +15,16 @@ class Build:
     """The `vllm` folder that must be the one imported."""
     tree: Path | None = None
     """Goes first on the path. None for a vLLM that is used as installed."""
-    compiled: bool = False
-    """Whether vLLM's native code is there."""
+    native: str | None = None
+    """Where its compiled code is from. None if it has none."""
+    version: str | None = None
+    repository: Path | None = None
     commit: str | None = None
     modified: bool = False
     patches: tuple[str, ...] = ()
+    aiter: AiterTree | None = None
     unchecked: tuple[str, ...] = ()
+
+    @property
+    def compiled(self) -> bool:
+        return self.native is not None

@@ -10,11 +10,9 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from vrepro.builds.cache import Cache, digest
-from vrepro.builds.repositories import Source
-from vrepro.builds.trees import changes_native_code, copy_files, is_python_side
-from vrepro.errors import UntestableError
+from vrepro.builds.trees import copy_files, is_python_side
 from vrepro.paths import files_under
-from vrepro.process.tools import ToolError, git, run_tool
+from vrepro.process.tools import run_tool
 
 
 @dataclass(frozen=True)
@@ -76,27 +74,6 @@ def installed_tree(identity: Identity, cache: Cache) -> Path:
             shutil.copytree(identity.metadata, folder / identity.metadata.name)
 
     return cache.entry("trees", installed_id(identity), copy)
-
-
-def require_same_native_code(source: Source, identity: Identity) -> None:
-    """vLLM does not check this on ROCm, and would run one commit's Python on another's kernels."""
-    fix = "install a vLLM built from this source on the node, and use --build current"
-    if not (source.repository and source.commit and identity.commit):
-        raise UntestableError(
-            f"cannot tell whether the installed vLLM's compiled code fits this source; {fix}"
-        )
-    is_checkout = source.tree.name.startswith("checkout-")
-    try:
-        ends = [identity.commit] if is_checkout else [identity.commit, source.commit]
-        changed = git(source.repository, "diff", "--name-only", *ends, "--").splitlines()
-    except ToolError as error:
-        reason = (
-            f"{source.repository} lacks {identity.commit}, the installed vLLM's commit; fetch it, or {fix}"
-        )
-        raise UntestableError(reason) from error
-    if native := [path for path in changed if changes_native_code(path)]:
-        reason = f"native code differs from the installed vLLM's ({identity.commit}); {fix}"
-        raise UntestableError("\n".join([reason, *native[:20]]))
 
 
 def over_compiled_code(tree: Path, identity: Identity, cache: Cache) -> Path:

@@ -43,7 +43,7 @@ class Patch:
         paths = tuple(dict.fromkeys(side[2:] for header in headers for side in header if side != "/dev/null"))
         if not paths:
             raise InputError(f"{path}: not a unified diff; make one with `git diff > fix.patch`")
-        if not any(changed.startswith("vllm/") for changed in paths):
+        if not any(changed.startswith("vllm/") or changes_native_code(changed) for changed in paths):
             raise InputError(
                 f"{path}: it changes nothing under vllm/ (only {', '.join(paths[:3])}), so it would change "
                 "nothing that runs; make it from the top of the repository"

@@ -1,20 +1,15 @@
 """Chooses how a spec becomes a build on this node."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from packaging.version import Version
-
+from vrepro.builds.aiter import aiter_tree, parse_aiter, pin_of
 from vrepro.builds.build import Build
 from vrepro.builds.cache import Cache
-from vrepro.builds.installed import (
-    Identity,
-    find_installed,
-    installed_id,
-    installed_tree,
-    over_compiled_code,
-    require_same_native_code,
-)
+from vrepro.builds.installed import find_installed, installed_id, installed_tree, over_compiled_code
+from vrepro.builds.native import Installed, Native, native_of_release, native_of_source
 from vrepro.builds.patches import Patch, patched_tree
 from vrepro.builds.releases import release_tree, shared_python
 from vrepro.builds.repositories import Source, checkout_source, commit_source
@@ -24,33 +19,53 @@ from vrepro.errors import UntestableError
 
 
 def prepare_build(
-    text: str | None, patch_files: Sequence[Path], cache: Cache, *, on_amd: bool = False
+    text: str | None,
+    patch_files: Sequence[Path],
+    cache: Cache,
+    *,
+    on_amd: bool = False,
+    aiter: str | None = None,
+    env: Mapping[str, str] | None = None,
 ) -> Build:
-    """Without a spec: the installed vLLM, else the pinned release. `on_amd` means a real AMD GPU."""
+    """Without a spec: the installed vLLM, else the pinned release.
+
+    `on_amd` means a real AMD GPU. `env` goes over the node's variables, for finding wheels and compiling.
+    """
     spec = parse_spec(text) if text else None
     patches = [Patch.read(path) for path in patch_files]
     if isinstance(spec, Image):
         raise UntestableError(f"cannot start {spec}; run vrepro inside that container, with --build current")
     installed = find_installed() if on_amd or spec in (None, Current()) else None
     spec = spec or (Current() if installed else Release(PINNED_RELEASE))
-    if not (on_amd or isinstance(spec, Current)):
-        return _python_only(spec, patches, cache)
+    name, settings = redact(str(spec)), {**os.environ, **(env or {})}
+    source = None
+    if isinstance(spec, Checkout | Commit):
+        source = checkout_source(spec, cache) if isinstance(spec, Checkout) else commit_source(spec, cache)
+    if isinstance(spec, Current):
+        build = _as_installed(name, _current(installed, on_amd), patches, cache)
+    elif not on_amd:
+        build = _python_only(name, source or Source(release_tree(str(spec), cache)), patches, cache)
+    elif source:
+        native = native_of_source(source, patches, installed, settings, cache)
+        build = _over_native(name, source, native, patches, cache, has_own_aiter=bool(aiter))
+    else:
+        build = _as_installed(name, native_of_release(str(spec), installed, settings, cache), patches, cache)
+    if not aiter:
+        return build
+    tree = aiter_tree(parse_aiter(aiter), source, cache, on_amd=on_amd)
+    return replace(build, id=f"{build.id}-aiter-{tree.commit[:12]}", aiter=tree)
+
+
+def _current(installed: Installed | None, on_amd: bool) -> Native:
     if not installed:
         fix = "install its ROCm wheel, or work in its ROCm image" if on_amd else "name a release with --build"
         raise UntestableError(f"this node has no vLLM installed; {fix}")
     if on_amd and not installed[1].rocm:
         raise UntestableError(f"{installed[0]} has no ROCm build of torch; install vLLM's ROCm wheel")
-    return _on_installed(spec, patches, *installed, cache)
+    return Native(*installed, "the installed vLLM")
 
 
-def _source(spec: Release | Checkout | Commit, cache: Cache) -> Source:
-    if isinstance(spec, Release):
-        return Source(release_tree(spec.version, cache))
-    return checkout_source(spec, cache) if isinstance(spec, Checkout) else commit_source(spec, cache)
-
-
-def _python_only(spec: Release | Checkout | Commit, patches: list[Patch], cache: Cache) -> Build:
-    source, name = _source(spec, cache), redact(str(spec))
+def _python_only(name: str, source: Source, patches: list[Patch], cache: Cache) -> Build:
     tree = patched_tree(source.tree, patches, name, cache) if patches else source.tree
     return Build(
         spec=name,
@@ -58,6 +73,8 @@ def _python_only(spec: Release | Checkout | Commit, patches: list[Patch], cache:
         python=shared_python(cache),
         package=tree / "vllm",
         tree=tree,
+        version=source.version,
+        repository=source.repository,
         commit=source.commit,
         modified=source.modified,
         patches=tuple(patch.name for patch in patches),
@@ -69,42 +86,50 @@ def _python_only(spec: Release | Checkout | Commit, patches: list[Patch], cache:
     )
 
 
-def _on_installed(
-    spec: Release | Current | Checkout | Commit,
-    patches: list[Patch],
-    python: Path,
-    identity: Identity,
-    cache: Cache,
-) -> Build:
+def _as_installed(name: str, native: Native, patches: list[Patch], cache: Cache) -> Build:
+    identity = native.identity
     assert identity.package
-    name = redact(str(spec))
-    if isinstance(spec, Release) and Version(identity.version or "0").public != spec.version:
+    if patch := next((patch for patch in patches if patch.native_paths), None):
         raise UntestableError(
-            f"this node has vLLM {identity.version}, and the index has only a CUDA build of {spec}; "
-            "install that release's ROCm wheel, or work in its ROCm image"
+            f"{patch.name} changes native code ({patch.native_paths[0]}), which must be compiled; "
+            "give the build as REPO@REV"
         )
-    for patch in patches:
-        if patch.native_paths:
-            raise UntestableError(
-                f"{patch.name} changes native code ({patch.native_paths[0]}); build it, and use --build current"
-            )
-    if isinstance(spec, Checkout | Commit):
-        source = _source(spec, cache)
-        require_same_native_code(source, identity)
-    elif patches:
-        source = Source(installed_tree(identity, cache))
+    if patches:
+        build = _over_native(name, Source(installed_tree(identity, cache)), native, patches, cache)
     else:
-        return Build(name, installed_id(identity), python, identity.package, compiled=True)
+        build = Build(name, installed_id(identity), native.python, identity.package, native=native.origin)
+    return replace(build, version=identity.version)
+
+
+def _over_native(
+    name: str, source: Source, native: Native, patches: list[Patch], cache: Cache, has_own_aiter: bool = False
+) -> Build:
     tree = patched_tree(source.tree, patches, name, cache) if patches else source.tree
-    tree = over_compiled_code(tree, identity, cache)
+    tree = over_compiled_code(tree, native.identity, cache)
+    unchecked = []
+    if not native.is_own:
+        unchecked.append(f"The compiled code is that of {native.origin}, which has the same native sources.")
+    pin, present = pin_of(source), native.identity.aiter
+    if pin and not has_own_aiter and not _is_pinned(present or "", pin):
+        unchecked.append(
+            f"This commit pins AITER {pin}, but {present or 'none'} is there; see --aiter pinned."
+        )
     return Build(
         spec=name,
         id=tree.name,
-        python=python,
+        python=native.python,
         package=tree / "vllm",
         tree=tree,
-        compiled=True,
+        native=native.origin,
+        version=source.version,
+        repository=source.repository,
         commit=source.commit,
         modified=source.modified,
         patches=tuple(patch.name for patch in patches),
+        unchecked=tuple(unchecked),
     )
+
+
+def _is_pinned(version: str, pin: str) -> bool:
+    """A pin is a tag, or a hash that the version then carries."""
+    return version.partition("+")[0] == pin.removeprefix("v") or f"+g{pin[:7]}" in version

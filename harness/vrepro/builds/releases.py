@@ -1,5 +1,7 @@
 """Official releases from the package index: their Python files, and the dependencies that all trees share."""
 
+import json
+import os
 import shutil
 import sys
 from importlib.metadata import PathDistribution
@@ -33,6 +35,20 @@ _LEFT_OUT = (
 _FOR_OLDER_RELEASES = ("gguf",)
 # No compiled file is kept, so any release's wheel will do on any machine and Python.
 _ANY_WHEEL = ("--python-version", "3.12", "--python-platform", "x86_64-manylinux_2_39")
+
+
+def list_releases() -> list[str]:
+    """Those with a wheel, newest first. uv cannot list versions, so pip does, on uv's index if one is set."""
+    index = os.environ.get("UV_DEFAULT_INDEX") or os.environ.get("UV_INDEX_URL")
+    platforms = ["manylinux1", "manylinux2014", *(f"manylinux_2_{minor}" for minor in range(17, 40))]
+    options = ["--json", "--python-version=3.12", "--only-binary=:all:"]
+    options += [f"--platform={platform}_x86_64" for platform in platforms]
+    options += [f"--index-url={index}"] if index else []
+    command = ("tool", "run", "--python", sys.executable, "--from", "pip>=25.1", "pip", "index", "versions")
+    output = uv(
+        *command, "vllm", *options, purpose="list vLLM's releases; check the package index, or give --repo"
+    )
+    return json.loads(output)["versions"]
 
 
 def release_tree(version: str, cache: Cache) -> Path:

@@ -2,6 +2,7 @@
 
 import re
 import tarfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from vrepro.errors import UntestableError
 from vrepro.paths import files_under
 from vrepro.process.tools import ToolError, git
 
+_NEVER_MOVES = re.compile(r"[0-9a-f]{7,40}|v\d+\.\d+\.\d+[\w.]*")
+
 
 @dataclass(frozen=True)
 class Source:
@@ -20,9 +23,15 @@ class Source:
     repository: Path | None = None
     commit: str | None = None
     modified: bool = False
+    is_checkout: bool = False
+
+    @property
+    def version(self) -> str | None:
+        metadata = next(self.tree.glob("vllm-*.dist-info"), None)
+        return metadata.stem.removeprefix("vllm-") if metadata else None
 
 
-def _find_commit(repository: Path, rev: str) -> str | None:
+def find_commit(repository: Path, rev: str) -> str | None:
     try:
         return git(repository, "rev-parse", "--verify", "--quiet", "--end-of-options", f"{rev}^{{commit}}")
     except ToolError as error:
@@ -34,7 +43,7 @@ def _find_commit(repository: Path, rev: str) -> str | None:
 
 
 def open_repository(repo: str, cache: Cache, *revs: str) -> Path:
-    """A local repository as it is; for a URL, a cached clone that is fetched unless it has those hashes."""
+    """A local repository as it is; for a URL, a cached clone that is fetched unless it has those commits."""
     if not is_url(repo):
         return Path(repo)
     purpose = f"fetch {redact(repo)}; check the URL and the network, or give the path of a clone"
@@ -42,16 +51,14 @@ def open_repository(repo: str, cache: Cache, *revs: str) -> Path:
         "repositories", digest([repo]), lambda folder: git(folder, "init", "--bare", "--quiet")
     )
     with writing(path):
-        if not revs or not all(
-            re.fullmatch(r"[0-9a-f]{7,40}", rev) and _find_commit(path, rev) for rev in revs
-        ):
+        if not revs or not all(_NEVER_MOVES.fullmatch(rev) and find_commit(path, rev) for rev in revs):
             cache.announce(f"fetching {redact(repo)}")
             refs = ("+refs/heads/*:refs/heads/*", "+refs/tags/*:refs/tags/*", "+HEAD:refs/remote-head")
             git(path, "fetch", "--quiet", "--no-write-fetch-head", "--", repo, *refs, purpose=purpose)
             git(path, "symbolic-ref", "HEAD", "refs/remote-head")
         for rev in revs:
             if re.fullmatch(r"[0-9a-f]{40}|(refs/)?pull/\d+/head", rev) and (
-                "/" in rev or not _find_commit(path, rev)
+                "/" in rev or not find_commit(path, rev)
             ):
                 # A pull request's commits are on no branch, and come only when asked for.
                 kept_as = "refs/" + (rev.removeprefix("refs/") if "/" in rev else f"asked/{rev}")
@@ -68,14 +75,41 @@ def open_repository(repo: str, cache: Cache, *revs: str) -> Path:
 
 
 def resolve_commit(repository: Path, rev: str, shown_as: str | None = None) -> str:
-    commit = _find_commit(repository, rev)
+    commit = find_commit(repository, rev)
     if not commit:
         name = redact(shown_as or str(repository))
         raise UntestableError(f"{name} has no revision '{rev}'; check the spelling, or fetch it first")
     return commit
 
 
-def _version_at(repository: Path, commit: str) -> str:
+def is_ancestor(repository: Path, ancestor: str, commit: str) -> bool:
+    return not git(repository, "rev-list", "--max-count=1", ancestor, f"^{commit}", "--")
+
+
+def file_at(repository: Path, commit: str, path: str) -> str:
+    """Empty if the commit has no such file."""
+    is_there = git(repository, "ls-tree", commit, "--", path)
+    return git(repository, "cat-file", "blob", f"{commit}:{path}", exact=True) if is_there else ""
+
+
+def unpack(
+    repository: Path, commit: str, folder: Path, *paths: str, keep: Callable[[str], bool] = bool
+) -> None:
+    """The commit's plain files under `paths`, or all of them."""
+    archive = folder / "source.tar"
+    git(repository, "archive", "--output", archive, commit, *paths, purpose=f"read commit {commit[:9]}")
+    with tarfile.open(archive) as files:
+        for member in files:
+            if member.isfile() and keep(member.name) and ".." not in member.name.split("/"):
+                target, content = folder / member.name, files.extractfile(member)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                target.write_bytes(content.read() if content else b"")
+                if member.mode & 0o100:
+                    target.chmod(0o755)
+    archive.unlink()
+
+
+def version_at(repository: Path, commit: str) -> str:
     """As vLLM's own build names it: the next release, the distance from the last, and the commit."""
     described = git(repository, "describe", "--tags", "--long", "--always", "--match", "v[0-9]*", commit)
     match = re.match(r"v(\d+)\.(\d+)\.(\d+).*-(\d+)-g[0-9a-f]+$", described)
@@ -89,24 +123,15 @@ def commit_source(spec: Commit, cache: Cache) -> Source:
     repository = open_repository(spec.repo, cache, spec.rev)
     commit = resolve_commit(repository, spec.rev, spec.repo)
 
-    def unpack(folder: Path) -> None:
+    def fill(folder: Path) -> None:
         cache.announce(f"unpacking commit {commit[:9]}")
-        present = git(repository, "ls-tree", "--name-only", commit, "vllm", "pyproject.toml").split()
-        if "vllm" not in present:
+        if not git(repository, "ls-tree", commit, "vllm"):
             raise UntestableError(f"commit {commit[:9]} has no 'vllm' folder; is {redact(spec.repo)} vLLM?")
-        archive = folder / "source.tar"
-        git(repository, "archive", "--output", archive, commit, "vllm", purpose=f"read commit {commit[:9]}")
-        with tarfile.open(archive) as files:
-            for member in files:
-                if member.isfile() and is_python_side(member.name) and ".." not in member.name.split("/"):
-                    (folder / member.name).parent.mkdir(parents=True, exist_ok=True)
-                    content = files.extractfile(member)
-                    (folder / member.name).write_bytes(content.read() if content else b"")
-        archive.unlink()
-        pyproject = git(repository, "show", f"{commit}:pyproject.toml") if "pyproject.toml" in present else ""
-        write_metadata(folder, _version_at(repository, commit), commit, pyproject)
+        unpack(repository, commit, folder, "vllm", keep=is_python_side)
+        pyproject = file_at(repository, commit, "pyproject.toml")
+        write_metadata(folder, version_at(repository, commit), commit, pyproject)
 
-    return Source(cache.entry("trees", f"commit-{commit}", unpack), repository, commit)
+    return Source(cache.entry("trees", f"commit-{commit}", fill), repository, commit)
 
 
 def checkout_source(spec: Checkout, cache: Cache) -> Source:
@@ -115,7 +140,7 @@ def checkout_source(spec: Checkout, cache: Cache) -> Source:
     if not (root / "vllm" / "__init__.py").is_file():
         raise UntestableError(f"{root} is no vLLM checkout on this node: it has no vllm/__init__.py")
     files = [file for file in files_under(root / "vllm") if is_python_side(str(file.relative_to(root)))]
-    commit = _find_commit(root, "HEAD") if (root / ".git").exists() else None
+    commit = find_commit(root, "HEAD") if (root / ".git").exists() else None
     modified = bool(commit and git(root, "status", "--porcelain", "--", "vllm"))
     content = digest_files(root, files)
 
@@ -125,7 +150,7 @@ def checkout_source(spec: Checkout, cache: Cache) -> Source:
         if digest_files(folder, (folder / file.relative_to(root) for file in files)) != content:
             raise UntestableError(f"{root} changed while it was being copied; run again")
         pyproject = (root / "pyproject.toml").read_text() if (root / "pyproject.toml").is_file() else ""
-        write_metadata(folder, _version_at(root, commit) if commit else "0.0.0.dev0", commit, pyproject)
+        write_metadata(folder, version_at(root, commit) if commit else "0.0.0.dev0", commit, pyproject)
 
     tree = cache.entry("trees", f"checkout-{digest([content, commit or ''])}", copy)
-    return Source(tree, root if commit else None, commit, modified)
+    return Source(tree, root if commit else None, commit, modified, is_checkout=True)

@@ -10,6 +10,7 @@ from packaging.version import InvalidVersion, Version
 from vrepro.errors import InputError
 
 PINNED_RELEASE = "0.35.0"
+UPSTREAM = "https://github.com/vllm-project/vllm.git"
 _FORMS = f"a build is a release ({PINNED_RELEASE}), 'current', a checkout's path, REPO@REV or image:NAME"
 
 
@@ -59,7 +60,7 @@ def is_url(repo: str) -> bool:
     return bool(re.match(r"(https?|ssh|git|file)://|\w[\w.-]*@[\w.-]+:", repo))
 
 
-def _release(text: str) -> Release | None:
+def parse_release(text: str) -> Release | None:
     try:
         version = Version(text)
     except InvalidVersion:
@@ -80,7 +81,7 @@ def parse_spec(text: str, folder: Path | None = None, *, must_exist: bool = Fals
         return Current()
     if text.startswith("image:") and text != "image:":
         return Image(text.removeprefix("image:"))
-    if release := _release(text):
+    if release := parse_release(text):
         return release
     path = _absolute(text, folder)
     if text and os.path.isdir(path):  # noqa: PTH112 - never raises

@@ -6,15 +6,39 @@ import tomllib
 from collections.abc import Iterable
 from pathlib import Path
 
-_NATIVE_PATHS = re.compile(
-    r"(csrc|cmake|rust)/|(CMakeLists\.txt|pyproject\.toml|vllm/_(custom|cpu)_ops\.py)$"
+BASE_DOCKERFILE = "docker/Dockerfile.rocm_base"
+"""Pins torch, Triton and AITER."""
+NATIVE_SOURCES = (
+    "csrc",
+    "cmake",
+    "rust",
+    "CMakeLists.txt",
+    "pyproject.toml",
+    "vllm/_custom_ops.py",
+    "vllm/_cpu_ops.py",
+)
+BUILD_INPUTS = (
+    *NATIVE_SOURCES,
+    "setup.py",
+    "requirements/common.txt",
+    "requirements/rocm.txt",
+    BASE_DOCKERFILE,
 )
 _COMPILED_FILES = re.compile(r"\.(so|so\.[\d.]+|pyc)$|^vllm/vllm-rs$|^vllm/third_party/.*\.(h|hpp|cuh|inl)$")
 
 
+def _is_among(path: str, names: Iterable[str]) -> bool:
+    return any(path == name or path.startswith(f"{name}/") for name in names)
+
+
 def changes_native_code(path: str) -> bool:
     """Whether a change to this file of the repository calls for another compile."""
-    return bool(_NATIVE_PATHS.match(path))
+    return _is_among(path, NATIVE_SOURCES)
+
+
+def needs_own_build(path: str) -> bool:
+    """Whether a change to this file makes for another ROCm install: by a compile, or by its dependencies."""
+    return _is_among(path, BUILD_INPUTS)
 
 
 def is_python_side(path: str) -> bool:

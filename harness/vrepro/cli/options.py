@@ -17,6 +17,10 @@ Profile = Annotated[
 ]
 Backend = Annotated[str | None, typer.Option(metavar="NAME", help="'bundled' or 'upstream'.")]
 Patches = Annotated[list[Path] | None, typer.Option("--patch", help="Apply to a copy of the build.")]
+Aiter = Annotated[
+    str | None, typer.Option(metavar="REV", help="Use this revision of AITER; 'pinned' is the build's pin.")
+]
+AiterRepo = Annotated[str | None, typer.Option(metavar="REPO", help="A path or URL, for AITER's revisions.")]
 Settings = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key: flags.block-size=64.")
 ]

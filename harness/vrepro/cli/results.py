@@ -46,4 +46,5 @@ def export(
 
     folder = find_run(run, results)
     write = bash_script if form == "script" else bug_report
-    print(write(read_result(folder), read_scenario(folder)), end="")
+    result = read_result(folder)
+    print(write(result, read_scenario(folder).with_rules(result.by_version)), end="")

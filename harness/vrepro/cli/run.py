@@ -13,6 +13,8 @@ def run(
     profile: options.Profile = None,
     backend: options.Backend = None,
     patches: options.Patches = None,
+    aiter: options.Aiter = None,
+    aiter_repo: options.AiterRepo = None,
     settings: options.Settings = None,
     repeat: Annotated[
         int, typer.Option(min=1, max=10_000, metavar="N", help="One failure fails them all.")
@@ -25,6 +27,7 @@ def run(
     import json
     from collections import Counter
 
+    from vrepro.builds.aiter import aiter_option
     from vrepro.cli.running import EXIT_CODES, announce, run_with_progress
     from vrepro.cluster.cluster import Cluster
     from vrepro.report.terminal import console, print_summary
@@ -40,6 +43,7 @@ def run(
             backend=backend,
             build=build,
             patches=patches or (),
+            aiter=aiter_option(aiter, aiter_repo),
             settings=settings or (),
         )
         for number in range(1, repeat + 1):

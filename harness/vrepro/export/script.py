@@ -70,7 +70,7 @@ def _python_function(result: Result, scenario: Scenario) -> str:
     settings = ["VLLM_NO_USAGE_STATS=1", "PYTHONFAULTHANDLER=1"]
     if scenario.jit_cache == "cold":
         settings += [f'{name}="$PWD/jit/{name}"' for name in ("VLLM_CACHE_ROOT", "TRITON_CACHE_DIR")]
-    if not (uses_our_backends(result) or result.build.tree):
+    if not (uses_our_backends(result) or result.build.tree or result.build.aiter_tree):
         prefix = f"env {' '.join(settings)}"
         return f"""\
 PYTHON="${{PYTHON:-python3}}"
@@ -85,6 +85,10 @@ vllm() {{ {prefix} vllm "$@"; }}"""
             f"VREPRO_DEVICE={device}",
             "VLLM_HOST_IP=127.0.0.1",
         ]
+    aiter = ""
+    if result.build.aiter_tree:
+        path.insert(0, "$AITER")
+        aiter = f"AITER=${{AITER:-{shell.quote(result.build.aiter_tree)}}}  # AITER's checkout\n"
     settings += [
         f"VREPRO_BACKEND={shell.quote(result.backend)}",
         f'PYTHONPATH="{":".join(path)}:${{PYTHONPATH:-}}"',
@@ -94,7 +98,7 @@ vllm() {{ {prefix} vllm "$@"; }}"""
 # On another machine, set PYTHON to one with vLLM's dependencies, and TREE to the folder that holds `vllm`.
 PYTHON=${{PYTHON:-{shell.quote(result.build.interpreter or "python3")}}}
 TREE=${{TREE:-{shell.quote(result.build.tree or ".")}}}
-build_python() {{
+{aiter}build_python() {{
   env {joined} "$PYTHON" "$@"
 }}
 vllm() {{ build_python -m vllm.entrypoints.cli.main "$@"; }}"""

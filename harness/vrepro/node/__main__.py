@@ -34,7 +34,7 @@ def _undo_ray_limits() -> None:
 async def _run(scenario: Scenario) -> None:
     secrets = [
         secret
-        for source in (dict(os.environ), scenario.env, scenario.flags)
+        for source in (dict(os.environ), scenario.env, scenario.flags, *map(dict, scenario.by_version))
         for secret in secret_values(source)
     ]
     channel = Channel(sys.stdout.buffer, secrets)

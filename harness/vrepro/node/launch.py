@@ -60,6 +60,7 @@ def _python_path(scenario: Scenario, build: Build, grant: Grant, scratch: Path) 
     backends.parent.mkdir()
     backends.symlink_to(BACKENDS_PACKAGE)
     folders = [
+        build.aiter and build.aiter.path,
         grant.described and backends / "described" / "site",
         scenario.backend == "bundled" and backends / "bundled" / "site",
         build.tree,
@@ -91,6 +92,8 @@ def plan_launch(scenario: Scenario, build: Build, grant: Grant, cache: Cache, sc
             "jit", digest([build.id, scenario.backend, str(grant.described), str(grant.gpus.name)])
         )
     env |= {name: str(jit / folder) for name, folder in _JIT_CACHES.items()}
+    if build.aiter:  # its default is a folder that all revisions may share
+        env["AITER_JIT_DIR"] = str(jit / "aiter")
     env |= scenario.env
     for name in ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"):
         env.pop(name, None)  # a reporter's GPU numbers would name GPUs that others were granted
@@ -118,6 +121,9 @@ def verify_build(launch: Launch) -> BuildRecord:
     found = {name: value for name, value in vars(identity).items() if name in BuildRecord.model_fields}
     found["commit"] = build.commit or identity.commit
     found |= {"interpreter": str(build.python), "tree": build.tree and str(build.tree)}
+    found["native"] = build.native
+    if build.aiter:
+        found |= {"aiter": build.aiter.commit, "aiter_tree": str(build.aiter.path)}
     return BuildRecord(
         spec=build.spec, id=build.id, modified=build.modified, patches=list(build.patches), **found
     )

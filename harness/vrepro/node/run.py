@@ -8,8 +8,9 @@ from collections.abc import Coroutine
 from pathlib import Path
 from typing import Any
 
-from vrepro.builds import prepare_build
+from vrepro.builds import Build, prepare_build
 from vrepro.builds.cache import Cache
+from vrepro.builds.conditions import meets
 from vrepro.errors import UntestableError
 from vrepro.node.channel import Channel
 from vrepro.node.events import apply_events
@@ -24,6 +25,7 @@ from vrepro.node.steps import RUNNERS
 from vrepro.node.steps.context import StepContext
 from vrepro.records import Evidence, Failure, StepRecord
 from vrepro.scenario import Scenario
+from vrepro.scenario.secrets import masked
 from vrepro.scenario.steps import Step
 
 
@@ -77,12 +79,27 @@ class NodeRun:
 
     def _prepare(self, grant: Grant, cache: Cache, scratch: Path) -> Launch:
         scenario, evidence = self._scenario, self._evidence
-        build = prepare_build(scenario.build, list(map(Path, scenario.patches)), cache, on_amd=grant.on_amd)
+        patches = list(map(Path, scenario.patches))
+        build = prepare_build(
+            scenario.build, patches, cache, on_amd=grant.on_amd, aiter=scenario.aiter, env=scenario.env
+        )
+        scenario = self._scenario = self._adapted_to(build)
         launch = plan_launch(scenario, build, grant, cache, scratch)
         evidence.build = verify_build(launch)
         evidence.env = launch.recorded_env(scenario)
         evidence.hardware.unchecked += build.unchecked
         return launch
+
+    def _adapted_to(self, build: Build) -> Scenario:
+        evidence = self._evidence
+        for when in dict.fromkeys(rule.when for rule in self._scenario.by_version):
+            if holds := meets(build, when):
+                evidence.by_version.append(when)
+            elif holds is None:
+                evidence.hardware.unchecked.append(f"The rule for '{when}' cannot be told of this build.")
+        scenario = self._scenario.with_rules(evidence.by_version)
+        evidence.flags = masked(scenario.flags)
+        return scenario
 
     async def _boot(self, model: str, launch: Launch, cleanup: contextlib.ExitStack) -> None:
         self._enter("boot", f"vLLM {self._evidence.build.version}")

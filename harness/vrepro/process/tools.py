@@ -32,7 +32,10 @@ def run_tool(
     return os.fsdecode(done.stdout)
 
 
-def git(folder: Path, *arguments: str | Path, purpose: str = "run git", stdin: bytes = b"") -> str:
+def git(
+    folder: Path, *arguments: str | Path, purpose: str = "run git", stdin: bytes = b"", exact: bool = False
+) -> str:
+    """Its output; without the last line ends unless `exact`."""
     # Under `git bisect run` or a hook, these would point every command at the caller's repository.
     env = {name: value for name, value in os.environ.items() if name not in _GIT_LOCATION_VARIABLES}
     env |= {
@@ -40,7 +43,8 @@ def git(folder: Path, *arguments: str | Path, purpose: str = "run git", stdin: b
         "GIT_OPTIONAL_LOCKS": "0",
         "GIT_CEILING_DIRECTORIES": str(folder.parent),
     }
-    return run_tool(["git", "-C", folder, *arguments], purpose, env=env, stdin=stdin).rstrip("\n")
+    output = run_tool(["git", "-C", folder, *arguments], purpose, env=env, stdin=stdin)
+    return output if exact else output.rstrip("\n")
 
 
 _GIT_LOCATION_VARIABLES = {"GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_PREFIX"}

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vrepro.builds import parse_spec
+from vrepro.builds.aiter import PINNED, parse_aiter
 from vrepro.builds.patches import Patch
 from vrepro.builds.repositories import resolve_commit
-from vrepro.builds.spec import Commit, is_url
+from vrepro.builds.spec import BuildSpec, Commit, is_url
 from vrepro.cluster.cluster import Cluster
 from vrepro.errors import InputError, UntestableError
 from vrepro.scenario import Scenario, ScenarioFile
@@ -42,7 +43,15 @@ def _needs_only(settings: Sequence[str]) -> list[str]:
 
 
 def _exact_spec(text: str, folder: Path, cluster: Cluster) -> str:
-    spec = parse_spec(text, folder, must_exist=cluster.is_embedded)
+    return _by_hash(parse_spec(text, folder, must_exist=cluster.is_embedded))
+
+
+def _exact_aiter(text: str, folder: Path, cluster: Cluster) -> str:
+    spec = parse_aiter(text, folder, must_exist=cluster.is_embedded)
+    return str(spec) if spec.rev == PINNED else _by_hash(spec)
+
+
+def _by_hash(spec: BuildSpec) -> str:
     if isinstance(spec, Commit) and not is_url(spec.repo) and Path(spec.repo).is_dir():
         try:
             spec = Commit(spec.repo, resolve_commit(Path(spec.repo), spec.rev))
@@ -59,6 +68,7 @@ def plan_run(
     backend: str | None = None,
     build: str | None = None,
     patches: Sequence[Path] = (),
+    aiter: str | None = None,
     settings: Sequence[str] = (),
 ) -> Plan:
     why = None
@@ -73,4 +83,6 @@ def plan_run(
     for path in patches:
         Patch.read(path)
     update = {"build": build or None, "patches": [str(path.resolve()) for path in patches]}
+    if chosen := aiter or scenario.aiter:
+        update["aiter"] = _exact_aiter(chosen, Path.cwd() if aiter else file.folder, cluster)
     return Plan(scenario.model_copy(update=update), profile, why)

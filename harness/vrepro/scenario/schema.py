@@ -1,10 +1,12 @@
 """The schema of a scenario, with its profile and overrides applied."""
 
+from collections.abc import Collection
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
 from vrepro.gpus import ACCELERATORS
+from vrepro.scenario.by_version import VersionRule, long_name
 from vrepro.scenario.flags import to_arguments
 from vrepro.scenario.steps import Requests, Step
 from vrepro.scenario.values import (
@@ -97,11 +99,15 @@ class Scenario(Section):
     """The default build spec."""
     patches: Annotated[list[Word], OneOrMore] = []
     """Patch files to apply to a copy of the build."""
+    aiter: Word | None = None
+    """An AITER in place of the build's: `REV` or `REPO@REV`. The revision `pinned` is the build's pin."""
     jit_cache: Literal["warm", "cold"] = "warm"
     """`cold` starts with empty Triton, Inductor and vLLM caches."""
     env: dict[VariableName, Text] = {}
     flags: Annotated[Options, AfterValidator(_servable)] = {}
     """`vllm serve` flags by long name: true is a switch, a mapping becomes JSON."""
+    by_version: list[VersionRule] = []
+    """Changes to `flags` and `env` for some builds, applied in order."""
     steps: list[Step] = []
     """In order. With none, boot and send one request."""
     expect: Expect = Expect()
@@ -130,6 +136,15 @@ class Scenario(Section):
     @property
     def needs_server(self) -> bool:
         return any(step.needs_server for step in self.named_steps.values())
+
+    def with_rules(self, holding: Collection[str]) -> Self:
+        """With those `by_version` rules applied whose `when` is in `holding`."""
+        flags, env = self.flags, self.env
+        for rule in (rule for rule in self.by_version if rule.when in holding):
+            left_out = set(map(long_name, rule.without))
+            flags = {name: value for name, value in flags.items() if name not in left_out} | rule.flags
+            env = {name: value for name, value in env.items() if name not in rule.without} | rule.env
+        return self.model_copy(update={"flags": flags, "env": env, "by_version": []})
 
     def to_document(self) -> dict[str, Any]:
         """What a scenario file for exactly this would hold."""

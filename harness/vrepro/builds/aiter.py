@@ -1,0 +1,85 @@
+"""A revision of AITER in place of the build's own, and the pin by which a vLLM names its AITER."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from vrepro.builds.cache import Cache
+from vrepro.builds.repositories import Source, file_at, open_repository, resolve_commit, unpack
+from vrepro.builds.spec import Commit, is_url, parse_spec
+from vrepro.builds.trees import BASE_DOCKERFILE
+from vrepro.diagnose.secrets import redact
+from vrepro.errors import InputError, UntestableError
+from vrepro.process.tools import git
+
+UPSTREAM_AITER = "https://github.com/ROCm/aiter.git"
+PINNED = "pinned"
+"""As a revision: the one that the vLLM under test pins."""
+
+
+@dataclass(frozen=True)
+class AiterTree:
+    path: Path
+    """Goes on the path, before the installed AITER or the described GPU's stand-in."""
+    commit: str
+
+
+def parse_aiter(text: str, folder: Path | None = None, *, must_exist: bool = False) -> Commit:
+    """`REV` or `REPO@REV`."""
+    spec = parse_spec(text if "@" in text else f"{UPSTREAM_AITER}@{text}", folder, must_exist=must_exist)
+    if not isinstance(spec, Commit):
+        raise InputError(f"'{redact(text)}' names no revision of AITER; write it as REV or REPO@REV")
+    return spec
+
+
+def aiter_option(rev: str | None, repo: str | None) -> str | None:
+    """The spec that --aiter and --aiter-repo come to."""
+    return f"{repo}@{rev or PINNED}" if repo else rev
+
+
+def pin_at(repository: Path, commit: str) -> str | None:
+    match = re.search(
+        r"""^ARG AITER_BRANCH=["']?([^\s"']+)""", file_at(repository, commit, BASE_DOCKERFILE), re.M
+    )
+    return match[1] if match else None
+
+
+def pin_of(source: Source | None) -> str | None:
+    return (
+        pin_at(source.repository, source.commit) if source and source.repository and source.commit else None
+    )
+
+
+def _clone_whole(repository: Path, commit: str, folder: Path) -> None:
+    """AITER compiles its kernels when they are first called, from its own sources and its submodules."""
+    purpose = f"check out AITER {commit[:9]} with its submodules"
+    git(folder, "init", "--quiet")
+    git(folder, "fetch", "--quiet", "--depth=1", "--", repository, commit, purpose=purpose)
+    git(folder, "checkout", "--quiet", "--detach", commit, purpose=purpose)
+    git(folder, "submodule", "--quiet", "update", "--init", "--recursive", "--depth=1", purpose=purpose)
+
+
+def aiter_tree(spec: Commit, vllm: Source | None, cache: Cache, *, on_amd: bool) -> AiterTree:
+    rev = pin_of(vllm) if spec.rev == PINNED else spec.rev
+    if not rev:
+        raise UntestableError(
+            f"cannot tell which AITER this vLLM pins, which takes a commit with {BASE_DOCKERFILE}; "
+            "name a revision with --aiter"
+        )
+    if not is_url(spec.repo) and not Path(spec.repo).is_dir():
+        raise UntestableError(f"this node has no repository {spec.repo}; give --aiter-repo as a URL")
+    repository = open_repository(spec.repo, cache, rev)
+    commit = resolve_commit(repository, rev, spec.repo)
+
+    def fill(folder: Path) -> None:
+        cache.announce(f"unpacking AITER {commit[:9]}")
+        if not git(repository, "ls-tree", commit, "aiter/__init__.py"):
+            raise UntestableError(
+                f"commit {commit[:9]} has no 'aiter' package; is {redact(spec.repo)} AITER?"
+            )
+        if on_amd:
+            _clone_whole(repository, commit, folder)
+        else:
+            unpack(repository, commit, folder, "aiter")
+
+    return AiterTree(cache.entry("trees", f"aiter-{'whole-' * on_amd}{commit}", fill), commit)

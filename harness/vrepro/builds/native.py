@@ -1,0 +1,165 @@
+"""Finds the compiled code for a source on a real AMD GPU. It is never that of other native sources."""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from packaging.version import Version
+
+from vrepro.builds.cache import Cache, digest
+from vrepro.builds.compile import architectures, compile_commit, has_compiler
+from vrepro.builds.installed import Identity, identify
+from vrepro.builds.patches import Patch
+from vrepro.builds.repositories import Source, find_commit
+from vrepro.builds.trees import BUILD_INPUTS, NATIVE_SOURCES
+from vrepro.builds.wheels import INDEX_VARIABLE, VARIANT_VARIABLE, find_wheel, install_wheel
+from vrepro.errors import UntestableError
+from vrepro.process.tools import git
+
+IMAGE = "vllm/vllm-openai-rocm"
+_MOST_WHEELS_TRIED = 20
+_ORIGIN_FILE = "origin"
+
+Installed = tuple[Path, Identity]
+
+
+@dataclass(frozen=True)
+class Native:
+    python: Path
+    identity: Identity
+    """Of the install that holds the compiled code."""
+    origin: str
+    """Completes "the compiled code is that of ..."."""
+    is_own: bool = True
+    """False when it was built at another commit, from the same native sources."""
+
+
+def _no_wheel(settings: Mapping[str, str]) -> str:
+    if settings.get(INDEX_VARIABLE):
+        return f"{INDEX_VARIABLE} has no wheel for it"
+    return f"{INDEX_VARIABLE} is not set, so no ROCm wheel was looked for"
+
+
+class _NoWheelError(Exception):
+    pass
+
+
+def _from_wheel(
+    key: str, names: Callable[[], Sequence[str]], settings: Mapping[str, str], cache: Cache
+) -> tuple[Path, str] | None:
+    """The Python of an environment with the first of `names` that has a wheel, and that name."""
+
+    def install(folder: Path) -> None:
+        for name in names():
+            if wheel := find_wheel(name, settings):
+                cache.announce(f"installing the ROCm wheel of {name[:9]}")
+                install_wheel(wheel, folder, sys.executable)
+                (folder / _ORIGIN_FILE).write_text(name)
+                return
+        raise _NoWheelError
+
+    source = digest([settings.get(INDEX_VARIABLE, ""), settings.get(VARIANT_VARIABLE, "")])
+    try:
+        folder = cache.entry("environments", f"rocm-{key}-{source}", install)
+    except _NoWheelError:
+        return None
+    return folder / "bin" / "python", (folder / _ORIGIN_FILE).read_text()
+
+
+def native_of_release(
+    version: str, installed: Installed | None, settings: Mapping[str, str], cache: Cache
+) -> Native:
+    if installed and installed[1].rocm and Version(installed[1].version or "0").public == version:
+        return Native(*installed, "the installed vLLM")
+    if found := _from_wheel(version, lambda: [version], settings, cache):
+        return Native(found[0], identify(found[0]), f"the ROCm wheel of {version}")
+    raise UntestableError(
+        f"the package index has only a CUDA build of {version}, and {_no_wheel(settings)}; "
+        f"install its ROCm wheel, or work in the image {IMAGE}:v{version} with --build current"
+    )
+
+
+def _content(repository: Path, commit: str, paths: Sequence[str]) -> str:
+    return digest([git(repository, "ls-tree", commit, "--", *paths)])
+
+
+def _same_build(repository: Path, commit: str) -> list[str]:
+    """The commit, and those before it that differ from it only in Python."""
+    recent = git(
+        repository, "rev-list", "--first-parent", f"--max-count={_MOST_WHEELS_TRIED}", commit
+    ).split()
+    own = _content(repository, commit, BUILD_INPUTS)
+    return [other for other in recent if _content(repository, other, BUILD_INPUTS) == own]
+
+
+def _why_not_installed(repository: Path, commit: str, identity: Identity, paths: Sequence[str]) -> str | None:
+    """vLLM does not check this on ROCm, and would run one commit's Python on another's kernels."""
+    if not (identity.commit and find_commit(repository, identity.commit)):
+        return f"the installed vLLM's commit ({identity.commit or 'unknown'}) is not in this repository"
+    changed = git(repository, "diff", "--name-only", identity.commit, commit, "--", *paths).splitlines()
+    return f"native code differs from the installed vLLM's ({', '.join(changed[:3])})" if changed else None
+
+
+def _compiled(
+    source: Source, diffs: list[str], installed: Installed, settings: Mapping[str, str], cache: Cache
+) -> Native:
+    (python, identity), repository, commit = installed, source.repository, source.commit
+    assert repository and commit
+
+    def build(folder: Path) -> None:
+        compile_commit(repository, commit, diffs, python, settings, cache, folder)
+        (folder / _ORIGIN_FILE).write_text(commit)
+
+    toolchain = [str(python), str(identity.torch), str(identity.rocm), architectures(settings)]
+    key = digest([_content(repository, commit, (*NATIVE_SOURCES, "setup.py")), *diffs, *toolchain])
+    folder = cache.entry("trees", f"compiled-{key}", build)
+    built = (folder / _ORIGIN_FILE).read_text()
+    origin = f"a source build of {built[:9]}"
+    return Native(python, replace(identity, package=folder / "vllm"), origin, is_own=built == commit)
+
+
+def native_of_source(
+    source: Source,
+    patches: Sequence[Patch],
+    installed: Installed | None,
+    settings: Mapping[str, str],
+    cache: Cache,
+) -> Native:
+    """The cheapest that fits: the installed vLLM, a wheel, a source build."""
+    repository, commit = source.repository, source.commit
+    if not (repository and commit):
+        raise UntestableError(
+            "cannot tell which compiled code fits a checkout without git history; "
+            "install it on the node, and use --build current"
+        )
+    installed = installed if installed and installed[1].rocm else None
+    diffs = [patch.text for patch in patches if patch.native_paths]
+    if source.is_checkout and (
+        edits := git(repository, "diff", "--binary", "HEAD", "--", *NATIVE_SOURCES, exact=True)
+    ):
+        diffs.insert(0, edits)
+    reasons = ["a patch or an edit changes native code"]
+    if not diffs:
+
+        def over_installed(paths: Sequence[str]) -> Native | None:
+            if not installed or _why_not_installed(repository, commit, installed[1], paths):
+                return None
+            built = installed[1].commit or ""
+            return Native(*installed, f"the installed vLLM ({built})", is_own=commit.startswith(built))
+
+        if native := over_installed(BUILD_INPUTS):
+            return native
+        key = _content(repository, commit, BUILD_INPUTS)
+        if found := _from_wheel(key, lambda: _same_build(repository, commit), settings, cache):
+            python, built = found
+            return Native(python, identify(python), f"the ROCm wheel of {built[:9]}", is_own=built == commit)
+        if native := over_installed(NATIVE_SOURCES):  # its dependencies differ, as a source build's would
+            return native
+        why = installed and _why_not_installed(repository, commit, installed[1], NATIVE_SOURCES)
+        reasons = [*([why] if why else []), _no_wheel(settings)]
+    if installed and has_compiler(settings):
+        return _compiled(source, diffs, installed, settings, cache)
+    reasons.append("compiling needs hipcc" if installed else "compiling needs an installed ROCm vLLM's torch")
+    fix = "install ROCm's compiler" if diffs else f"if the image {IMAGE}:nightly-{commit} exists, work in it"
+    raise UntestableError("\n".join([f"no ROCm build of {commit[:9]}: {reasons[0]}; {fix}", *reasons[1:]]))
