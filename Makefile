@@ -11,12 +11,12 @@ PYTEST_IN_VLLM := $(VREPRO) python --describe MI355X --backend bundled --set "en
 # A value reaches vrepro as one word, whatever it holds.
 quoted = '$(subst ','\'',$(value $1))'
 option = $(if $(value $1),$2 $(call quoted,$1))
-required = $(if $(value $1),$(call quoted,$1),$(error give $1, as in: make repro SCENARIO=glm-boot))
-unexport SCENARIO BUILD PROFILE BACKEND ADDRESS RESULTS PATCH
+required = $(if $(value $1),$(call quoted,$1),$(error give $1=...; `make help` shows each target's values))
+unexport SCENARIO BUILD PROFILE BACKEND ADDRESS RESULTS PATCH GOOD BAD REPO
 RUN_OPTIONS = $(call option,PROFILE,--profile) $(call option,BACKEND,--backend) $(call option,PATCH,--patch) \
 	$(call option,ADDRESS,--address) $(call option,RESULTS,--results) $(ARGS)
 
-.PHONY: help install dev repro history test test-quick test-extended lint schema
+.PHONY: help install dev repro bisect history test test-quick test-extended lint schema
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1\t\2/p' Makefile | expand -t 20
@@ -26,6 +26,10 @@ dev: .venv/.dev-installed
 
 repro: install ## run one scenario: SCENARIO=... [BUILD=...] [PROFILE=...] [BACKEND=...] [PATCH=...] [ADDRESS=...]
 	@$(VREPRO) run $(call required,SCENARIO) $(call option,BUILD,--build) $(RUN_OPTIONS)
+
+bisect: install ## find the culprit: SCENARIO=... GOOD=... BAD=... [REPO=...] [PROFILE=...] [BACKEND=...] [ARGS=...]
+	@$(VREPRO) bisect $(call required,SCENARIO) --good $(call required,GOOD) --bad $(call required,BAD) \
+		$(call option,REPO,--repo) $(RUN_OPTIONS)
 
 history: install ## reproduce the reported bugs on the releases that had them
 	@$(BIN)/python benchmarks/history.py $(ARGS)

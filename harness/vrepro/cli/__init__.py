@@ -6,6 +6,7 @@ import sys
 import typer
 
 from vrepro import __version__
+from vrepro.cli.bisect import bisect
 from vrepro.cli.cache import clean
 from vrepro.cli.compare import compare
 from vrepro.cli.explain import explain
@@ -25,7 +26,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (run, compare, show, explain, export, check):
+for command in (run, compare, bisect, show, explain, export, check):
     app.command()(command)
 app.command("import")(import_paste)
 app.command("list")(list_scenarios)

@@ -71,6 +71,11 @@ class Cluster:
         present = ", ".join(sorted(set(map(str, self.nodes()))))
         return f"needs {wanted}, and the cluster's live nodes have: {present}"
 
+    def room_for(self, needs: Needs) -> int:
+        """How many such runs fit at once. One without GPUs takes a node, whose cores it will fill."""
+        fitting = [gpus for gpus in self.nodes() if not needs.gpus or _fits(gpus, needs)]
+        return sum(gpus.count // needs.gpus if needs.gpus else 1 for gpus in fitting)
+
     def submit(self, job_id: str, scenario: Scenario) -> None:
         scenario, secrets = split_secrets(scenario)
         bundle = pack(scenario, shares_disk=self.is_embedded)

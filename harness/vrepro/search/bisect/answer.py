@@ -1,0 +1,82 @@
+"""What a bisect answers: the document of `bisect --json`, also kept beside its journal."""
+
+import re
+from typing import Literal, Self
+
+from vrepro.records import Record, Verdict
+from vrepro.search.bisect.chooser import Outcome, Sign
+from vrepro.search.bisect.line import Change, Find
+
+ANSWER_FORMAT = 1
+ANSWER_FILE = "bisect.json"
+
+Confirmation = Literal["confirmed", "refuted", "untestable", "does_not_revert", "not_run"]
+
+
+class CommitRecord(Record):
+    hash: str
+    subject: str
+    pull_request: int | None
+    files: list[str]
+
+    @classmethod
+    def of(cls, change: Change) -> Self:
+        number = re.search(r"(?:^Merge pull request |\()#(\d+)(?: from |\)$)", change.subject)
+        return cls(
+            hash=change.name,
+            subject=change.subject,
+            pull_request=int(number[1]) if number else None,
+            files=list(change.files),
+        )
+
+
+class RunRecord(Record):
+    id: str
+    stage: str
+    """`search`, `revert` or `aiter`."""
+    build: str
+    """A version or a full hash: AITER's in its stage, and the reverted commit's in that one."""
+    verdict: Verdict
+    sign: Sign
+    """What it counted as."""
+    title: str | None = None
+    signature: str | None = None
+    value: float | None = None
+    """Of the metric searched for."""
+    seconds: float
+    reused: bool = False
+
+
+class Finding(Record):
+    """The end of a search over one project's history."""
+
+    outcome: Outcome
+    culprit: str | None = None
+    """A full hash or a version; with `find: fix`, the fix."""
+    candidates: list[str] = []
+    """Oldest first."""
+    confidence: float = 0.0
+    reason: str
+    find: Find
+    good: str
+    bad: str
+    commits: list[CommitRecord] = []
+    """The first candidates, when they are commits."""
+    notes: list[str] = []
+
+
+class Answer(Finding):
+    format: int = ANSWER_FORMAT
+    scenario: str
+    profile: str
+    backend: str
+    symptom: str | None = None
+    signature: str | None = None
+    threshold: float | None = None
+    confirmation: Confirmation | None = None
+    aiter: Finding | None = None
+    """The search among AITER's commits, when the culprit moves the pin."""
+    runs: list[RunRecord] = []
+    cancelled: int = 0
+    hardware: list[str] = []
+    journal: str

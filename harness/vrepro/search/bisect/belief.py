@@ -1,0 +1,86 @@
+"""What the runs so far say about where a failure begins, and how often it shows. Pure statistics.
+
+Builds stand at positions 0 (the good end) to n (the bad end). Hypothesis k says that positions from k on
+fail at a rate p, and those before at a lower rate q. So 1..n name a culprit; 0 and n + 1 deny one.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+
+# Prior chances of each rate. benchmarks/bisect_calibration.py shows what a change here does.
+_BAD_RATES = {1.0: 0.61, 0.75: 0.015, 0.5: 0.17, 0.3: 0.18, 0.15: 0.025}
+_GOOD_RATES_IF_STEADY = {0.0: 0.97, 0.05: 0.03}
+_GOOD_RATES_IF_FLAKY = {0.0: 0.87, 0.05: 0.115, 0.15: 0.015}
+_NO_CULPRIT = 0.01
+_MOST_BRANCHES = 16
+
+_P, _Q, _RATE_PRIOR = np.array(
+    [
+        (p, q, p_chance * q_chance)
+        for p, p_chance in _BAD_RATES.items()
+        for q, q_chance in (_GOOD_RATES_IF_STEADY if p == 1 else _GOOD_RATES_IF_FLAKY).items()
+        if q < p / 2
+    ]
+).T
+
+
+def _entropy(chance: Floats) -> Floats:
+    chance = np.clip(chance, 1e-12, 1 - 1e-12)
+    return -(chance * np.log2(chance) + (1 - chance) * np.log2(1 - chance))
+
+
+_MOMENTS = np.stack([np.ones_like(_P), _P, _Q, _entropy(_P), _entropy(_Q)], axis=1)
+
+
+def _after(joint: Floats, position: int, failed: bool) -> Floats:
+    """Not normalised: its sum is the chance of that outcome."""
+    after = joint.copy()
+    after[: position + 1] *= _P if failed else 1 - _P
+    after[position + 1 :] *= _Q if failed else 1 - _Q
+    return after
+
+
+def _information(joint: Floats) -> Floats:
+    """The bits that a run at each position tells of hypothesis and rates, times the sum of `joint`."""
+    mass, as_bad, as_good, noise_as_bad, noise_as_good = (joint @ _MOMENTS).T
+    total = mass.sum()
+    fails = np.cumsum(as_bad - as_good)[:-1] + as_good.sum()
+    noise = np.cumsum(noise_as_bad - noise_as_good)[:-1] + noise_as_good.sum()
+    return np.maximum(total * _entropy(fails / (total + 1e-300)) - noise, 0)
+
+
+class Belief:
+    def __init__(self, weights: Sequence[float]) -> None:
+        """`weights` says how likely each of the n changes is to be the culprit, on any scale."""
+        culprits = np.asarray(weights, dtype=float)
+        prior = np.concatenate([[_NO_CULPRIT], culprits / culprits.sum(), [_NO_CULPRIT]])
+        self._joint = np.outer(prior, _RATE_PRIOR)
+        self._joint /= self._joint.sum()
+
+    def observe(self, position: int, failed: bool) -> None:
+        self._joint = _after(self._joint, position, failed)
+        self._joint /= self._joint.sum()
+
+    @property
+    def chances(self) -> Floats:
+        """Of each hypothesis, 0 to n + 1."""
+        return self._joint.sum(axis=1)
+
+    @property
+    def rates(self) -> tuple[float, float]:
+        """How often bad and good builds are expected to fail."""
+        _, bad, good, *_ = self._joint.sum(axis=0) @ _MOMENTS
+        return float(bad), float(good)
+
+    def gains(self, running: Sequence[int] = ()) -> Floats:
+        """The bits that a run at each position is expected to add to those of the runs under way."""
+        branches = [self._joint]
+        for position in running:
+            branches = [_after(joint, position, failed) for joint in branches for failed in (True, False)]
+            if len(branches) > _MOST_BRANCHES:
+                branches = sorted(branches, key=np.sum)[-_MOST_BRANCHES:]
+        return np.sum([_information(joint) for joint in branches], axis=0)

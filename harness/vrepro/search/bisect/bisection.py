@@ -1,0 +1,159 @@
+"""The strategy of a bisect: turns results into signs for the chooser, and its choices into plans."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from vrepro.errors import InputError
+from vrepro.records import Result
+from vrepro.runs import Plan
+from vrepro.search.bisect import priors
+from vrepro.search.bisect.chooser import Chooser, Conclusion, Sign
+from vrepro.search.bisect.line import Line
+from vrepro.search.bisect.symptoms import (
+    LEAST_MEASURES,
+    MOST_MEASURES,
+    SameFailure,
+    Threshold,
+    commonest_failure,
+    measures,
+    threshold,
+)
+
+Symptom = SameFailure | Threshold
+
+_TRIES_AT_AN_END = 2
+_ENOUGH_TO_CALL_SWAPPED = 3
+
+
+@dataclass(frozen=True)
+class Aim:
+    metric: str | None = None
+    any_failure: bool = False
+    confidence: float = 0.99
+    min_rate: float = 0.25
+
+    def __post_init__(self) -> None:
+        if not 0.5 <= self.confidence <= 0.999999:
+            raise InputError(
+                f"--confidence runs from 0.5 to 0.999999, not {self.confidence:g}; write 99% as 0.99"
+            )
+        if not 0.001 <= self.min_rate <= 1:
+            raise InputError(f"--min-rate runs from 0.001 to 1, not {self.min_rate:g}; write 1 in 10 as 0.1")
+        if self.metric and self.any_failure:
+            raise InputError("--metric follows a figure and --any-failure a failure; give one of them")
+
+
+class Bisection:
+    """Keys are the line's builds."""
+
+    def __init__(
+        self,
+        line: Line,
+        plan: Callable[[str], Plan],
+        aim: Aim,
+        native_cost: float = 0.0,
+        symptom: Symptom | None = None,
+    ) -> None:
+        """Without a `symptom`, it is learned from the ends."""
+        self.line, self.aim, self.symptom = line, aim, symptom
+        self._plan, self._native_cost, self._given = plan, native_cost, symptom
+        self._positions = {build: position for position, build in enumerate(line.builds)}
+        self._last = len(line.changes)
+        self._results: list[tuple[int, Result]] = []
+        self.chooser = self._new_chooser()
+
+    def _new_chooser(self) -> Chooser:
+        files = set(self.symptom.failure.files) if isinstance(self.symptom, SameFailure) else set()
+        weights = [priors.weight(change, files) for change in self.line.changes]
+        chooser = Chooser(weights, self.aim.confidence, self.aim.min_rate)
+        for position, result in self._results:
+            chooser.observe(position, self.sign(result))
+        return chooser
+
+    def at(self, position: int) -> list[Result]:
+        return [result for where, result in self._results if where == position]
+
+    def values(self, position: int) -> list[float]:
+        found = (measures(result).get(self.aim.metric or "") for result in self.at(position))
+        return [value for value in found if value is not None]
+
+    def sign(self, result: Result) -> Sign:
+        if self.symptom:
+            return self.symptom.sign(result)
+        return Sign.GOOD if result.verdict == "pass" and not self.aim.metric else Sign.SKIP
+
+    def _learn_symptom(self) -> Symptom | None:
+        if self._given or isinstance(self.symptom, Threshold):
+            return self.symptom
+        if self.aim.metric:
+            errors = [result.metrics.accuracy_stderr or 0.0 for result in self.at(0) + self.at(self._last)]
+            # Greedy answers repeat exactly, yet any harmless change of numerics flips a few of them.
+            floor = 2 * fmean(errors) if errors and self.aim.metric.endswith("accuracy") else 0.0
+            return threshold(self.aim.metric, self.values(0), self.values(self._last), floor)
+        failure = commonest_failure(self.at(self._last))
+        return SameFailure(failure, self.aim.any_failure) if failure else None
+
+    def plan(self, key: str) -> Plan:
+        return self._plan(key)
+
+    def take(self, key: str, result: Result) -> None:
+        if (position := self._positions.get(key)) is None:
+            return  # journalled when the index listed other releases
+        self._results.append((position, result))
+        before, self.symptom = self.symptom, self._learn_symptom()
+        if self.symptom == before:
+            self.chooser.observe(position, self.sign(result))
+        else:
+            self.chooser = self._new_chooser()
+
+    @property
+    def _is_measuring_ends(self) -> bool:
+        return bool(self.aim.metric) and not self.symptom
+
+    def _end_to_measure(self, running: Sequence[int]) -> int | None:
+        measured = {end: len(self.values(end)) for end in (self._last, 0)}
+        wanted = min(max(LEAST_MEASURES, min(measured.values()) + 1), MOST_MEASURES)
+        end = min(measured, key=lambda end: measured[end] + running.count(end))
+        return end if measured[end] + running.count(end) < wanted else None
+
+    @property
+    def _good_end_failures(self) -> int:
+        """When it has done nothing else, while the bad end has never failed."""
+        verdicts = [result.verdict for result in self.at(0)]
+        return len(verdicts) if not self.symptom and set(verdicts) == {"fail"} else 0
+
+    def choose(self, running: Sequence[str]) -> str | None:
+        busy = [self._positions[key] for key in running]
+        if self._is_measuring_ends:
+            position = self._end_to_measure(busy)
+        elif 0 < self._good_end_failures < _ENOUGH_TO_CALL_SWAPPED - busy.count(0):
+            position = 0
+        else:
+            built = {0, self._last, *busy, *(position for position, _ in self._results)}
+            position = self.chooser.choose(busy, priors.costs(self.line.changes, built, self._native_cost))
+        return None if position is None else self.line.builds[position]
+
+    def matters(self, key: str) -> bool:
+        return self._is_measuring_ends or self.chooser.matters(self._positions[key])
+
+    def unmeasured_end(self) -> int | None:
+        ends = (self._last, 0) if self._is_measuring_ends else ()
+        return next(
+            (end for end in ends if len(self.at(end)) - len(self.values(end)) >= _TRIES_AT_AN_END), None
+        )
+
+    def conclusion(self) -> Conclusion | None:
+        if self._is_measuring_ends:
+            if self.unmeasured_end() is not None:
+                return Conclusion("inconclusive", 0.0)
+            is_spent = min(len(self.values(0)), len(self.values(self._last))) >= MOST_MEASURES
+            is_exact = all(len(self.values(end)) > len(set(self.values(end))) == 1 for end in (0, self._last))
+            return Conclusion("not_reproduced", 0.0) if is_spent or is_exact else None
+        passes = sum(result.verdict == "pass" for result in self.at(self._last))
+        if min(self._good_end_failures, passes) >= _ENOUGH_TO_CALL_SWAPPED:
+            return Conclusion("bad_at_good", 1.0)  # seen, not inferred
+        return self.chooser.conclusion()
+
+    def is_settled(self) -> bool:
+        return self.conclusion() is not None

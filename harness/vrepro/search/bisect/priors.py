@@ -1,0 +1,41 @@
+"""What a commit's files say beforehand: whether it can be the culprit, how likely, and what it costs."""
+
+import re
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from vrepro.builds.trees import needs_own_build
+from vrepro.search.bisect.belief import Floats
+from vrepro.search.bisect.line import Change
+
+_ROCM = re.compile(r"(?<![a-z])(rocm|aiter|amd|hip|gfx\d+|mi\d{3})", re.IGNORECASE)
+# Mild, so that a wrong hint costs a run or two.
+_IN_TRACEBACK, _ABOUT_ROCM = 6.0, 3.0
+
+
+def changes_what_runs(change: Change, *, compiled: bool) -> bool:
+    """Without a real AMD GPU nothing is compiled or installed, so only the package and its metadata count."""
+    return any(
+        (path.startswith("vllm/") and not path.endswith(".md"))
+        or path == "pyproject.toml"
+        or (compiled and needs_own_build(path))
+        for path in change.files
+    )
+
+
+def changes_aiter(change: Change, *, compiled: bool) -> bool:
+    folders = ("aiter/", "csrc/", "hsa/", "gradlib/", "3rdparty/") if compiled else ("aiter/",)
+    return any(path.startswith(folders) and not path.endswith(".md") for path in change.files)
+
+
+def weight(change: Change, traceback_files: Collection[str]) -> float:
+    in_traceback = any(path in traceback_files for path in change.files)
+    about_rocm = any(map(_ROCM.search, (change.subject, *change.files)))
+    return (_IN_TRACEBACK if in_traceback else 1.0) * (_ABOUT_ROCM if about_rocm else 1.0)
+
+
+def costs(changes: Sequence[Change], built: Collection[int], native_cost: float) -> Floats:
+    """Of a run at each position, in runs. Builds share compiled code until a native change parts them."""
+    group = np.cumsum([0, *(change.native for change in changes)])
+    return 1.0 + native_cost * ~np.isin(group, group[list(built)])

@@ -1,0 +1,68 @@
+"""The confirming run: the newest end with the named commit taken out."""
+
+import math
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from vrepro.process.tools import ToolError, git
+from vrepro.records import Result
+from vrepro.runs import Plan
+from vrepro.search.bisect.bisection import Symptom
+from vrepro.search.bisect.chooser import Sign
+from vrepro.search.bisect.line import Change
+
+_BY_LUCK = 0.1
+_MOST_RUNS = 10
+
+
+def reverting_patch(clone: Path, change: Change, onto: str) -> bytes | None:
+    """None unless it applies cleanly. Nothing is written into the repository."""
+    reverse = ("diff-tree", "--patch", "--binary", "--no-renames", change.name, f"{change.name}^")
+    files = [f":(literal){path}" for path in change.files if not path.startswith(("tests/", "docs/"))]
+    patch = git(clone, *reverse, "--", *files).encode(errors="surrogateescape") + b"\n"
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        for path in filter(None, git(clone, "ls-tree", "-z", "--name-only", onto, "--", *files).split("\0")):
+            (folder / path).parent.mkdir(parents=True, exist_ok=True)
+            text = git(clone, "cat-file", "blob", f"{onto}:{path}", exact=True)
+            (folder / path).write_bytes(text.encode(errors="surrogateescape"))
+        try:
+            git(folder, "apply", "--check", "-", stdin=patch)
+        except ToolError:
+            return None
+    return patch
+
+
+class Reverted:
+    """Repeats one plan until the symptom shows, or has stayed away too often for luck."""
+
+    def __init__(self, key: str, plan: Plan, symptom: Symptom, failure_rate: float) -> None:
+        self._key, self._plan, self._symptom = key, plan, symptom
+        needed = math.log(_BY_LUCK) / math.log(max(1 - failure_rate, 1e-9))
+        self._needed = min(math.ceil(needed), _MOST_RUNS)
+        self._signs: list[Sign] = []
+
+    def plan(self, key: str) -> Plan:
+        return self._plan
+
+    def take(self, key: str, result: Result) -> None:
+        if key == self._key:
+            self._signs.append(self._symptom.sign(result))
+
+    def choose(self, running: Sequence[str]) -> str | None:
+        return self._key if len(self._signs) + len(running) < self._needed else None
+
+    def matters(self, key: str) -> bool:
+        return True
+
+    @property
+    def sign(self) -> Sign | None:
+        if Sign.BAD in self._signs:
+            return Sign.BAD
+        if Sign.SKIP in self._signs:
+            return Sign.SKIP
+        return Sign.GOOD if len(self._signs) >= self._needed else None
+
+    def is_settled(self) -> bool:
+        return self.sign is not None

@@ -1,0 +1,101 @@
+"""What a search aims at, learned from the two ends, and what each result says about it."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from vrepro.judge.verdict import figure
+from vrepro.records import Failure, Result
+from vrepro.search.bisect.chooser import Sign
+
+LEAST_MEASURES, MOST_MEASURES = 2, 8
+"""Of a metric, at each end."""
+_LEAST_GAP = 0.001  # of the good end's value
+
+
+@dataclass(frozen=True)
+class SameFailure:
+    failure: Failure
+    any_will_do: bool = False
+
+    def sign(self, result: Result) -> Sign:
+        if not result.failure:
+            return Sign.GOOD
+        if result.verdict == "fail" and (
+            self.any_will_do or result.failure.signature == self.failure.signature
+        ):
+            return Sign.BAD
+        return Sign.GOOD if self._got_past_it(result) else Sign.SKIP
+
+    def _got_past_it(self, result: Result) -> bool:
+        """Trouble in a later step does not undo that the failing one passed."""
+        if self.any_will_do or self.failure.kind == "expectation" or result.verdict == "untestable":
+            return False
+        passed = {step.name for step in result.steps if step.verdict == "pass"}
+        return self.failure.step in passed | ({"boot"} if result.metrics.boot_seconds is not None else set())
+
+    def __str__(self) -> str:
+        return "any failure" if self.any_will_do else f"{self.failure.title} [{self.failure.signature}]"
+
+
+def commonest_failure(results: Sequence[Result]) -> Failure | None:
+    """The first of equals, so that one stray crash at the bad end misleads only until the next runs there."""
+    failures = [result.failure for result in results if result.failure and result.verdict == "fail"]
+    counts = Counter(failure.signature for failure in failures)
+    return max(failures, key=lambda failure: counts[failure.signature], default=None)
+
+
+def measures(result: Result) -> dict[str, float]:
+    """Every figure by name. A step's goes by `STEP.NAME`, and by `NAME` if it is the last to have one."""
+    named: dict[str, object] = {}
+    for step in result.steps:
+        if step.verdict == "pass":
+            figures = {"seconds": step.seconds}
+            if step.seconds and (tokens := step.metrics.get("output_tokens")):
+                figures["throughput"] = tokens / step.seconds
+            figures |= step.metrics
+            named |= figures | {f"{step.name}.{name}": value for name, value in figures.items()}
+    named |= result.metrics.model_dump(exclude_none=True)
+    return {name: value for name, value in named.items() if isinstance(value, int | float)}
+
+
+@dataclass(frozen=True)
+class Threshold:
+    metric: str
+    good: float
+    bad: float
+    noise: float
+    """The standard deviation of one run."""
+
+    @property
+    def value(self) -> float:
+        return (self.good + self.bad) / 2
+
+    def sign(self, result: Result) -> Sign:
+        measured = measures(result).get(self.metric)
+        if measured is None:
+            return Sign.SKIP
+        return Sign.BAD if (measured - self.value) * (self.bad - self.good) > 0 else Sign.GOOD
+
+    def __str__(self) -> str:
+        side = "below" if self.bad < self.good else "above"
+        ends = f"good end {figure(self.good)}, bad end {figure(self.bad)}, noise {figure(self.noise)}"
+        return f"{self.metric} {side} {figure(self.value)} ({ends})"
+
+
+def threshold(
+    metric: str, good: Sequence[float], bad: Sequence[float], floor: float = 0.0
+) -> Threshold | None:
+    """Midway between the ends, if they differ by more than their noise (Student's t at 1%) and `floor`."""
+    from scipy.special import stdtrit
+
+    if min(len(good), len(bad)) < LEAST_MEASURES:
+        return None
+    freedom = len(good) + len(bad) - 2
+    noise = math.sqrt(sum((value - fmean(end)) ** 2 for end in (good, bad) for value in end) / freedom)
+    by_chance = stdtrit(freedom, 0.995) * noise * math.sqrt(1 / len(good) + 1 / len(bad))
+    if abs(fmean(bad) - fmean(good)) <= max(by_chance, floor, _LEAST_GAP * abs(fmean(good))):
+        return None
+    return Threshold(metric, fmean(good), fmean(bad), noise)

@@ -1,0 +1,204 @@
+"""Carries out a search: keeps the nodes busy with the runs that a strategy asks for, and journals them."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Protocol
+
+from vrepro.cluster.cluster import Cluster
+from vrepro.errors import InputError, UntestableError
+from vrepro.records import Result
+from vrepro.runs import Plan, Progress
+from vrepro.search.earlier import Earlier
+from vrepro.search.journal import Journal, Ran
+from vrepro.store.folders import read_result
+
+_WIDEST = 8  # wider rounds save little time, and waste many runs
+_MOST_MISHAPS = 3
+_MISHAPS = ("the Ray job ended without a result", "the job was stopped", "cannot reach Ray")
+
+How = Literal["ran", "reused", "replayed"]
+Run = Callable[[Plan, Progress, threading.Event], Result]
+"""`Runner.run`, or anything else that stores a result and returns it."""
+
+
+class Strategy(Protocol):
+    """One question. Its state must follow from the results that it has taken, so that it can be replayed."""
+
+    def plan(self, key: str) -> Plan: ...
+
+    def take(self, key: str, result: Result) -> None: ...
+
+    def choose(self, running: Sequence[str]) -> str | None:
+        """What to try next, beside the runs under way; None to wait for them."""
+
+    def matters(self, key: str) -> bool:
+        """False cancels the runs of `key` that are under way."""
+
+    def is_settled(self) -> bool: ...
+
+
+@dataclass(frozen=True)
+class Trial:
+    stage: str
+    key: str
+    result: Result
+    reused: bool = False
+    """It was in the store already."""
+
+
+@dataclass(frozen=True)
+class Budget:
+    runs: int | None = None
+    """Over the whole search, however often it is resumed. Reused results are free."""
+    seconds: float | None = None
+    """No run starts later than this after the driver did."""
+
+
+class Watcher:
+    """Hears what the driver does. `phase` is called from the runs' threads."""
+
+    def started(self, key: str) -> None: ...
+
+    def phase(self, key: str, name: str, detail: str) -> None: ...
+
+    def dropped(self, key: str, why: str) -> None: ...
+
+    def took(self, trial: Trial, strategy: Strategy, how: How) -> None: ...
+
+
+def default_width(cluster: Cluster, plan: Plan) -> int:
+    return max(1, min(cluster.room_for(plan.scenario.needs), _WIDEST))
+
+
+def _is_mishap(result: Result) -> bool:
+    """The cluster failed us, which says nothing of what was tried."""
+    failure = result.failure
+    return bool(failure and (failure.step == "cluster" or failure.title.startswith(_MISHAPS)))
+
+
+class Driver:
+    def __init__(
+        self,
+        run: Run,
+        store: Path,
+        journal: Journal,
+        earlier: Earlier,
+        *,
+        width: int = 1,
+        budget: Budget | None = None,
+        watcher: Watcher | None = None,
+    ) -> None:
+        self.trials: list[Trial] = []
+        self.cancelled = 0
+        self.ran_out = False
+        """Whether the budget left a strategy unsettled."""
+        self.journal = journal
+        self.earlier = earlier
+        self._run, self._store, self._width = run, store, width
+        self._budget, self._watcher = budget or Budget(), watcher or Watcher()
+        self._began = time.monotonic()
+        self._running: dict[Future[Result], tuple[str, threading.Event]] = {}
+        self._mishaps = 0
+
+    def drive(self, stage: str, strategy: Strategy, look_up: Iterable[str] = ()) -> None:
+        """Until the strategy is settled or the budget is spent.
+
+        Earlier results count at once for the keys in `look_up`, and for others when they are chosen.
+        """
+        self._replay(stage, strategy)
+        for key in look_up:
+            while self._reuse(stage, strategy, key):
+                pass
+        with ThreadPoolExecutor(self._width) as pool:
+            try:
+                self._fill(stage, strategy, pool)
+                while self._running:
+                    self._collect(stage, strategy)
+                    self._fill(stage, strategy, pool)
+            finally:
+                for _, cancel in self._running.values():
+                    cancel.set()
+                self._running.clear()
+        self.ran_out |= not strategy.is_settled()
+
+    def _replay(self, stage: str, strategy: Strategy) -> None:
+        for entry, ended_since in self.journal.runs(stage):
+            with contextlib.suppress(InputError):  # a result that is gone or damaged is run again
+                result = read_result(self._store / entry.run)
+                # Whoever asks a finished search again may have mended what kept a build from running.
+                if not (ended_since and result.verdict == "untestable"):
+                    self._take(Trial(stage, entry.key, result, entry.reused), strategy, "replayed")
+
+    def _take(self, trial: Trial, strategy: Strategy, how: How) -> None:
+        if how != "replayed":
+            self.journal.append(
+                Ran(stage=trial.stage, key=trial.key, run=trial.result.id, reused=trial.reused)
+            )
+        self.trials.append(trial)
+        strategy.take(trial.key, trial.result)
+        self._watcher.took(trial, strategy, how)
+
+    def _reuse(self, stage: str, strategy: Strategy, key: str) -> bool:
+        taken = {trial.result.id for trial in self.trials if trial.stage == stage}
+        start = self.journal.start
+        for result in self.earlier.matching(strategy.plan(key)):
+            if result.id not in taken and not (start.fresh and result.started < start.at):
+                self._take(Trial(stage, key, result, reused=True), strategy, "reused")
+                return True
+        return False
+
+    def _within_budget(self) -> bool:
+        runs, seconds = self._budget.runs, self._budget.seconds
+        spent = sum(not trial.reused for trial in self.trials) + len(self._running)
+        return (runs is None or spent < runs) and (
+            seconds is None or time.monotonic() - self._began < seconds
+        )
+
+    def _fill(self, stage: str, strategy: Strategy, pool: ThreadPoolExecutor) -> None:
+        while len(self._running) < self._width and not strategy.is_settled():
+            key = strategy.choose([key for key, cancel in self._running.values() if not cancel.is_set()])
+            if key is None:
+                return
+            if not self._reuse(stage, strategy, key):
+                if not self._within_budget():
+                    return
+                self._start(key, strategy.plan(key), pool)
+
+    def _start(self, key: str, plan: Plan, pool: ThreadPoolExecutor) -> None:
+        def progress(name: str, detail: str, _began: float) -> None:
+            self._watcher.phase(key, name, detail)
+
+        cancel = threading.Event()
+        self._watcher.started(key)
+        self._running[pool.submit(self._run, plan, progress, cancel)] = (key, cancel)
+
+    def _collect(self, stage: str, strategy: Strategy) -> None:
+        done, _ = wait(self._running, return_when=FIRST_COMPLETED)
+        for future in [future for future in self._running if future in done]:
+            (key, cancel), result = self._running.pop(future), future.result()
+            if cancel.is_set() and result.verdict == "untestable":
+                self.cancelled += 1
+                self._watcher.dropped(key, "cancelled: it no longer matters")
+            elif _is_mishap(result):
+                self._note_mishap(key, result)
+            else:
+                self._mishaps = 0
+                self._take(Trial(stage, key, result), strategy, "ran")
+        for key, cancel in self._running.values():
+            if strategy.is_settled() or not strategy.matters(key):
+                cancel.set()
+
+    def _note_mishap(self, key: str, result: Result) -> None:
+        assert result.failure
+        self._mishaps += 1
+        self._watcher.dropped(key, result.failure.title)
+        if self._mishaps >= _MOST_MISHAPS + self._width - 1:
+            raise UntestableError(
+                f"{self._mishaps} runs in a row were lost; the same command goes on from here\n"
+                f"{result.failure.title}"
+            )
