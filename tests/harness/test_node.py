@@ -49,7 +49,8 @@ def test_stopping_a_tree_ends_its_orphans():
 
 def test_a_tree_ends_when_its_owner_is_killed():
     owner = "import os, sys, time; from vrepro.process.tree import ProcessTree\n"
-    owner += f"tree = ProcessTree([sys.executable, '-c', {ORPHAN!r}], lambda data: os.write(1, data)); time.sleep(600)"
+    owner += f"tree = ProcessTree([sys.executable, '-c', {ORPHAN!r}], lambda data: os.write(1, data))\n"
+    owner += "time.sleep(600)"
     with subprocess.Popen([sys.executable, "-c", owner], stdout=subprocess.PIPE) as process:
         orphan = psutil.Process(int(process.stdout.readline()))
         process.kill()
