@@ -132,6 +132,12 @@ class _Dumper(yaml.SafeDumper):
     """Also quotes text such as `1e3`, which YAML 1.1 reads as text but JSON, and so we, as a number."""
 
 
+def _represent_text(dumper: yaml.SafeDumper, text: str) -> yaml.Node:
+    # Only double quotes keep every kind of line break as it is.
+    return dumper.represent_scalar("tag:yaml.org,2002:str", text, None if text.isprintable() else '"')
+
+
+_Dumper.add_representer(str, _represent_text)
 _Dumper.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"-?[\d.]+[eE][-+]?\d+$"), "-0123456789")
 _Dumper.add_implicit_resolver("tag:yaml.org,2002:bool", re.compile(r"(?i)(true|false|yes|no|on|off)$"), None)
 
