@@ -1,5 +1,6 @@
 """Applies rows of the patch table when their module is imported, and never imports one itself."""
 
+import contextlib
 import importlib
 import inspect
 import sys
@@ -20,6 +21,8 @@ class Patch:
     reason: str
     # The name exists only in some trees, and the others do not need the patch.
     optional: bool = False
+    # `by` names a context manager to run the module's own code in, and nothing is replaced.
+    during_import: bool = False
 
     def __str__(self) -> str:
         return f"{self.module}.{self.name}".rstrip(".")
@@ -32,6 +35,8 @@ def resolve(reference: str) -> Any:
 
 
 def apply(patch: Patch, module: ModuleType) -> None:
+    if patch.during_import:
+        return
     if not patch.name:
         resolve(patch.by)(module)
         return
@@ -71,7 +76,11 @@ class _ImportWatcher:
 
     def _then_patch(self, execute: Callable[[ModuleType], None]) -> Callable[[ModuleType], None]:
         def exec_module(module: ModuleType) -> None:
-            execute(module)
+            with contextlib.ExitStack() as stack:
+                for patch in self.waiting.get(module.__name__, ()):
+                    if patch.during_import:
+                        stack.enter_context(resolve(patch.by)())
+                execute(module)
             for patch in self.waiting.get(module.__name__, ()):
                 apply(patch, module)
 

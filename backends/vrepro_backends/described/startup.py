@@ -2,6 +2,7 @@
 
 import os
 import sys
+from importlib import import_module
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
 from types import TracebackType
@@ -36,6 +37,7 @@ DEFAULTS_ON_CPU = {
 }
 # If the build has these, they are for a GPU. Their ops come from `stand_ins.compiled`.
 _NATIVE_MODULES = ("vllm._C", "vllm._C_stable_libtorch", "vllm._rocm_C")
+_PROBE = "vrepro_backends.probe"
 
 
 def set_environment(variables: dict[str, str]) -> None:
@@ -44,6 +46,12 @@ def set_environment(variables: dict[str, str]) -> None:
     if changed:
         os.environ.update(changed)
         events.environment_set(changed)
+
+
+def _is_yet_to_import_probe(traceback: TracebackType | None) -> bool:
+    """Sorted imports put `vllm` before `vrepro_backends`, so a probe can die before it is known as one."""
+    names = set(traceback.tb_frame.f_code.co_names if traceback else ())
+    return _PROBE not in sys.modules and (_PROBE in names or names.issuperset(_PROBE.split(".")))
 
 
 def describe_gpu() -> None:
@@ -55,6 +63,9 @@ def describe_gpu() -> None:
     usual_hook = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+        if isinstance(error, ImportError) and _is_yet_to_import_probe(traceback):
+            import_module(_PROBE)  # which puts its own hook around this one
+            sys.excepthook(kind, error, traceback)
         if reason := shortfalls.missing_stand_in(error):
             events.untestable(reason)
         usual_hook(kind, error, traceback)

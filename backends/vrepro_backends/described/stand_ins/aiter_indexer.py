@@ -1,5 +1,7 @@
 """AITER's indexer logits and top-k."""
 
+from typing import Any
+
 import torch
 
 from vrepro_backends.events import op_ran
@@ -58,6 +60,16 @@ def deepgemm_fp8_paged_mqa_logits(
         out_logits,
         Preshuffle,
     )
+
+
+@stand_in("ChunkQ")
+def deepgemm_fp8_paged_mqa_logits_stage1(
+    q_fp8: torch.Tensor, kv_cache: torch.Tensor, weights: torch.Tensor, out_qk: torch.Tensor, *pages: Any
+) -> None:
+    """The older form: it leaves the sum over heads to its caller."""
+    for head, out in enumerate(out_qk):
+        queries, weight = q_fp8[:, :, head : head + 1], weights[:, head : head + 1]
+        deepgemm_fp8_paged_mqa_logits(queries, kv_cache, weight, out, *pages, KVBlockSize=kv_cache.shape[1])
 
 
 @stand_in("stable")

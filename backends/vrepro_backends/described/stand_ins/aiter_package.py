@@ -27,6 +27,8 @@ def _named(*members: Any) -> dict[str, Any]:
     return {member.__name__: member for member in members}
 
 
+_PAGED_LOGITS = _named(indexer.deepgemm_fp8_paged_mqa_logits, indexer.deepgemm_fp8_paged_mqa_logits_stage1)
+
 MODULES = {
     "aiter": _named(
         attention.flash_attn_varlen_func,
@@ -46,7 +48,9 @@ MODULES = {
     "aiter.ops.shuffle": _named(moe.shuffle_weight),
     "aiter.ops.topk": _named(indexer.top_k_per_row_prefill, indexer.top_k_per_row_decode),
     "aiter.ops.triton.attention.fp8_mqa_logits": _named(indexer.fp8_mqa_logits),
-    "aiter.ops.triton.attention.pa_mqa_logits": _named(indexer.deepgemm_fp8_paged_mqa_logits),
+    "aiter.ops.triton.attention.pa_mqa_logits": _PAGED_LOGITS,
+    "aiter.ops.triton.fp8_mqa_logits": _named(indexer.fp8_mqa_logits),  # as older releases name these two
+    "aiter.ops.triton.pa_mqa_logits": _PAGED_LOGITS,
     "aiter.ops.triton.gather_kv_b_proj": _named(attention.gather_kv_b_proj),
     "aiter.tuned_gemm": {"tgemm": SimpleNamespace(mm=mm)},
 }
