@@ -52,9 +52,7 @@ def full_batch() -> tuple[torch.Tensor, ...]:
 
 
 def is_sized_by_batched_tokens(cost: int) -> bool:
-    """Decode logits need a row for each sequence. The keys gathered for a prefill add about 5 GiB."""
+    """Decode logits need a row for each sequence. The keys gathered for a prefill add a few GiB."""
     needed, oversized = (rows * CONTEXT * 4 for rows in (SEQUENCES, BATCHED_TOKENS))
-    print(
-        f"The indexer takes {cost / GIB:.2f} GiB from the KV cache. Its decode logits need {needed // MIB} MiB."
-    )
+    print(f"The indexer takes {cost / GIB:.2f} GiB; its decode logits need {needed // MIB} MiB.")
     return cost > oversized / 2

@@ -16,6 +16,7 @@ class Stray:
     function: str  # the one in vLLM that asked
 
 
+_GO_BETWEENS = ("torch.", "vrepro_backends.probe.", "vrepro_backends.described.")
 _watchers: list[list[Stray]] = []
 
 
@@ -29,7 +30,7 @@ def device() -> torch.device:
 
 def _asking_function() -> str:
     frame = sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("torch.", __package__)):
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_GO_BETWEENS):
         frame = frame.f_back
     return frame.f_code.co_name
 

@@ -2,6 +2,7 @@
 
 import atexit
 import json
+import os
 import shutil
 import tempfile
 from pathlib import Path
@@ -59,5 +60,7 @@ def config(model: str = "deepseek", changes: dict[str, Any] | None = None, **fla
         raise ValueError(f"there is no miniature {model!r}; take one of {', '.join(MINIATURES)}")
     from vllm.engine.arg_utils import EngineArgs
 
+    if "attention_backend" in flags and not hasattr(EngineArgs, "attention_backend"):  # before 0.13
+        os.environ["VLLM_ATTENTION_BACKEND"] = flags.pop("attention_backend")
     folder = _model_folder(MINIATURES[model] | (changes or {}))
     return EngineArgs(model=str(folder), **{"skip_tokenizer_init": True, **flags}).create_engine_config()
