@@ -96,7 +96,9 @@ def with_fewer_blocks(initialize: Function) -> Function:
     """Leave the cache and its reported size alone, but let the scheduler use only the start of it."""
 
     @functools.wraps(initialize)
-    def initialize_scheduler(scheduler: Any, vllm_config: Any, kv_cache_config: Any, **others: Any) -> None:
+    def initialize_scheduler(
+        scheduler: Any, vllm_config: Any, kv_cache_config: Any, *args: Any, **kwargs: Any
+    ) -> None:
         from vllm.v1.core.kv_cache_utils import get_max_concurrency_for_kv_cache_config
 
         blocks, tensors = kv_cache_config.num_blocks, kv_cache_config.kv_cache_tensors
@@ -111,6 +113,6 @@ def with_fewer_blocks(initialize: Function) -> Function:
                     "the host's memory; --kv-cache-memory-bytes sets a size that is used whole."
                 )
                 kv_cache_config = dataclasses.replace(kv_cache_config, num_blocks=usable)
-        initialize(scheduler, vllm_config, kv_cache_config, **others)
+        initialize(scheduler, vllm_config, kv_cache_config, *args, **kwargs)
 
     return initialize_scheduler

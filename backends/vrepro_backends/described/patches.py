@@ -16,11 +16,27 @@ EVERYWHERE = (
         "device:describe_properties",
         "vLLM asks torch for the GPU's architecture and compute units.",
     ),
+    *(
+        Patch(
+            module,
+            "",
+            "stand_ins.flash_attn_package:importable",
+            "up to 0.14, it does not load on ROCm without flash-attn.",
+            during_import=True,
+        )
+        for module in ("vllm.attention.utils.fa_utils", "vllm.v1.attention.backends.fa_utils")
+    ),
     Patch(
         "vllm._custom_ops",
         "",
         "stand_ins.compiled:register",
         "the build's compiled ops are for a GPU.",
+    ),
+    Patch(
+        "vllm.v1.attention.backends.fa_utils",
+        "",
+        "stand_ins.triton_ops:provide_flash_attention",
+        "without AITER, MLA prefills with the flash-attn that ROCm's images carry.",
     ),
     Patch(
         "vllm.model_executor.models.registry",
@@ -33,6 +49,12 @@ EVERYWHERE = (
         "GroupCoordinator.__init__",
         "adjustments:group_on_cpu",
         "a process group on ROCm puts its tensors on `cuda`.",
+    ),
+    Patch(
+        "vllm.v1.core.sched.scheduler",
+        "Scheduler.__init__",
+        "adjustments:with_fewer_blocks",
+        "it makes an object for each of millions of blocks, and in time touches them all.",
     ),
 )
 
@@ -74,12 +96,6 @@ IN_WORKER = (
         "UvaBuffer.__init__",
         "adjustments:shared_buffer",
         "it maps pinned memory into the GPU.",
-    ),
-    Patch(
-        "vllm.v1.core.sched.scheduler",
-        "Scheduler.__init__",
-        "adjustments:with_fewer_blocks",
-        "it makes an object for each of millions of blocks, and in time touches them all.",
     ),
     Patch(
         "vllm.model_executor.layers.fused_moe.experts.rocm_aiter_moe",
@@ -129,5 +145,11 @@ IN_WORKER = (
         "fwht128_quant_fp8",
         "stand_ins.query_ops:hadamard_q",
         "it is too slow to interpret on a long prompt.",
+    ),
+    Patch(
+        "vllm.v1.attention.ops.triton_decode_attention",
+        "decode_attention_fwd",
+        "stand_ins.triton_ops:mla_decode",
+        "it is too slow to interpret.",
     ),
 )

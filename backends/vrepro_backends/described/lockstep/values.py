@@ -41,7 +41,7 @@ def memory_type(dtype: tl.dtype) -> np.dtype:
 
 
 def _narrow(data: np.ndarray, dtype: torch.dtype) -> torch.Tensor:
-    values = torch.from_numpy(np.require(data, np.float32, "CW"))
+    values = torch.from_numpy(np.require(data, np.float32, ["C", "W"]))
     if dtype.itemsize == 1:  # a GPU saturates where torch overflows to NaN
         values = values.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
     return values.to(dtype)
@@ -65,6 +65,6 @@ def to_bits(data: np.ndarray, dtype: tl.dtype) -> np.ndarray:
 def from_bits(bits: np.ndarray, dtype: tl.dtype) -> Value:
     if dtype.name in _NARROW_FLOATS:
         narrow, _ = _NARROW_FLOATS[dtype.name]
-        signed = np.require(bits, None, "CW").view(f"i{narrow.itemsize}")
+        signed = np.require(bits, None, ["C", "W"]).view(f"i{narrow.itemsize}")
         return Value(torch.from_numpy(signed).view(narrow).float().numpy(), dtype)
     return Value(bits.view(memory_type(dtype)), dtype)

@@ -9,7 +9,7 @@ import torch
 from vrepro_backends.ops.experts import swiglu
 from vrepro_backends.ops.indexer import topk_per_row
 
-from . import aiter_indexer, cache_ops, require, stand_in
+from . import aiter_indexer, cache_ops, moe_ops, require, stand_in
 from .rotary import rotated
 
 
@@ -23,6 +23,23 @@ def silu_and_mul_with_clamp(
     require(alpha == 1 and beta == 0, "silu_and_mul_with_clamp with alpha or beta")
     gate, up = gate_up.chunk(2, dim=-1)
     out.copy_(swiglu(gate, up, limit))
+
+
+def rms_norm(out: torch.Tensor, values: torch.Tensor, weight: torch.Tensor, epsilon: float) -> None:
+    out.copy_(torch.nn.functional.rms_norm(values.float(), weight.shape, weight.float(), epsilon))
+
+
+def fused_add_rms_norm(
+    values: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor, epsilon: float
+) -> None:
+    rms_norm(values, residual.add_(values), weight, epsilon)
+
+
+def apply_repetition_penalties_(
+    logits: torch.Tensor, in_prompt: torch.Tensor, in_output: torch.Tensor, penalties: torch.Tensor
+) -> None:
+    lowered = torch.where(logits > 0, logits / penalties[:, None], logits * penalties[:, None])
+    logits.copy_(torch.where(in_prompt | in_output, lowered, logits))
 
 
 def rotary_embedding(
@@ -75,7 +92,10 @@ def merge_attn_states(
 
 OPS: dict[str, tuple[Callable[..., Any], ...]] = {
     "_C": (
+        apply_repetition_penalties_,
+        fused_add_rms_norm,
         merge_attn_states,
+        rms_norm,
         rotary_embedding,
         silu_and_mul,
         silu_and_mul_with_clamp,
@@ -90,6 +110,7 @@ OPS: dict[str, tuple[Callable[..., Any], ...]] = {
         cache_ops.reshape_and_cache,
         cache_ops.reshape_and_cache_flash,
     ),
+    "_moe_C": (moe_ops.moe_align_block_size, moe_ops.moe_sum, moe_ops.topk_softmax),
 }
 
 

@@ -2,16 +2,17 @@
 
 import itertools
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
 
 from vrepro_backends.events import op_ran
 from vrepro_backends.ops.attention import attend
-from vrepro_backends.ops.paging import as_bits, padded_rows
+from vrepro_backends.ops.paging import as_bits, padded_rows, read_slots
 from vrepro_backends.ops.sparse_mla import sparse_mla
 
-from . import TORCH, require, stand_in
+from . import TORCH, aiter_attention, require, stand_in
 from .aiter_package import FP8
 from .cache_ops import by_token, is_fp8
 
@@ -28,6 +29,17 @@ def paged_attention(_: Function) -> Function:
 
 def sparse_attention(_: Function) -> Function:
     return rocm_sparse_attn
+
+
+def mla_decode(_: Function) -> Function:
+    return decode_attention_fwd
+
+
+def provide_flash_attention(module: ModuleType) -> None:
+    def flash_attn_varlen_func(*args: Any, return_attn_probs: bool = False, **kwargs: Any) -> Any:
+        return aiter_attention.flash_attn_varlen_func(*args, return_lse=return_attn_probs, **kwargs)
+
+    vars(module).update(flash_attn_varlen_func=flash_attn_varlen_func, _ROCM_FLASH_ATTN_AVAILABLE=True)
 
 
 @stand_in("key", "value", "max_seq_len", "max_query_len")
@@ -76,3 +88,30 @@ def rocm_sparse_attn(
     op_ran("sparse_mla", TORCH)
     slots = padded_rows(ragged_indptr[: len(q) + 1], ragged_indices)
     sparse_mla(q, kv.squeeze(1), slots, scale, value_dim=output.shape[-1], out=output)
+
+
+@stand_in("is_mla")
+def decode_attention_fwd(
+    q: torch.Tensor,
+    key_cache: torch.Tensor,
+    value_cache: torch.Tensor,
+    out: torch.Tensor,
+    log_sum_exp: torch.Tensor,
+    block_table: torch.Tensor,
+    seq_lens: torch.Tensor,
+    workspace: torch.Tensor,
+    splits: int,
+    scale: float,
+    block_size: int,
+    *,
+    k_scale: torch.Tensor | None = None,
+    v_scale: torch.Tensor | None = None,
+) -> None:
+    op_ran("mla", TORCH)
+    for row, length in enumerate(seq_lens.tolist()):
+        positions = torch.arange(length, device=q.device)
+        slots = block_table[row, positions // block_size].long() * block_size + positions % block_size
+        k, v = read_slots(key_cache, slots), read_slots(value_cache, slots)
+        if k.element_size() == 1:
+            k, v = k.float() * k_scale, v.float() * v_scale
+        out[row], log_sum_exp[row] = (part[0] for part in attend(q[row, None], k, v, scale))

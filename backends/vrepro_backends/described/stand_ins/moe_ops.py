@@ -1,0 +1,62 @@
+"""vLLM's compiled ops around its Triton MoE kernel, which is the path without AITER."""
+
+import torch
+
+from vrepro_backends.events import op_ran
+from vrepro_backends.ops.routing import grouped_topk
+
+from . import TORCH, require
+
+
+def topk_softmax(
+    weights: torch.Tensor,
+    ids: torch.Tensor,
+    token_expert_indices: torch.Tensor,
+    logits: torch.Tensor,
+    renormalize: bool = False,
+    bias: torch.Tensor | None = None,
+    is_padding: torch.Tensor | None = None,  # only graphs pad a batch
+) -> None:
+    op_ran("moe_routing", TORCH)
+    how = {"bias": bias, "scoring": "softmax", "renormalize": renormalize}
+    weights[:], ids[:] = grouped_topk(logits, ids.shape[1], 1, 1, **how)  # type: ignore[arg-type]
+
+
+def moe_align_block_size(
+    topk_ids: torch.Tensor,
+    experts: int,
+    block_size: int,
+    sorted_choices: torch.Tensor,
+    block_experts: torch.Tensor,
+    padded_count: torch.Tensor,
+    expert_map: torch.Tensor | None = None,
+    scatter_indices: torch.Tensor | None = None,
+) -> None:
+    """Sort the tokens' choices by expert, and pad each expert's to whole blocks."""
+    require(scatter_indices is None, "moe_align_block_size with scatter indices")
+    ids = topk_ids.flatten().long()
+    if expert_map is not None:
+        ids = expert_map[ids].long().masked_fill(ids < 0, -1)
+    sorted_ids, choices = ids.sort(stable=True)
+    sorted_ids, choices = sorted_ids[sorted_ids >= 0], choices[sorted_ids >= 0]
+    counts = sorted_ids.bincount(minlength=experts)
+    blocks = -(-counts // block_size)
+    padding = blocks * block_size - counts
+    places = torch.arange(len(choices), device=ids.device) + (padding.cumsum(0) - padding)[sorted_ids]
+    sorted_choices.fill_(len(ids))[places] = choices.to(sorted_choices.dtype)
+    owners = torch.repeat_interleave(blocks)
+    block_experts.fill_(-1)[: len(owners)] = owners
+    padded_count.fill_(len(owners) * block_size)
+
+
+def moe_sum(
+    outputs: torch.Tensor,
+    out: torch.Tensor,
+    topk_ids: torch.Tensor | None = None,
+    expert_map: torch.Tensor | None = None,
+) -> None:
+    op_ran("experts", "vllm")
+    if topk_ids is not None:
+        places = topk_ids if expert_map is None else expert_map[topk_ids].masked_fill(topk_ids < 0, -1)
+        outputs = outputs.masked_fill(places[..., None] < 0, 0)
+    out.copy_(outputs.sum(dim=1, dtype=torch.float32))

@@ -1,0 +1,50 @@
+"""vLLM's own backend on the described GPU, in a process of its own: a worker changes torch for good."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+MINIATURES = Path(__file__).parents[3] / "scenarios" / "mini"
+ASK_TWICE = """
+import json, sys
+from vllm import LLM, SamplingParams
+engine = LLM(sys.argv[1], max_num_batched_tokens=384, **json.loads(sys.argv[2]))
+prompt = {"prompt_token_ids": [100 + position * position % 151 for position in range(600)]}
+answers = [engine.generate(prompt, SamplingParams(temperature=0, max_tokens=1, logprobs=0))[0] for _ in "12"]
+print("RESULT", json.dumps({
+    "cached": [answer.num_cached_tokens for answer in answers],
+    "logprobs": [answer.outputs[0].cumulative_logprob for answer in answers],
+    "custom_ops": engine.llm_engine.vllm_config.compilation_config.custom_ops,
+}))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        ("glm", {}),
+        pytest.param("glm-dsa", {"tensor_parallel_size": 2}, marks=pytest.mark.extended),
+        pytest.param("glm-dsa", {"kv_cache_dtype": "fp8"}, marks=pytest.mark.extended),
+    ],
+)
+def test_a_cached_prefix_gives_the_answer_of_a_chunked_prefill(tmp_path, model, options):
+    environment = os.environ | {"VREPRO_BACKEND": "upstream", "VREPRO_EVENTS": str(tmp_path / "events")}
+    environment["VLLM_PLUGINS"] = "vrepro_described"
+    generate = [sys.executable, "-m", "vrepro_backends.miniature", MINIATURES / model, tmp_path]
+    subprocess.run(generate, check=True)
+    ask = [sys.executable, "-c", ASK_TWICE, tmp_path, json.dumps(options)]
+    done = subprocess.run(ask, env=environment, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
+
+    result = json.loads(done.stdout.partition("RESULT")[2].splitlines()[0])
+    assert result["cached"][0] == 0 and result["cached"][1] >= 256
+    assert result["logprobs"][1] == pytest.approx(result["logprobs"][0], abs=0.05)
+    assert "none" in result["custom_ops"], "eager mode's custom ops would hide dispatch bugs"
+    events = [json.loads(line) for line in (tmp_path / "events").read_text().splitlines()]
+    assert {event.get("op") for event in events} >= {"sparse_mla", "indexer", "moe_routing", "experts"}
+    assert any("Graph capture was not exercised" in event.get("what", "") for event in events)

@@ -1,0 +1,59 @@
+import json
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from vrepro_backends.miniature.__main__ import main
+
+MINIATURES = Path(__file__).parents[3] / "scenarios" / "mini"
+
+
+@pytest.fixture
+def generate(monkeypatch):
+    def generate(source, dest, *options):
+        monkeypatch.setattr(sys, "argv", ["miniature", str(source), str(dest), *options])
+        main()
+        return load_file(dest / "model.safetensors")
+
+    return generate
+
+
+def test_the_seed_alone_decides_the_weights(generate, tmp_path):
+    first, again = (generate(MINIATURES / "glm", tmp_path / name) for name in ("first", "again"))
+    other = generate(MINIATURES / "glm", tmp_path / "other", "--seed", "1")
+    assert all(torch.equal(first[name], again[name]) for name in first)
+    assert not any(torch.equal(first[name], other[name]) for name in first)
+
+
+def test_transformers_loads_every_tensor_and_the_tokenizer(generate, tmp_path):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    generate(MINIATURES / "glm-dsa", tmp_path)
+    _, report = AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
+    assert not any(report.values())
+
+    tokenizer, text = AutoTokenizer.from_pretrained(tmp_path), "Grüße,\n  world"
+    assert len(tokenizer.encode(text)) == len(text.encode())
+    assert tokenizer.decode(tokenizer.encode(text)) == text
+    assert len(tokenizer) == 512
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (None, "cannot read"),
+        ({"architectures": ["GPT2LMHeadModel"]}, "must be one of"),
+        ({"architectures": ["LlamaForCausalLM"], "vocab_size": 100}, "at least 258"),
+        ({"architectures": ["LlamaForCausalLM"], "vocab_size": 512}, "lacks 'hidden_size'"),
+    ],
+)
+def test_a_bad_config_is_refused_with_its_cause(generate, tmp_path, capsys, config, message):
+    if config:
+        (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(SystemExit, match="2"):
+        generate(tmp_path, tmp_path / "model")
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / "model").exists()

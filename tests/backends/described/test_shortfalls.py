@@ -1,0 +1,47 @@
+import importlib
+
+import pytest
+import torch
+
+from vrepro_backends.described.shortfalls import reported_as_untestable
+from vrepro_backends.described.stand_ins import stand_in
+from vrepro_backends.events import UntestableError
+
+
+def import_missing_name():
+    from aiter import no_such_kernel  # noqa: F401
+
+
+@pytest.mark.parametrize(
+    ("reach", "named"),
+    [
+        (lambda: torch.ops._C.no_such_kernel(), "_C.no_such_kernel"),
+        (lambda: importlib.import_module("aiter.ops.no_such_module"), "aiter.ops.no_such_module"),
+        (lambda: importlib.import_module("aiter.mla").no_such_kernel, "aiter.mla.no_such_kernel"),
+        (import_missing_name, "aiter.no_such_kernel"),
+        (lambda: torch.ones(1, device="cuda"), "needs a real GPU"),
+    ],
+)
+def test_what_the_described_gpu_lacks_is_untestable(reach, named):
+    with pytest.raises(UntestableError, match=named), reported_as_untestable():
+        reach()
+
+
+def test_the_builds_own_errors_stay_failures():
+    with pytest.raises(AttributeError), reported_as_untestable():
+        object().record_logical_topk_ready()
+
+
+@stand_in("hint")
+def double(value):
+    return value * 2
+
+
+def test_a_stand_in_drops_hints_and_options_that_are_off():
+    assert double(2, hint=5, bias=None, soft_cap=0.0) == 4
+
+
+@pytest.mark.parametrize("call", [lambda: double(2, bias=torch.ones(1)), lambda: double(2, 3)])
+def test_a_stand_in_refuses_what_it_would_get_wrong(call):
+    with pytest.raises(UntestableError, match="double"):
+        call()
