@@ -48,6 +48,7 @@ def _start_command(folder: Path, dashboard_port: int, gpus: Gpus) -> list[str]:
         "dashboard-host": "127.0.0.1",
         "dashboard-port": dashboard_port,
         "dashboard-agent-listen-port": 0,
+        "ray-client-server-port": 0,  # none
         "min-worker-port": 0,
         "max-worker-port": 0,
         "temp-dir": folder,
