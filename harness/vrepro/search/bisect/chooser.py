@@ -12,7 +12,7 @@ from vrepro.search.bisect.belief import Belief, Floats
 
 Outcome = Literal["found", "range", "not_reproduced", "bad_at_good", "inconclusive"]
 
-_NEGLIGIBLE = 0.15  # of the best run's information
+_LITTLE_DOUBT, _NEARLY = 0.1, 0.9  # as shares of the most doubt, and of the best run's information
 _SKIPS_A_SIGN = 3
 
 
@@ -92,13 +92,15 @@ class Chooser:
         return best if worth[best] > 0 else None
 
     def matters(self, position: int) -> bool:
-        """Whether a run that is under way there is still worth its node."""
+        """A run under way is worth its node while its build is in doubt, or it is among the best to make."""
         if position in (0, self.last) and not self._runs_at(position):
             return True
         if not self._bad[self.last] or self._likeliest()[1] >= self._confidence:
             return True
+        is_bad = np.cumsum(self.belief.chances)[:-1]
+        doubt = np.minimum(is_bad, 1 - is_bad) * ~self._blocked
         gains = self.belief.gains() * ~self._blocked
-        return bool(gains[position] > _NEGLIGIBLE * gains.max())
+        return bool(doubt[position] > _LITTLE_DOUBT * doubt.max() or gains[position] > _NEARLY * gains.max())
 
     def conclusion(self) -> Conclusion | None:
         if not self._bad[self.last]:

@@ -54,7 +54,7 @@ def _inconclusive(search: Bisection) -> str:
         return f"{name}; {suggestion(search.aim.metric or '', measures(result))}"
     if not search.is_settled():
         return "The budget ran out; the same command goes on from here, given more --max-runs or time."
-    if not search.symptom:
+    if Sign.BAD not in map(search.sign, search.at(last)):
         return f"The bad end could not be tested: {_trouble(search.at(last))}"
     return f"No build showed itself good, not even the good end: {_trouble(search.at(0))}"
 

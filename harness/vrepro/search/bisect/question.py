@@ -1,5 +1,6 @@
 """What a bisect is asked, worked out and checked before anything runs."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -64,7 +65,9 @@ class Question:
         return Plan(scenario.model_copy(update=update), self.base.profile)
 
     def counts(self, earlier: Result) -> bool:
-        """Timings from another day, and runs on other GPUs, are no evidence."""
+        """Timings from another day, runs on other GPUs and runs with a branch of AITER are no evidence."""
+        if (aiter := self.base.scenario.aiter) and not re.search(f"@({PINNED}|[0-9a-f]{{7,40}})$", aiter):
+            return False
         is_comparable = not self.aim.metric or self.aim.metric.endswith(_SAME_ON_ANY_DAY)
         return is_comparable and (not self.devices or earlier.hardware.device in self.devices)
 
