@@ -63,17 +63,23 @@ def explain_traceback(traceback: Traceback) -> Finding:
     files = tuple(dict.fromkeys(found[1] for f in reversed(frames) if (found := _PACKAGE_FILE.match(f.file))))
     if _is_own_assertion(chain[-1]):
         return replace(judged[-1][1], files=files)
-    known = [
-        (finding.kind != "environment", finding.tier, finding.vague, place, -index, finding)
-        for index, (place, finding) in enumerate(judged)
-        if finding.kind != "python_exception" and finding.tier < Tier.VICTIM and place is not None
-    ]
     root = _root(chain, [finding for _, finding in judged])
     finding = judged[root][1]
-    if known and (
-        finding.kind != "python_exception" or finding.tier > Tier.ROOT or min(known)[1] < Tier.SILENCE
-    ):
-        finding = min(known)[-1]
+    # What the table knows beats a plain exception, and a fault of the machine beats all.
+    known = [
+        ((one.kind != "environment", one.tier, one.vague, place, _preference(one, index, root)), index, one)
+        for index, (place, one) in enumerate(judged)
+        if one.kind != "python_exception" and place is not None
+        if one.tier < Tier.SILENCE or (one.tier is Tier.SILENCE and one.tier <= finding.tier)
+    ]
+    if known:
+        _, index, finding = min(known)
+        if finding.kind == "compile_failure" and index != root and "Compil" in chain[index].name:
+            reason = _headline(chain[root])  # Triton's own error names the kernel, and its cause says why
+            if reason.partition(": ")[2] not in finding.title:
+                finding = replace(
+                    finding, title=f"{finding.title}: {reason}", identity=f"{finding.identity} {reason}"
+                )
     elif judged[-1][1].kind == "invalid_config":
         finding = judged[-1][1]
     elif root != len(chain) - 1 and chain[-1].link == "cause" and judged[-1][1].tier is Tier.ROOT:
@@ -105,6 +111,11 @@ def _root(chain: list[Raised], findings: list[Finding]) -> int:
             break
         root = earlier
     return root
+
+
+def _preference(finding: Finding, index: int, root: int) -> int:
+    """Among exceptions that match one row, the root is best, but for a build: its last names the kernel."""
+    return -index if finding.kind == "compile_failure" or index != root else -99
 
 
 def _is_own_assertion(raised: Raised) -> bool:

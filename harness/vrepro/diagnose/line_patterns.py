@@ -159,7 +159,7 @@ LINE_ROWS = [
         r"(?P<says>No space left on device|Disk quota exceeded|Unable to open /dev/kfd.{0,60}"
         r"|Error while (?:creating|attaching to) shared memory segment.{0,160})",
         standing=Standing.DOUBTFUL,
-        explains=_BREAKDOWNS,
+        explains=(*_BREAKDOWNS, "environment"),
         interrupts=False,
     ),
     LineRow(

@@ -118,7 +118,8 @@ _MACHINE = [
         r"|driver version is insufficient|NVIDIA driver on your system is too old|busy or unavailable"
         r"|uncorrectable ECC error|AMDSMI_STATUS_(?:DRIVER_NOT_LOADED|NO_PERM)|NVMLError_\w+|0 active drivers"
         r"|lib(?:cuda|amdhip64|hsa-runtime64|nvidia-ml|drm\w*)\.so[.\d]*: cannot open shared object file"
-        r"|(?:larger than|exceeds) the (?:total )?number of available GPUs|Failed to find C compiler",
+        r"|(?:larger than|exceeds) the (?:total )?number of available GPUs|Failed to find C compiler"
+        r"|rocminfo failed",
         identity="{0}",
     ),
     Row(

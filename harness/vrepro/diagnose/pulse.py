@@ -9,6 +9,7 @@ _EVENTS = [
         ("boot", r"vLLM (?:API )?server version |[▄█▀ ]{8,60}version "),
         ("ready", r"Application startup complete"),
         ("step", r"(?:init engine \(.{0,80}\)|Model loading|Loading weights|Graph capturing .{0,40}) took "),
+        ("step", r"(?:torch\.compile|Compiling a graph .{0,80}) (?:takes|took) "),
         ("batch", r".{0,40}Processed prompts: +(\d+)%"),
         ("stop", r"\[shutdown\] (?:API server: shutdown triggered|EngineCore: trigger received)"),
         ("stop", r"Shutting down(?:$| FastAPI)|Shutdown initiated|KeyboardInterrupt\b"),

@@ -24,7 +24,7 @@ _LINKS = {
 }
 # These print the exception that they carry as part of their own message.
 _CARRIER = re.compile(
-    r"RayTaskError|ExceptionGroup|RemoteTraceback|Error raised in subprocess|ActorDiedError"
+    r"RayTaskError|ExceptionGroup|RemoteTraceback|Error raised in subprocess|ActorDiedError|SubprocException"
 )
 
 

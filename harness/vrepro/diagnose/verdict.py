@@ -1,5 +1,6 @@
 """Weigh the evidence and name the first cause."""
 
+import re
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from vrepro.diagnose.standing import Standing
 from vrepro.diagnose.tracebacks import Raised, Traceback
 
 _HARDWARE = ("gpu_memory_fault", "gpu_hang", "out_of_memory")
+_OF_THE_SERVER = re.compile(rb"APIServer|ApiServer|Engine|Worker|\[rank")
 _GRAVE = (*_HARDWARE, "gpu_error", "collective_failure")
 
 
@@ -89,6 +91,10 @@ def _choose(candidates: list[Candidate], evidence: Evidence, failed: bool) -> Ca
         return _explained(chosen, clues)
     if requests := standing(Standing.FAILED_REQUEST, since=0):
         return _best(requests)
+    if (
+        evidence.pulse.is_server and evidence.pulse.serving and not failed
+    ):  # a client that shares the log is not the server
+        uncaught = [c for c in uncaught if c.row or _OF_THE_SERVER.search(b"".join(c.sighting.writers))]
     if uncaught:
         return _explained(uncaught[-1] if failed else _best(uncaught), clues)
     if failed:
@@ -135,7 +141,10 @@ def _explained(chosen: Candidate, clues: list[Candidate]) -> Candidate:
         if not clue.row or chosen.finding.kind not in clue.row.explains:
             continue
         if chosen.finding.tier > Tier.ROOT or clue.finding.kind in ("environment", "out_of_memory"):
-            return clue
+            if chosen.finding.kind == "native_crash":
+                return clue
+            title = f"{clue.finding.title[:200]}; then {chosen.finding.title}"
+            return Candidate(replace(clue.finding, title=title), clue.sighting)
     return chosen
 
 

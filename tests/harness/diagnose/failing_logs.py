@@ -239,6 +239,21 @@ FAILURES = {
         "compile_failure",
         "no foo (kernel _scale_rows",
     ),
+    "triton error with a cause": Failure(
+        BOOT
+        + in_worker(
+            "triton.compiler.errors.CompilationError: at 2:4:\ndef _pad(x):\n tl.arange(0, 3)\n ^",
+            before=traceback(["triton/language/core.py:arange"], "ValueError: no power of two") + BECAUSE,
+        ),
+        "compile_failure",
+        "(kernel _pad, in execute_model): ValueError: no power of two",
+    ),
+    "no access to the device": Failure(
+        "Unable to open /dev/kfd read-write: Permission denied\n"
+        + in_api("RuntimeError: Failed to infer device type"),
+        "environment",
+        "/dev/kfd read-write: Permission denied; then RuntimeError: Failed to infer",
+    ),
     "triton pass": Failure(
         BOOT
         + "k.py:3:0: note: Pipeline failed while executing [`Fold` on 'tt.func' operation: @_conv]\n"

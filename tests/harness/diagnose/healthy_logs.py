@@ -55,6 +55,9 @@ HEALTHY = {
     "a script searches the log": UP + "+ grep -c 'Memory access fault by GPU' server.log\n",
     "slow first build": BOOT + "[aiter] start build [module_moe] under /b\n" + WAIT * 9,
     "slow boot": BOOT + "[aiter] waiting for baton release at /b/lock_x\n" + WAIT * 9 + UP,
+    "slow compilation": BOOT + WAIT * 4 + logged(worker(0), "INFO", "torch.compile takes 250.1 s in total"),
+    "a client's own error": UP
+    + traceback(["/c/client.py:<module>"], "openai.BadRequestError: Error code: 400"),
     "one long step": UP + WAIT,
     "a helper crashed": BOOT + "Segmentation fault (core dumped)\n/bin/sh: 1: python: not found\n" + UP,
     "a broken logging call": UP

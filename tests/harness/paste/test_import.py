@@ -217,6 +217,7 @@ def test_secrets_are_left_out_with_a_note(text):
         ("vllm serve --config my.yaml", "no model"),
         ("f() { f; }\nf", "too deeply nested"),
         ("A=aaaaaaaa\n" + "A=$A$A$A$A\n" * 20 + SERVE, "grows past"),
+        pytest.param(SERVE + ">" * 40_000, "too much shell code", id="operators"),
         pytest.param("x" * (MAX_BYTES + 1), "over the limit", id="oversized"),
     ],
 )

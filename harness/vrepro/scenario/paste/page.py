@@ -8,7 +8,7 @@ from vrepro.errors import InputError
 from vrepro.scenario.paste.repair import Statement
 
 LONGEST_STATEMENT = 100_000
-MOST_STATEMENTS = 5000
+MOST_STATEMENTS = MOST_OPERATORS = 5000
 
 _COLOUR = re.compile(r"\x1b\[[0-?]{0,40}[@-~]")
 _FENCE = re.compile(r"[\s>]*(?:[-*] |\d+\. )?(?:`{3,}|~{3,})\s*([\w+-]*)[^`]*$")
@@ -107,7 +107,7 @@ def _statements(lines: list[str]) -> list[Line]:
     found: list[Line] = []
     functions: set[str] = set()
     budget = 4 * sum(map(len, lines)) + 4 * len(lines) + 1000  # unclosed quotes are read more than once
-    index, language = 0, None
+    index, operators, language = 0, 0, None
     while index < len(lines):
         if fence := _FENCE.match(lines[index]):
             language = fence[1].lower() if language is None else None
@@ -123,7 +123,8 @@ def _statements(lines: list[str]) -> list[Line]:
             functions.add(function[1] or function[2])
         statement, end = _read_statement(lines, index, start)
         budget -= sum(map(len, lines[index:end])) + end - index
-        if budget < 0 or len(found) >= MOST_STATEMENTS:
+        operators += statement.operators
+        if budget < 0 or len(found) >= MOST_STATEMENTS or operators > MOST_OPERATORS:
             raise InputError("the paste holds too much shell code; paste only the commands that start vLLM")
         if not statement.quote and not statement.depth:
             found.append(Line(index + 1, statement.text))

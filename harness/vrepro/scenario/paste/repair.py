@@ -36,6 +36,7 @@ class Statement:
     pieces: list[str] = field(default_factory=list)
     quote: str = ""  # the quote that is still open
     depth: int = 0  # of open arrays and substitutions
+    operators: int = 0  # unquoted; the parser's recovery from a long run of them is quadratic
     continued: bool = False
     heredocs: list[str] = field(default_factory=list)
 
@@ -61,6 +62,7 @@ class Statement:
                 return end
             sort, text = "plain" if text[0] == "{" else "quote", text[0]
         end = position + len(text)
+        self.operators += text[0] in "<>|&;(){}$`"
         if sort == "continuation":
             self.continued, text = True, ""
         elif sort in ("comment", "invisible"):
