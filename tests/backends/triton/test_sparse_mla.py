@@ -78,7 +78,7 @@ def test_fp8_queries_and_a_cache_scale_agree_with_the_torch_op(on_device):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 2e-3), (torch.float32, 1e-4)])
-def test_large_scores_do_not_overflow(dtype, tolerance):
+def test_high_scores_do_not_overflow(dtype, tolerance):
     q, rows, slots = 40 * randn(1, 16, 576, dtype=dtype), cache_rows(64, 576, dtype), ragged_slots(1, 99, 64)
     assert_rows_close(sparse_mla(q, rows, slots, SCALE), exact(q, rows, slots), tolerance)
 

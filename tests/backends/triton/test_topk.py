@@ -48,6 +48,10 @@ def test_k_below_and_above_a_tile(k):
     check(randn(2, 5000), ints([0, 0]), ints([5000, 10]), k)
 
 
+def test_a_long_row_of_like_values_does_not_overflow_the_counters():
+    check(1 + randn(1, 17_000).sigmoid(), ints([0]), ints([17_000]), k=9000)
+
+
 def test_the_earliest_of_equals_win():
     out = topk_per_row(randn(1, 3000).fill_(2), ints([5]), ints([3000]), poisoned(1, 4, dtype=torch.int32))
     assert out.tolist() == [[0, 1, 2, 3]]

@@ -11,6 +11,7 @@ from triton import cdiv
 from vrepro_backends.ops.index_cache import TILE
 from vrepro_backends.ops.tiling import spans
 from vrepro_backends.ops.triton.index_logits import MXFP4_GROUP, Keys, score
+from vrepro_backends.ops.triton.target import tuning
 from vrepro_backends.ops.triton.topk import select
 
 WORKSPACE_BYTES = 256 << 20  # the most that `indexer_topk` allocates
@@ -61,7 +62,7 @@ def indexer_logits(
 def topk_per_row(
     logits: torch.Tensor, starts: torch.Tensor, ends: torch.Tensor, out: torch.Tensor
 ) -> torch.Tensor:
-    return select(logits, logits.shape[1], starts, ends, out)
+    return select(logits, logits.shape[1], starts, ends, out, tuning().topk)
 
 
 def indexer_topk(
@@ -80,7 +81,7 @@ def indexer_topk(
     workspace = torch.empty(rows_at_once, width, dtype=torch.float32, device=q.device)
     for rows in spans(len(q), rows_at_once):
         score(q[rows], keys, weights[rows], starts[rows], ends[rows], workspace)
-        select(workspace, len(k), starts[rows], ends[rows], out[rows])
+        select(workspace, len(k), starts[rows], ends[rows], out[rows], tuning().topk)
     return out
 
 
@@ -109,9 +110,10 @@ def paged_indexer_topk(
     out: torch.Tensor,
     shuffled: bool,
 ) -> torch.Tensor:
+    keys = block_table.shape[1] * cache.shape[1]
     for rows in spans(len(q), len(workspace)):
         paged_indexer_logits(
             q[rows], cache, weights[rows], lengths[rows], block_table[rows], workspace, shuffled
         )
-        select(workspace, block_table.shape[1] * cache.shape[1], None, lengths[rows], out[rows])
+        select(workspace, keys, None, lengths[rows], out[rows], tuning().paged_topk)
     return out

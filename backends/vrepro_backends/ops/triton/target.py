@@ -33,6 +33,7 @@ class Tuning:
     logits: Tile
     logits_columns: int  # queries × heads that share each key, in fp8
     topk: Tile
+    paged_topk: Tile  # a decode step has few rows, so each gets a whole compute unit
 
 
 # Timed on an H200. Never pair 64 keys or more with one stage: the ptxas in Triton 3.6 miscompiles that.
@@ -42,6 +43,7 @@ _HOPPER = Tuning(
     logits=Tile(keys=64, warps=4, stages=3),
     logits_columns=256,
     topk=Tile(keys=1024, warps=4, stages=1),
+    paged_topk=Tile(keys=4096, warps=16, stages=1),
 )
 # Chosen to fit gfx942's 64 KiB of shared memory without spilling registers. Not timed on an AMD GPU.
 _PORTABLE = Tuning(
@@ -50,6 +52,7 @@ _PORTABLE = Tuning(
     logits=Tile(keys=64, warps=4, stages=2),
     logits_columns=128,
     topk=Tile(keys=1024, warps=4, stages=1),
+    paged_topk=Tile(keys=4096, warps=8, stages=1),
 )
 _HOPPER_SHARED_BYTES = 227 << 10
 _INTERPRETER_UNITS = 4

@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
-from vrepro_backends.ops.triton.target import require_dense_rows, tuning
+from vrepro_backends.ops.triton.target import Tile, require_dense_rows
 
 
 @triton.jit
@@ -92,7 +92,12 @@ def _select(
 
 
 def select(
-    logits: torch.Tensor, keys: int, starts: torch.Tensor | None, ends: torch.Tensor, out: torch.Tensor
+    logits: torch.Tensor,
+    keys: int,
+    starts: torch.Tensor | None,
+    ends: torch.Tensor,
+    out: torch.Tensor,
+    tile: Tile,
 ) -> torch.Tensor:
     """Fill `out [M, K]` with each row's best columns in `[start, end)`, from its start, rising, then -1.
 
@@ -102,7 +107,6 @@ def select(
     if logits.dtype != torch.float32:
         raise ValueError(f"The Triton top-k takes float32 logits, not {logits.dtype}.")
     require_dense_rows(logits=logits, out=out)
-    tile = tuning().topk
     _select[(len(out),)](
         logits,
         None if starts is None else starts.contiguous(),
