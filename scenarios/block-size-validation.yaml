@@ -7,7 +7,7 @@ about: >-
 links:
   - https://github.com/vllm-project/vllm/pull/36274
   - https://github.com/vllm-project/vllm/pull/36846
-tags: [probe]
+tags: [history, probe]
 needs: {gpus: 1, accelerator: [MI300X, MI350X, MI355X]}
 describe: MI355X
 backend: bundled

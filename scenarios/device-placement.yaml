@@ -6,7 +6,7 @@ about: >-
   0.22.0 fixed the torch forms, and 0.23.0 the paged wrapper.
 links:
   - https://github.com/vllm-project/vllm/pull/31729
-tags: [probe]
+tags: [history, probe]
 needs: {gpus: 1, accelerator: [MI300X, MI350X, MI355X]}
 describe: MI355X
 backend: bundled

@@ -12,7 +12,7 @@ from vrepro_backends.described.gpus import described_gpu
 from . import aiter_attention as attention
 from . import aiter_indexer as indexer
 from . import aiter_moe as moe
-from . import stand_in
+from . import require, stand_in
 
 FP8 = torch.float8_e4m3fnuz if described_gpu().architecture == "gfx942" else torch.float8_e4m3fn
 _DTYPES = {"fp8": FP8, "bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -21,6 +21,11 @@ _DTYPES = {"fp8": FP8, "bf16": torch.bfloat16, "fp16": torch.float16, "fp32": to
 @stand_in()
 def mm(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     return torch.nn.functional.linear(x, weight, bias)
+
+
+def _gluon_decode(*args: Any, **kwargs: Any) -> None:
+    """0.29 and 0.30 import it with their ROCM_AITER_FA backend, whether or not they call it."""
+    require(False, "AITER's Gluon paged attention")
 
 
 def _named(*members: Any) -> dict[str, Any]:
@@ -50,6 +55,9 @@ MODULES = {
     "aiter.ops.triton.attention.fp8_mqa_logits": _named(indexer.fp8_mqa_logits),
     "aiter.ops.triton.attention.pa_mqa_logits": _PAGED_LOGITS,
     "aiter.ops.triton.fp8_mqa_logits": _named(indexer.fp8_mqa_logits),  # as older releases name these two
+    "aiter.ops.triton.gluon.pa_decode_gluon": dict.fromkeys(
+        ("get_recommended_splits", "pa_decode_gluon"), _gluon_decode
+    ),
     "aiter.ops.triton.pa_mqa_logits": _PAGED_LOGITS,
     "aiter.ops.triton.gather_kv_b_proj": _named(attention.gather_kv_b_proj),
     "aiter.tuned_gemm": {"tgemm": SimpleNamespace(mm=mm)},
