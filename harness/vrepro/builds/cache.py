@@ -18,7 +18,7 @@ from typing import Self
 from vrepro.errors import UntestableError
 from vrepro.paths import cache_root
 
-KINDS = ("trees", "environments", "repositories", "models", "jit")
+KINDS = ("trees", "environments", "repositories", "models", "jit", "node")
 _PARTIAL = ".partial"
 
 

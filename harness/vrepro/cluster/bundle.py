@@ -12,7 +12,7 @@ from vrepro.scenario import Scenario
 from vrepro.scenario.files import gather_inputs, miniature_folder
 
 MAX_MEGABYTES = 90  # Ray's dashboard takes 100
-BOOTSTRAP = "vrepro/node/bootstrap.py"
+BOOTSTRAP = "bootstrap.py"
 
 
 def _node_requirements() -> str:
@@ -20,7 +20,15 @@ def _node_requirements() -> str:
     return "".join(f"{line}\n" for line in needed if not line.startswith("ray["))
 
 
-def pack(scenario: Scenario, *, shares_disk: bool) -> bytes:
+def _zipped(files: dict[str, bytes]) -> bytes:
+    archive = io.BytesIO()
+    with zipfile.ZipFile(archive, "w") as bundle:
+        for name, content in files.items():
+            bundle.writestr(zipfile.ZipInfo(name), content)  # no dates, so equal files give equal bytes
+    return archive.getvalue()
+
+
+def _code(scenario: Scenario) -> bytes:
     files: dict[str, Path] = {}
     for package in (HARNESS_PACKAGE, BACKENDS_PACKAGE):
         names = {file.relative_to(package.parent).as_posix(): file for file in files_under(package)}
@@ -28,15 +36,19 @@ def pack(scenario: Scenario, *, shares_disk: bool) -> bytes:
     if miniature := miniature_folder(scenario.model):
         inside = f"vrepro/shipped/{scenario.model}"
         files |= {f"{inside}/{file.relative_to(miniature)}": file for file in files_under(miniature)}
+    return _zipped({name: file.read_bytes() for name, file in files.items()})
+
+
+def pack(scenario: Scenario, *, shares_disk: bool) -> bytes:
+    inputs: dict[str, Path] = {}
     if not shares_disk:
         scenario, inputs = gather_inputs(scenario)
-        files |= inputs
-    if sum(file.stat().st_size for file in files.values()) > MAX_MEGABYTES * 1_000_000:
+    if sum(file.stat().st_size for file in inputs.values()) > MAX_MEGABYTES * 1_000_000:
         raise InputError(f"the scenario's scripts, patches and data are over the limit of {MAX_MEGABYTES} MB")
-    archive = io.BytesIO()
-    with zipfile.ZipFile(archive, "w") as bundle:
-        for name, file in files.items():
-            bundle.writestr(name, file.read_bytes())
-        bundle.writestr(ORDER_FILE, scenario.model_dump_json(exclude_defaults=True))
-        bundle.writestr("requirements.txt", _node_requirements())
-    return archive.getvalue()
+    ours = {
+        BOOTSTRAP: (HARNESS_PACKAGE / "node" / BOOTSTRAP).read_bytes(),
+        ORDER_FILE: scenario.model_dump_json(exclude_defaults=True).encode(),
+        "code.zip": _code(scenario),
+        "requirements.txt": _node_requirements().encode(),
+    }
+    return _zipped(ours | {name: file.read_bytes() for name, file in inputs.items()})

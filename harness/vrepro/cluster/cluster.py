@@ -108,7 +108,7 @@ def job_request(
     python = f'"$(command -v {ours} || command -v python3 || command -v python)"'
     request: dict[str, Any] = {
         "submission_id": job_id,
-        "entrypoint": f"exec {python} -I {BOOTSTRAP} {ORDER_FILE} {ours}",
+        "entrypoint": f"exec {python} {BOOTSTRAP} {ORDER_FILE}",
         "runtime_env": {"working_dir": bundle_uri, "env_vars": variables},
         "metadata": {"scenario": scenario.name},
         "entrypoint_num_cpus": 1,

@@ -1,6 +1,7 @@
 """A run as a Markdown bug report, ready to paste."""
 
-from vrepro.export.script import bash_script, exports, serve_line, uses_our_backends
+from vrepro.export.script import bash_script, exports, serve_line
+from vrepro.export.setup import uses_our_backends
 from vrepro.records import Result
 from vrepro.report import figures, markdown
 from vrepro.scenario import Scenario, dump_yaml

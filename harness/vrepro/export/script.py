@@ -1,23 +1,20 @@
 """A run as a bash script that needs no vrepro, and sends the same traffic."""
 
-import inspect
 import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from vrepro.export import client, shell
-from vrepro.node.steps import traffic
+from vrepro.export import shell
+from vrepro.export.setup import carried_files, wrappers
 from vrepro.node.steps.evaluate import lm_eval_arguments, task_on_files
-from vrepro.paths import BACKENDS_PACKAGE, files_under
 from vrepro.records import Result, StepRecord
 from vrepro.report import figures
 from vrepro.scenario import Scenario, dump_yaml
-from vrepro.scenario.files import gather_inputs, miniature_folder
+from vrepro.scenario.files import gather_inputs
 from vrepro.scenario.flags import to_arguments
 from vrepro.scenario.secrets import PLACEHOLDER
 from vrepro.scenario.steps import Step
 
-_LARGEST_SHOWN_FILE = 100_000
 _START = """\
 set -euo pipefail
 PORT="${PORT:-8000}"
@@ -36,10 +33,6 @@ finish() {
   echo "exit status $status; the files of this run are in $PWD"
 }
 trap finish EXIT"""
-
-
-def uses_our_backends(result: Result) -> bool:
-    return result.backend == "bundled" or result.hardware.gpu == "described"
 
 
 def exports(scenario: Scenario) -> list[str]:
@@ -65,70 +58,6 @@ def _heading(result: Result) -> str:
     return "#!/usr/bin/env bash\n" + shell.comment("\n".join(lines))
 
 
-def _python_function(result: Result, scenario: Scenario) -> str:
-    """Defines `build_python`, and a `vllm` that goes through it where the installed one will not do."""
-    settings = ["VLLM_NO_USAGE_STATS=1", "PYTHONFAULTHANDLER=1"]
-    if scenario.jit_cache == "cold":
-        settings += [f'{name}="$PWD/jit/{name}"' for name in ("VLLM_CACHE_ROOT", "TRITON_CACHE_DIR")]
-    if not (uses_our_backends(result) or result.build.tree or result.build.aiter_tree):
-        prefix = f"env {' '.join(settings)}"
-        return f"""\
-PYTHON="${{PYTHON:-python3}}"
-build_python() {{ {prefix} "$PYTHON" "$@"; }}
-vllm() {{ {prefix} vllm "$@"; }}"""
-    path = ["$PWD/vrepro_backends/bundled/site"] * (result.backend == "bundled") + ["$TREE", "$PWD"]
-    if described := result.hardware.described:
-        path.insert(0, "$PWD/vrepro_backends/described/site")
-        device = "cuda" if result.hardware.gpus else "cpu"
-        settings += [
-            f"VREPRO_DESCRIBE={shell.quote(described)}",
-            f"VREPRO_DEVICE={device}",
-            "VLLM_HOST_IP=127.0.0.1",
-        ]
-    aiter = ""
-    if result.build.aiter_tree:
-        path.insert(0, "$AITER")
-        aiter = f"AITER=${{AITER:-{shell.quote(result.build.aiter_tree)}}}  # AITER's checkout\n"
-    settings += [
-        f"VREPRO_BACKEND={shell.quote(result.backend)}",
-        f'PYTHONPATH="{":".join(path)}:${{PYTHONPATH:-}}"',
-    ]
-    joined = " \\\n    ".join(settings)
-    return f"""\
-# On another machine, set PYTHON to one with vLLM's dependencies, and TREE to the folder that holds `vllm`.
-PYTHON=${{PYTHON:-{shell.quote(result.build.interpreter or "python3")}}}
-TREE=${{TREE:-{shell.quote(result.build.tree or ".")}}}
-{aiter}build_python() {{
-  env {joined} "$PYTHON" "$@"
-}}
-vllm() {{ build_python -m vllm.entrypoints.cli.main "$@"; }}"""
-
-
-def _files(result: Result, scenario: Scenario, inputs: dict[str, Path]) -> Iterator[str]:
-    packed: dict[str, Path] = {}
-    if uses_our_backends(result) or miniature_folder(scenario.model):
-        packed |= {
-            str(file.relative_to(BACKENDS_PACKAGE.parent)): file for file in files_under(BACKENDS_PACKAGE)
-        }
-    if miniature := miniature_folder(scenario.model):
-        packed |= {f"{scenario.model}/{file.relative_to(miniature)}": file for file in files_under(miniature)}
-    for name, file in inputs.items():
-        data = file.read_bytes()
-        if len(data) < _LARGEST_SHOWN_FILE and data.isascii() and b"\0" not in data:
-            yield shell.write_file(name, data.decode())
-        else:
-            packed[name] = file
-    if scenario.needs_server:
-        yield shell.write_file("traffic.py", inspect.getsource(traffic))
-        yield shell.write_file("client.py", inspect.getsource(client).replace(traffic.__name__, "traffic"))
-    if packed:
-        yield "# What the run had besides vLLM: its model, data, described GPU or bundled backend."
-        yield shell.unpack_files(packed)
-    if miniature and not any(miniature.glob("*.safetensors")):
-        model = shell.quote(scenario.model or "")
-        yield f'mv {model} source && "$PYTHON" -m vrepro_backends.miniature source {model}'
-
-
 def _client(*words: str) -> str:
     return f'"$PYTHON" client.py {" ".join(words)}'
 
@@ -139,7 +68,7 @@ def _start_server(scenario: Scenario) -> Iterator[str]:
     yield f"""\
 if (: <"/dev/tcp/127.0.0.1/$PORT") 2>/dev/null; then echo "port $PORT is taken; set PORT"; exit 125; fi
 set -m  # a process group of its own, so that its workers end with it
-{serve} \\\n  --host 127.0.0.1 --port "$PORT" >server.log 2>&1 </dev/null &
+./{serve} \\\n  --host 127.0.0.1 --port "$PORT" >server.log 2>&1 </dev/null &
 SERVER=$!
 set +m
 MODEL=$({_client("wait", '"$URL"', '"$SERVER"')})"""
@@ -188,15 +117,15 @@ def _step_lines(step: Step, record: StepRecord, scenario: Scenario, result: Resu
         yield _client('requests "$URL"', shell.quote(record.name), spec, f"{seconds:g}")
     elif step.script:
         server = 'VREPRO_SERVER_URL="$URL" VREPRO_MODEL="${MODEL:-}" ' if scenario.needs_server else ""
-        yield f"{server}build_python {' '.join(map(shell.quote, [step.script.path, *step.script.args]))}"
+        yield f"{server}./python {' '.join(map(shell.quote, [step.script.path, *step.script.args]))}"
     else:
         yield f"sleep {step.idle:g}"
 
 
 def bash_script(result: Result, scenario: Scenario) -> str:
     scenario, inputs = gather_inputs(scenario)
-    parts = [_heading(result), _START, "\n".join(exports(scenario)), _python_function(result, scenario)]
-    parts += _files(result, scenario, inputs)
+    parts = [_heading(result), _START, "\n".join(exports(scenario)), "\n".join(wrappers(result, scenario))]
+    parts += carried_files(result, scenario, inputs)
     if scenario.patches:
         parts.append(shell.comment(f"TREE has these patches applied: {', '.join(scenario.patches)}"))
     started = False

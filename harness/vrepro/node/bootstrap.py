@@ -1,6 +1,7 @@
-"""The job's entry point: finds or makes a Python that can run the node side, and hands over to it.
+"""The job's entry point: unpacks our code, finds or makes a Python that can run it, and hands over.
 
-A node needs only Ray, so whatever Python it has runs this as a file, on the standard library alone.
+A node needs only Ray, so whatever Python it has runs this as a file, on the standard library alone. That is
+why it keeps to the cache's layout and locks (see builds/cache.py) by itself.
 """
 
 from __future__ import annotations
@@ -8,72 +9,77 @@ from __future__ import annotations
 import fcntl
 import hashlib
 import os
+import shutil
 import subprocess
 import sys
+import zipfile
+from collections.abc import Callable
 from pathlib import Path
 
-BUNDLE = Path(__file__).resolve().parents[2]
-_NEEDED = (
-    "httpx",
-    "lm_eval",
-    "packaging",
-    "platformdirs",
-    "prometheus_client",
-    "psutil",
-    "pydantic",
-    "uv",
-    "yaml",
-)
-_CHECK = (
-    "import sys; from importlib.util import find_spec; "
-    f"sys.exit(sys.version_info < (3, 11) or not all(map(find_spec, {_NEEDED})))"
+BUNDLE = Path(__file__).resolve().parent
+_HAS_REQUIREMENTS = (
+    "import sys, importlib.metadata as m; "
+    "sys.exit(not any(set(sys.argv[1:]) <= set(d.requires) for d in m.distributions(name='vrepro')))"
 )
 
 
-def _will_do(python: str) -> bool:
-    return os.access(python, os.X_OK) and subprocess.run([python, "-c", _CHECK], check=False).returncode == 0
-
-
-def _own_python() -> str:
-    requirements = BUNDLE / "requirements.txt"
+def _cached(content: bytes, make: Callable[[Path], object]) -> Path:
     cache_home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    root = Path(os.environ.get("VREPRO_CACHE") or cache_home / "vrepro") / "node"
-    folder = root / hashlib.sha256(requirements.read_bytes() + sys.version.encode()).hexdigest()[:16]
-    root.mkdir(parents=True, exist_ok=True)
-    with folder.with_suffix(".lock").open("w") as lock:
+    root = Path(os.environ.get("VREPRO_CACHE") or cache_home / "vrepro").resolve() / "node"
+    folder = root / hashlib.sha256(content).hexdigest()[:16]
+    (root / ".locks").mkdir(parents=True, exist_ok=True)
+    in_use = os.open(root / ".locks" / f"{folder.name}.use", os.O_CREAT | os.O_WRONLY, 0o644)
+    fcntl.flock(in_use, fcntl.LOCK_SH)
+    os.set_inheritable(in_use, True)  # held until the job ends
+    with (root / ".locks" / f"{folder.name}.write").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if not (folder / "ready").exists():
-            print(f"installing vrepro's dependencies in {folder}", flush=True)
-            tools, uv = folder / "tools", folder / "tools" / "bin" / "uv"
-            python = sys.executable if sys.version_info[:2] >= (3, 11) else ">=3.11"
-            for command in (
-                [sys.executable, "-m", "venv", "--clear", tools],
-                [tools / "bin" / "python", "-m", "pip", "install", "--quiet", "uv"],
-                [uv, "venv", "--quiet", "--clear", "--python", python, folder / "env"],
-                [uv, "pip", "install", "--quiet", "--python", folder / "env", "-r", requirements],
-            ):
-                if subprocess.run(list(map(str, command)), check=False).returncode:
-                    sys.exit(
-                        "cannot install vrepro's dependencies on this node; install vrepro beside its Ray"
-                    )
-            (folder / "ready").touch()
-    return str(folder / "env" / "bin" / "python")
+        if not folder.exists():
+            partial = folder.with_suffix(".partial")
+            shutil.rmtree(partial, ignore_errors=True)
+            make(partial)
+            partial.rename(folder)
+    os.utime(folder)
+    return folder
 
 
-def main() -> None:
-    """Arguments: the order, and the client's own Python, which a node with a shared disk has too."""
-    order, clients_python = sys.argv[1:]
-    python = next(filter(_will_do, dict.fromkeys([clients_python, sys.executable])), None) or _own_python()
-    # Ray puts the bundle on the path itself, but the job's children are not to inherit it.
-    inherited = [entry for entry in os.environ.pop("PYTHONPATH", "").split(os.pathsep) if entry]
-    if inherited := [
-        entry for entry in inherited if Path(entry).resolve() != BUNDLE and "/ray/" not in entry
-    ]:
-        os.environ["PYTHONPATH"] = os.pathsep.join(inherited)
-    os.chdir(BUNDLE)
-    os.environ.pop("PYTHONSAFEPATH", None)
-    os.execv(python, [python, "-m", "vrepro.node", order])
+def _install(requirements: list[str], folder: Path) -> None:
+    print(f"installing vrepro's dependencies in {folder}", flush=True)
+    tools, env = folder / "tools", folder / "env"
+    python = sys.executable if sys.version_info[:2] >= (3, 11) else ">=3.11"
+    commands: list[list[str | Path]] = [
+        [sys.executable, "-m", "venv", tools],
+        [tools / "bin/python", "-m", "pip", "install", "--quiet", "uv"],
+        [tools / "bin/uv", "venv", "--quiet", "--relocatable", "--python", python, env],
+        [tools / "bin/uv", "pip", "install", "--quiet", "--python", env, *requirements],
+    ]
+    if any(subprocess.run(command, check=False).returncode for command in commands):
+        sys.exit("cannot install vrepro's dependencies on this node; install vrepro beside its Ray")
+
+
+def _python() -> str:
+    requirements = (BUNDLE / "requirements.txt").read_text().splitlines()
+    if subprocess.run([sys.executable, "-c", _HAS_REQUIREMENTS, *requirements], check=False).returncode == 0:
+        return sys.executable
+    content = "\n".join([sys.version, *requirements]).encode()
+    return str(_cached(content, lambda folder: _install(requirements, folder)) / "env/bin/python")
+
+
+def main(order: str) -> None:
+    try:
+        # Unpacked once a node rather than once a job, which also keeps its bytecode.
+        code = _cached((BUNDLE / "code.zip").read_bytes(), zipfile.ZipFile(BUNDLE / "code.zip").extractall)
+        python = _python()
+    except OSError as error:
+        sys.exit(f"cannot fill the cache ({error}); free some space, or set VREPRO_CACHE on the node")
+    # Ray adds the bundle and its own vendored packages to the path, which vLLM is not to inherit.
+    path = [Path(entry) for entry in os.environ.pop("PYTHONPATH", "").split(os.pathsep) if entry]
+    if path := [entry for entry in path if entry.resolve() != BUNDLE and entry.name != "thirdparty_files"]:
+        os.environ["PYTHONPATH"] = os.pathsep.join(map(str, path))
+    for name in ("PYTHONSAFEPATH", "PYTHONDONTWRITEBYTECODE"):
+        os.environ.pop(name, None)
+    os.chdir(code)
+    os.execv(python, [python, "-m", "vrepro.node", str(BUNDLE / order)])
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1])

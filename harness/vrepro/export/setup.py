@@ -1,0 +1,79 @@
+"""The part of an exported script that sets its folder up: wrappers for the build, and the files it carries."""
+
+import inspect
+from collections.abc import Iterator
+from pathlib import Path
+
+from vrepro.export import client, shell
+from vrepro.node.steps import traffic
+from vrepro.paths import BACKENDS_PACKAGE, files_under
+from vrepro.records import Result
+from vrepro.scenario import Scenario
+from vrepro.scenario.files import miniature_folder
+
+_LARGEST_SHOWN_FILE = 100_000
+
+
+def uses_our_backends(result: Result) -> bool:
+    return result.backend == "bundled" or result.hardware.gpu == "described"
+
+
+def _settings(result: Result, scenario: Scenario) -> Iterator[str]:
+    """What vrepro itself set for the run, as lines of a script whose $HERE is the script's folder."""
+    yield "export VLLM_NO_USAGE_STATS=1 PYTHONFAULTHANDLER=1"
+    if scenario.jit_cache == "cold":
+        yield 'export VLLM_CACHE_ROOT="$HERE/jit/vllm" TRITON_CACHE_DIR="$HERE/jit/triton"'
+    path = []
+    if aiter := result.build.aiter_tree:
+        yield f"AITER=${{AITER:-{shell.quote(aiter)}}}  # AITER's checkout"
+        path.append("$AITER")
+    if described := result.hardware.described:
+        device = "cuda" if result.hardware.gpus else "cpu"
+        yield f"export VREPRO_DESCRIBE={shell.quote(described)} VREPRO_DEVICE={device} VLLM_HOST_IP=127.0.0.1"
+        path.append("$HERE/vrepro_backends/described/site")
+    if result.backend == "bundled":
+        path.append("$HERE/vrepro_backends/bundled/site")
+    if tree := result.build.tree:
+        yield f"TREE=${{TREE:-{shell.quote(tree)}}}  # the folder that holds `vllm`"
+        path.append("$TREE")
+    if uses_our_backends(result):
+        yield f"export VREPRO_BACKEND={shell.quote(result.backend)}"
+        path.append("$HERE")
+    if path:
+        yield f'export PYTHONPATH="{":".join(path)}${{PYTHONPATH:+:$PYTHONPATH}}"'
+
+
+def wrappers(result: Result, scenario: Scenario) -> Iterator[str]:
+    """Defines $PYTHON, and writes `./python` and `./vllm`, which run it as vrepro did."""
+    python = result.build.interpreter if result.build.tree else None
+    yield f"PYTHON=${{PYTHON:-{shell.quote(python or 'python3')}}}  # one that has vLLM's dependencies"
+    lines = ["#!/usr/bin/env bash", 'HERE=$(cd "$(dirname "$0")" && pwd)', *_settings(result, scenario)]
+    yield shell.write_file("python", "\n".join(lines))
+    yield """printf 'exec %q "$@"\\n' "$PYTHON" >>python"""
+    yield shell.write_file("vllm", '#!/bin/sh\nexec ./python -m vllm.entrypoints.cli.main "$@"')
+    yield "chmod +x python vllm"
+
+
+def carried_files(result: Result, scenario: Scenario, inputs: dict[str, Path]) -> Iterator[str]:
+    packed: dict[str, Path] = {}
+    if uses_our_backends(result) or miniature_folder(scenario.model):
+        packed |= {
+            str(file.relative_to(BACKENDS_PACKAGE.parent)): file for file in files_under(BACKENDS_PACKAGE)
+        }
+    if miniature := miniature_folder(scenario.model):
+        packed |= {f"{scenario.model}/{file.relative_to(miniature)}": file for file in files_under(miniature)}
+    for name, file in inputs.items():
+        data = file.read_bytes()
+        if len(data) < _LARGEST_SHOWN_FILE and data.isascii() and b"\0" not in data:
+            yield shell.write_file(name, data.decode())
+        else:
+            packed[name] = file
+    if scenario.needs_server:
+        yield shell.write_file("traffic.py", inspect.getsource(traffic))
+        yield shell.write_file("client.py", inspect.getsource(client).replace(traffic.__name__, "traffic"))
+    if packed:
+        yield "# What the run had besides vLLM: its model, data, described GPU or bundled backend."
+        yield shell.unpack_files(packed)
+    if miniature and not any(miniature.glob("*.safetensors")):
+        model = shell.quote(scenario.model or "")
+        yield f'mv {model} source && "$PYTHON" -m vrepro_backends.miniature source {model}'
