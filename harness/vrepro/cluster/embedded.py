@@ -41,14 +41,14 @@ def ray_environment(home: Path, token: str) -> dict[str, str]:
     return inherited | _SETTINGS | user_site | {"HOME": str(home), "RAY_AUTH_TOKEN": token}
 
 
-def _start_command(folder: Path, dashboard_port: int, gpus: Gpus) -> list[str]:
+def _start_command(folder: Path, dashboard_port: int, client_port: int, gpus: Gpus) -> list[str]:
     options = {
         "node-ip-address": "127.0.0.1",
         "port": 0,
         "dashboard-host": "127.0.0.1",
         "dashboard-port": dashboard_port,
         "dashboard-agent-listen-port": 0,
-        "ray-client-server-port": 0,  # none
+        "ray-client-server-port": client_port,
         "min-worker-port": 0,
         "max-worker-port": 0,
         "temp-dir": folder,
@@ -71,10 +71,10 @@ class EmbeddedRay:
         self._folder = Path(tempfile.mkdtemp(prefix="vrepro-", dir=root))
         self._output = bytearray()
         self.token = secrets.token_hex(32)
-        [port] = free_ports(1)
+        port, client_port = free_ports(2)
         self.api = RayApi(f"http://127.0.0.1:{port}", self.token)
         env = ray_environment(self._folder, self.token)
-        command = _start_command(self._folder, port, gpus)
+        command = _start_command(self._folder, port, client_port, gpus)
         self._tree = ProcessTree(command, self._output.extend, env=env, cwd=self._folder)
 
     def wait_until_ready(self) -> None:

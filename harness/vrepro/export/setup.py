@@ -1,4 +1,4 @@
-"""The part of an exported script that sets its folder up: wrappers for the build, and the files it carries."""
+"""The part of an exported script that sets its folder up: wrappers for the build, and carried files."""
 
 import inspect
 from collections.abc import Iterator
