@@ -103,6 +103,7 @@ def test_spellings_of_one_command(name):
             {"optimization-level": "3", "enable-expert-parallel": True, "quantization": "fp8"},
         ),
         ("--seed -1 --port 8001 --seed=-2", {"seed": "-2", "port": "8001"}),
+        ("--disable-log-for /health", {"disable-log-for": "/health"}),
         ("--enable-x --no-enable-x", {"no-enable-x": True}),
         ("--served-model-name a b", {"served-model-name": ["a", "b"]}),
         (
@@ -247,6 +248,10 @@ stop() {{
   if kill -0 "$SERVER" 2>/dev/null; then kill -- "-$SERVER"; fi
 }}
 trap 'stop' EXIT
+vllm() {{ env OURS=1 python3 -m vllm.entrypoints.cli.main "$@"; }}
+base64 -d <<'END' | tar -xzf -
+export X=1
+END
 vllm serve 'org/m' \\
   --chat-template {value} \\
   --host 127.0.0.1 --port "$PORT" >log 2>&1 &

@@ -16,7 +16,7 @@ from vrepro.scenario.paste.programs import Reading, read_launch
 from vrepro.scenario.paste.shell import Shell
 from vrepro.text import decode_text
 
-MAX_BYTES = 1_000_000
+MAX_BYTES = 8_000_000  # an exported script may carry a miniature model
 _MOST_LAUNCHES = 200
 
 _LINK = re.compile(r"https://github\.com/[\w.-]{1,100}/[\w.-]{1,100}/(?:issues|pull)/\d{1,9}")
@@ -158,7 +158,7 @@ def _settings(reading: Reading) -> dict[str, Any]:
         return {"model": reading.model}
     return (
         {"model": reading.model, "image": reading.launch.image}
-        | {f"--{name}": value for name, value in reading.flags.items()}
+        | {f"--{name}": value for name, value in reading.flags.items() if name not in ("host", "port")}
         | {name: value.text for name, value in reading.launch.environment.items()}
     )
 

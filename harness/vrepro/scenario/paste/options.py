@@ -73,7 +73,11 @@ def read_options(words: list[Word], aliases: dict[str, str] = ALIASES, strict: b
         values = [] if flag[5] is None else [word._replace(text=flag[5])]
         name = flag[2].replace("_", "-")
         name = _ABBREVIATIONS.get(name, name) if name == "n" and flag[1] == "--" else _long(name, aliases)
-        while flag[5] is None and index < len(words) and _takes(name, values, words[index]):
+        while (
+            flag[5] is None
+            and index < len(words)
+            and _takes(name, values, words[index], bool(options.positional))
+        ):
             values.append(words[index])
             index += 1
         if name == "optimization-level" and (flag[3] or (values and values[0].text.startswith("{"))):
@@ -125,12 +129,13 @@ def _long(name: str, aliases: dict[str, str]) -> str:
     return aliases.get(name) or _ABBREVIATIONS.get(name, name)
 
 
-def _takes(name: str, values: list[Word], word: Word) -> bool:
+def _takes(name: str, values: list[Word], word: Word, has_model: bool) -> bool:
     if _FLAG.fullmatch(word.text):
         return False
     if values:
         return bool(_LIST.fullmatch(name)) and not word.unknown
-    return not _SWITCH.fullmatch(name) or word.text.lower() in ("true", "false")
+    # A name that reads like a switch may still take a value, unless that could be the model.
+    return has_model or not _SWITCH.fullmatch(name) or word.text.lower() in ("true", "false")
 
 
 def _value(name: str, texts: list[str], strict: bool) -> Any:

@@ -2,16 +2,20 @@
 
 import re
 from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
 from vrepro.errors import InputError
 from vrepro.scenario.paste.repair import Statement
 
+MOST_LINES = 150_000
 LONGEST_STATEMENT = 100_000
 MOST_STATEMENTS = MOST_OPERATORS = 5000
 
+_MOST_SPANS = 200
+
 _COLOUR = re.compile(r"\x1b\[[0-?]{0,40}[@-~]")
-_FENCE = re.compile(r"[\s>]*(?:[-*] |\d+\. )?(?:`{3,}|~{3,})\s*([\w+-]*)[^`]*$")
+_FENCE = re.compile(r"[\s>]*(?:[-*] |\d+\. )?(?:`{3,}|~{3,}) {0,8}([\w+-]{0,20})[^`]{0,2000}$")
 _FENCED_COMMAND = re.compile(r"^ *```(?=(?:vllm|export|docker|lm_eval|python3? -m) |[A-Z_]+=)")
 _OTHER_LANGUAGES = {"python", "py", "json", "diff", "cpp", "c++", "toml"}
 _MARGIN = re.compile(r"\s*(?:>(?: +|$))*")
@@ -26,7 +30,7 @@ _CODE_LINE = re.compile(
     r"(?:[-*] +|\d+\. +)?(?:(`{1,3})([^`]+)\1\.?|(?:<pre>)?<code>(.*?)(?:</code>.*)?)\s*$"
 )
 _LABEL = re.compile(r"^(?: *(?:[-*]|\d+\.) +)?(?:[\w *]{1,60}:\** +)?")  # "1. Command: vllm serve"
-_CODE_SPAN = re.compile(r"`([^`\n]+)`")
+_CODE_SPAN = re.compile(r"`([^`\n]{1,4000})`")
 WRAPPERS = (
     *("env", "sudo", "nohup", "time", "exec", "command", "timeout", "setsid", "stdbuf", "nice", "numactl"),
     *(
@@ -75,6 +79,7 @@ _STRUCTURE = re.compile(
        |case\ .*\ in\b|;;$|[\w*|"'.-]{1,80}\)(?:\ *$|.*;;)""",
     re.VERBOSE,
 )
+_FED_A_HEREDOC = re.compile(r"[a-z][^<]{0,200} <<-?['\"]?[A-Z]")
 _FUNCTION = re.compile(r"(?:function +([\w-]+)|([\w-]+) *\(\))")
 _MATTERS = re.compile(r"\bvllm\b|lm[_-]eval|^export |^(?:sudo )?docker ")
 _OPTION = re.compile(r"(?:--?|[—–]-?)[A-Za-z]")
@@ -89,12 +94,17 @@ class Line(NamedTuple):
 
 def readings(text: str) -> Iterator[list[Line]]:
     """The page's statements; then, for a page where those launch nothing, bolder readings of it."""
-    lines = _COLOUR.sub("", text).split("\n")
+    if text.count("\n") > MOST_LINES:
+        raise InputError(
+            f"the paste is over the limit of {MOST_LINES:,} lines; keep the part with the command"
+        )
+    lines = [line[: 2 * LONGEST_STATEMENT] for line in _COLOUR.sub("", text).split("\n")]
     yield _statements(lines)
     # `#` is root's prompt as well as a comment, and `+` is the shell's trace.
     yield _statements([re.sub(r"^\s*(?:#|\++) ?(?=\S)", "", line) for line in lines])
-    spans = ((number, span) for number, line in enumerate(lines, 1) for span in _CODE_SPAN.findall(line))
-    yield [Line(number, found.text) for number, span in spans for found in _statements([span])]
+    spans = ((number, span[1]) for number, line in enumerate(lines, 1) for span in _CODE_SPAN.finditer(line))
+    commands = islice(((number, span) for number, span in spans if _MATTERS.search(span)), _MOST_SPANS)
+    yield [Line(number, found.text) for number, span in commands for found in _statements([span])]
     yield _statements([re.sub(_LABEL, "", line) for line in lines])
 
 
@@ -109,13 +119,16 @@ def _statements(lines: list[str]) -> list[Line]:
     budget = 4 * sum(map(len, lines)) + 4 * len(lines) + 1000  # unclosed quotes are read more than once
     index, operators, language = 0, 0, None
     while index < len(lines):
+        if not lines[index]:
+            index += 1
+            continue
         if fence := _FENCE.match(lines[index]):
             language = fence[1].lower() if language is None else None
         start = "" if fence or language in _OTHER_LANGUAGES else _without_prompt(lines[index])
         if fence and (glued := _FENCED_COMMAND.match(lines[index])):
             start, language = lines[index][glued.end() :], ""
         name = start.partition(" ")[0].rstrip(";")
-        is_command = _STARTS_A_COMMAND.match(start) or name in functions
+        is_command = _STARTS_A_COMMAND.match(start) or name in functions or _FED_A_HEREDOC.match(start)
         if not (is_command or _STRUCTURE.match(start[:2000])):
             index += 1
             continue
@@ -139,7 +152,7 @@ def _statements(lines: list[str]) -> list[Line]:
 
 def _without_prompt(line: str) -> str:
     line = line[_margin(line) :]
-    if line[:1] in "`<-*123456789" and (code := _CODE_LINE.match(line[:LONGEST_STATEMENT].rstrip())):
+    if line[:1] in "`<-*123456789" and (code := _CODE_LINE.match(line[:4000].rstrip())):
         line = (code[2] or code[3] or "").strip()
     prompt = _PROMPT.match(line)
     return line[prompt.end() if prompt else 0 :].lstrip(" \t\u00a0\u200b\ufeff")
@@ -187,7 +200,7 @@ def _continuation(lines: list[str], index: int, statement: Statement) -> int:
             return following if statement.continued or (following - index < 2 and ending[-1:] != "&") else -1
         if not (statement.continued or ending.endswith(_OPEN_END)):
             return -1
-        launches = re.search(r"vllm (?:serve|bench)|api_server|lm[_-]eval", statement.text)
+        launches = re.search(r"vllm (?:serve|bench)|api_server|lm[_-]eval", "".join(statement.pieces[:400]))
         fresh = _PROMPT.match(text) or (_STARTS_A_COMMAND.match(text) and " " in text.rstrip("\\ "))
         stray = statement.continued and launches and following > index and fresh and text[0] not in '"$'
         return -1 if stray or _SENTENCE.match(text[:500]) else following

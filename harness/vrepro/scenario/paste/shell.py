@@ -225,7 +225,7 @@ class Shell:
                 self.exported.pop(variable, None)
         elif name == "set" and arguments and re.fullmatch(r"[-+][a-z]*a[a-z]*", arguments[0]):
             self._export_all = arguments[0][0] == "-"
-        elif name in self._functions:
+        elif name in self._functions and name != "vllm":  # a function of that name only says how to reach it
             outer = self.variables.get("@", []), dict(self.exported)
             self.variables |= {"@": command.words[1:]} | {key: [word] for key, word in command.prefix.items()}
             self.exported |= dict.fromkeys(command.prefix)
