@@ -37,8 +37,11 @@ def ray_environment(home: Path, token: str) -> dict[str, str]:
         for name, value in os.environ.items()
         if not name.startswith("RAY_") and name not in ("PYTHONDONTWRITEBYTECODE", "ROCR_VISIBLE_DEVICES")
     }
-    user_site = {"PYTHONUSERBASE": os.environ.get("PYTHONUSERBASE", str(Path.home() / ".local"))}
-    return inherited | _SETTINGS | user_site | {"HOME": str(home), "RAY_AUTH_TOKEN": token}
+    from_real_home = {
+        "PYTHONUSERBASE": str(Path.home() / ".local"),
+        "XDG_CACHE_HOME": str(Path.home() / ".cache"),
+    }
+    return from_real_home | inherited | _SETTINGS | {"HOME": str(home), "RAY_AUTH_TOKEN": token}
 
 
 def _start_command(folder: Path, dashboard_port: int, client_port: int, gpus: Gpus) -> list[str]:
