@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from vrepro_backends import events
+from vrepro_backends import events, late_compiles
 
 # What the scheduler may hand out of a KV cache that is far larger than the host's memory.
 _KV_BYTES_IN_USE = 512 << 20
@@ -19,6 +19,8 @@ _KV_BLOCKS_IN_USE = 1 << 17
 _SMALLEST_KERNEL_TOP_K = 512
 
 Function = Callable[..., Any]
+
+watch_compiles = late_compiles.watch
 
 
 def in_this_process(_: Function) -> Function:
@@ -67,6 +69,14 @@ def for_any_top_k(resolve: Function) -> Function:
         return resolve(selector, logits, max(top_k, _SMALLEST_KERNEL_TOP_K), *args)
 
     return resolve_any
+
+
+def never(_: Function) -> Function:
+    return lambda *args, **kwargs: False
+
+
+def off(_: bool) -> bool:
+    return False
 
 
 def no_context(_: Function) -> Function:

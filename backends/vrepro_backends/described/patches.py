@@ -8,20 +8,14 @@ from .patching import Patch
 
 _SPARSE_OPS = "vllm.v1.attention.ops.rocm_aiter_mla_sparse"
 
-# For servers and scripts alike. Nothing here moves a tensor or changes what vLLM chooses.
+# For servers and scripts alike. Nothing here redirects an allocation.
 EVERYWHERE = (
-    Patch(
-        "vllm.platforms.interface",
-        "",
-        "device:describe_properties",
-        "vLLM asks torch for the GPU's architecture and compute units.",
-    ),
     *(
         Patch(
             module,
             "",
             "stand_ins.flash_attn_package:importable",
-            "up to 0.14, it does not load on ROCm without flash-attn.",
+            "without AITER, MLA prefills with flash-attn, and up to 0.14 nothing loads without it.",
             during_import=True,
         )
         for module in ("vllm.attention.utils.fa_utils", "vllm.v1.attention.backends.fa_utils")
@@ -33,16 +27,20 @@ EVERYWHERE = (
         "the build's compiled ops are for a GPU.",
     ),
     Patch(
-        "vllm.v1.attention.backends.fa_utils",
-        "",
-        "stand_ins.triton_ops:provide_flash_attention",
-        "without AITER, MLA prefills with the flash-attn that ROCm's images carry.",
-    ),
-    Patch(
         "vllm.model_executor.models.registry",
         "_run_in_subprocess",
         "adjustments:in_this_process",
         "a child process only keeps the GPU uninitialized, at the price of importing everything again.",
+    ),
+)
+
+# Beside those, where the tensors are on a CPU.
+ON_CPU = (
+    Patch(
+        "vllm.platforms.interface",
+        "",
+        "device:describe_properties",
+        "vLLM asks torch for the GPU's architecture and compute units.",
     ),
     Patch(
         "vllm.distributed.parallel_state",
@@ -58,7 +56,47 @@ EVERYWHERE = (
     ),
 )
 
-# Only where a worker is loaded.
+_MHC_IN_TORCH = (
+    Patch(
+        "vllm.model_executor.layers.mhc",
+        "HAS_TILELANG_MHC",
+        "adjustments:off",
+        "TileLang would compile for the described GPU, and vLLM has these kernels in torch too.",
+        optional=True,
+    ),
+    Patch(
+        "vllm.model_executor.layers.mhc",
+        "_aiter_mhc_supported",
+        "adjustments:never",
+        "AITER's hyper-connection kernels have no stand-in, and vLLM has its own in torch.",
+    ),
+)
+_ANY_TOP_K = Patch(
+    "vllm.model_executor.layers.indexer_topk",
+    "SparseIndexerTopk.resolve_backend",
+    "adjustments:for_any_top_k",
+    "it refuses a miniature's small top-k, for which AITER has no kernel.",
+)
+
+# Or where they are on an NVIDIA GPU. torch then tells the truth about it, as Triton and Inductor need.
+ON_NVIDIA = (
+    Patch(
+        "vllm._custom_ops",
+        "",
+        "stand_ins.views:register",
+        "graphs and pinned buffers need two more compiled ops.",
+    ),
+    Patch(
+        "vllm.v1.worker.gpu_worker",
+        "",
+        "adjustments:watch_compiles",
+        "the result lists the kernels that were compiled late.",
+    ),
+    *_MHC_IN_TORCH,
+    _ANY_TOP_K,
+)
+
+# Only where a CPU's worker is loaded.
 IN_WORKER = (
     Patch("torch", "", "device:describe_runtime", "the worker uses streams and reads the GPU's memory."),
     Patch("torch", "empty", "memory:counted", "KV sizing must see workspaces that no host could hold."),
@@ -103,12 +141,7 @@ IN_WORKER = (
         "adjustments:allocating_on_cpu",
         "it allocates on `cuda` whatever the model's device.",
     ),
-    Patch(
-        "vllm.model_executor.layers.mhc",
-        "_aiter_mhc_supported",
-        "stand_ins.triton_ops:never",
-        "AITER's hyper-connection kernels have no stand-in, and vLLM has its own in torch.",
-    ),
+    *_MHC_IN_TORCH,
     Patch(
         "vllm.v1.attention.ops.chunked_prefill_paged_decode",
         "chunked_prefill_paged_decode",
@@ -134,12 +167,7 @@ IN_WORKER = (
         "stand_ins.query_ops:fused_q",
         "it is too slow to interpret on a long prompt.",
     ),
-    Patch(
-        "vllm.model_executor.layers.indexer_topk",
-        "SparseIndexerTopk.resolve_backend",
-        "adjustments:for_any_top_k",
-        "it refuses a miniature's small top-k, for which AITER has no kernel.",
-    ),
+    _ANY_TOP_K,
     Patch(
         "vllm.models.glm5next.nvidia.ops.kpool_compress",
         "fwht128_quant_fp8",

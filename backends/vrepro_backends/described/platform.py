@@ -1,4 +1,4 @@
-"""vLLM's ROCm platform with its tensors on the CPU. Every choice of backend and kernel stays vLLM's."""
+"""vLLM's ROCm platform on a CPU or an NVIDIA GPU. Every choice of backend and kernel stays vLLM's."""
 
 import os
 from typing import Any
@@ -12,14 +12,12 @@ from .gpus import GPUS_IN_NODE, described_gpu
 from .memory import ledger
 from .startup import set_environment
 
-if (_device := os.environ.get("VREPRO_DEVICE", "cpu")) != "cpu":
-    raise untestable(f"A described GPU runs on a CPU only, and VREPRO_DEVICE is {_device!r}.")
+if (_device := os.environ.get("VREPRO_DEVICE", "cpu")) not in ("cpu", "cuda"):
+    raise untestable(f"VREPRO_DEVICE is {_device!r}; set it to cpu or cuda.")
 
 
-class DescribedPlatform(RocmPlatform):
-    device_type = "cpu"
-    dispatch_key = "CPU"
-    dist_backend = "gloo"
+class _WithoutNativeCode(RocmPlatform):
+    worker: str
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: Any) -> None:
@@ -36,7 +34,7 @@ class DescribedPlatform(RocmPlatform):
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
         if vllm_config.parallel_config.worker_cls == "auto":
-            vllm_config.parallel_config.worker_cls = f"{__package__}.worker.DescribedWorker"
+            vllm_config.parallel_config.worker_cls = f"{__package__}.{cls.worker}"
         super().check_and_update_config(vllm_config)
 
     @classmethod
@@ -46,12 +44,42 @@ class DescribedPlatform(RocmPlatform):
         return IrOpPriorityConfig.with_default(["native"])
 
     @classmethod
-    def get_device_communicator_cls(cls) -> str:
-        return "vllm.distributed.device_communicators.cpu_communicator.CpuCommunicator"
-
-    @classmethod
     def use_custom_allreduce(cls) -> bool:
         return False
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        """Whatever native code the build has is for another device."""
+
+
+class NvidiaPlatform(_WithoutNativeCode):
+    worker = "nvidia_worker.NvidiaWorker"
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: Any) -> None:
+        if cls.is_fp8_fnuz():
+            raise untestable(
+                f"An NVIDIA GPU lacks the fp8 format of the {described_gpu().name}; "
+                "describe an MI355X, or use a profile that needs no GPU."
+            )
+        super().check_and_update_config(vllm_config)
+
+    @classmethod
+    def device_count(cls) -> int:
+        return torch.cuda.device_count()
+
+
+class DescribedPlatform(_WithoutNativeCode):
+    """With its tensors on the CPU."""
+
+    worker = "worker.DescribedWorker"
+    device_type = "cpu"
+    dispatch_key = "CPU"
+    dist_backend = "gloo"
+
+    @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return "vllm.distributed.device_communicators.cpu_communicator.CpuCommunicator"
 
     @classmethod
     def use_custom_op_collectives(cls) -> bool:
@@ -60,10 +88,6 @@ class DescribedPlatform(RocmPlatform):
     @classmethod
     def is_pin_memory_available(cls) -> bool:
         return False
-
-    @classmethod
-    def import_kernels(cls) -> None:
-        """Whatever native code the build has is for a GPU."""
 
     @classmethod
     def set_device(cls, device: torch.device) -> None:

@@ -19,11 +19,8 @@ REQUIRED_ON_CPU = {
     "CUDA_VISIBLE_DEVICES": "",
     "HIP_VISIBLE_DEVICES": "",
 }
-# A scenario may set these otherwise.
-DEFAULTS_ON_CPU = {
-    # With no GPU context to protect, a fork saves each process its imports and their memory.
-    "VLLM_WORKER_MULTIPROC_METHOD": "fork",
-    "VLLM_DISABLE_SHARED_EXPERTS_STREAM": "1",
+# A scenario may set any default otherwise.
+DEFAULTS = {
     # Hand-written GEMMs for a few rows; they change no other choice.
     "VLLM_ROCM_USE_SKINNY_GEMM": "0",
     # These quantize MLA's projections for AITER kernels that have no stand-in.
@@ -31,9 +28,20 @@ DEFAULTS_ON_CPU = {
     "VLLM_ROCM_USE_AITER_FP8BMM": "0",
     # Under 16 heads a rank, the default is a Gluon kernel, which cannot be interpreted.
     "VLLM_ROCM_AITER_MLA_ASM_PADDING": "asm",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+DEFAULTS_ON_CPU = {
+    # With no GPU context to protect, a fork saves each process its imports and their memory.
+    "VLLM_WORKER_MULTIPROC_METHOD": "fork",
+    "VLLM_DISABLE_SHARED_EXPERTS_STREAM": "1",
     # Threads that spin while they wait make every step ten times slower on a busy machine.
     "OMP_WAIT_POLICY": "PASSIVE",
-    "GLOO_SOCKET_IFNAME": "lo",
+    # Huge pages for large tensors: a long prompt would otherwise spend seconds in page faults.
+    "THP_MEM_ALLOC_ENABLE": "1",
+}
+DEFAULTS_ON_NVIDIA = {
+    # Tuning for the wrong GPU takes long, and its winner, with its rounding, differs from run to run.
+    "VLLM_TRITON_FORCE_FIRST_CONFIG": "1",
 }
 # If the build has these, they are for a GPU. Their ops come from `stand_ins.compiled`.
 _NATIVE_MODULES = ("vllm._C", "vllm._C_stable_libtorch", "vllm._rocm_C")
@@ -54,10 +62,18 @@ def _is_yet_to_import_probe(traceback: TracebackType | None) -> bool:
     return _PROBE not in sys.modules and (_PROBE in names or names.issuperset(_PROBE.split(".")))
 
 
+def is_on_nvidia() -> bool:
+    return os.environ.get("VREPRO_DEVICE") == "cuda"
+
+
 def describe_gpu() -> None:
-    unset = {name: value for name, value in DEFAULTS_ON_CPU.items() if name not in os.environ}
-    set_environment(unset | REQUIRED_ON_CPU)
-    patching.install(patches.EVERYWHERE)
+    if is_on_nvidia():
+        defaults, required, own_patches = DEFAULTS_ON_NVIDIA, {}, list(patches.ON_NVIDIA)
+    else:
+        defaults, required, own_patches = DEFAULTS_ON_CPU, REQUIRED_ON_CPU, list(patches.ON_CPU)
+    unset = {name: value for name, value in (DEFAULTS | defaults).items() if name not in os.environ}
+    set_environment(unset | required)
+    patching.install([*patches.EVERYWHERE, *own_patches])
     sys.modules.update({name: module_from_spec(ModuleSpec(name, None)) for name in _NATIVE_MODULES})
 
     usual_hook = sys.excepthook
@@ -75,4 +91,4 @@ def describe_gpu() -> None:
 
 def platform_class() -> str:
     """The entry point that vLLM's platform detection calls."""
-    return f"{__package__}.platform.DescribedPlatform"
+    return f"{__package__}.platform.{'NvidiaPlatform' if is_on_nvidia() else 'DescribedPlatform'}"

@@ -42,7 +42,7 @@ class DescribedWorker(gpu_worker.Worker):
         memory.keep_freed_memory()
         if "VLLM_SPARSE_INDEXER_MAX_LOGITS_MB" not in os.environ:
             # vLLM keeps two chunks of indexer logits alive, which by default fill 1 GiB.
-            set_environment({"VLLM_SPARSE_INDEXER_MAX_LOGITS_MB": "24"})
+            set_environment({"VLLM_SPARSE_INDEXER_MAX_LOGITS_MB": "96"})
         super().__init__(vllm_config, *args, **kwargs)
 
     @property

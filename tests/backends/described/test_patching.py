@@ -9,7 +9,7 @@ from vrepro_backends.described import patches, patching
 from vrepro_backends.described.patching import Patch
 from vrepro_backends.events import UntestableError
 
-NEVER = "stand_ins.triton_ops:never"
+NEVER = "adjustments:never"
 
 
 @pytest.fixture
@@ -50,6 +50,6 @@ def test_an_optional_patch_is_skipped_where_the_tree_lacks_its_name(module_name)
 
 
 def test_every_row_has_a_reason_and_a_replacement():
-    for patch in (*patches.EVERYWHERE, *patches.IN_WORKER):
+    for patch in (*patches.EVERYWHERE, *patches.ON_CPU, *patches.ON_NVIDIA, *patches.IN_WORKER):
         assert patch.reason.endswith("."), patch
         assert callable(patching.resolve(patch.by)), patch

@@ -6,10 +6,14 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
+from vrepro_backends.described.gpus import described_gpu
 from vrepro_backends.events import untestable
 
 AITER = "aiter-stand-in"
 TORCH = "torch-stand-in"
+FP8 = torch.float8_e4m3fnuz if described_gpu().architecture == "gfx942" else torch.float8_e4m3fn
 
 # How often each stand-in was called in this process, by its own name.
 calls: collections.Counter[str] = collections.Counter()

@@ -21,6 +21,13 @@ _SCHEDULE = (
 )
 # One kernel serves dense and sparse MLA. Only the request for its buffers says which a model has.
 _mla_op = "mla"
+_longest_list: int | None = None
+
+
+def bound_lists(keys: int) -> None:
+    """Say how many keys a query can have, since a graph's capture cannot read that from its lists."""
+    global _longest_list
+    _longest_list = keys
 
 
 def get_mla_metadata_info_v1(*sizes: Any, is_sparse: bool, **tuning: Any) -> tuple[Any, ...]:
@@ -60,7 +67,7 @@ def mla_decode_fwd(
     sparse_mla(
         q[:rows],
         kv_buffer.view(-1, q.shape[-1]),
-        padded_rows(kv_indptr[: rows + 1], kv_indices),
+        padded_rows(kv_indptr[: rows + 1], kv_indices, _longest_list),
         scale,
         value_dim=o.shape[-1],
         kv_scale=kv_scale if kv_buffer.element_size() == 1 and kv_scale is not None else 1.0,

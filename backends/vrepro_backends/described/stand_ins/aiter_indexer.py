@@ -7,7 +7,7 @@ import torch
 from vrepro_backends.events import op_ran
 from vrepro_backends.ops.indexer import indexer_logits, paged_indexer_logits, topk_per_row
 
-from . import AITER, require, stand_in
+from . import AITER, FP8, require, stand_in
 
 
 def visible_keys(context_lens: torch.Tensor, next_n: int) -> torch.Tensor:
@@ -50,6 +50,9 @@ def deepgemm_fp8_paged_mqa_logits(
     assert ChunkK % KVBlockSize == 0 or KVBlockSize % ChunkK == 0, "ChunkK and KVBlockSize do not nest"
     assert not Preshuffle or KVBlockSize % 16 == 0, "a shuffled block must be a multiple of 16 keys"
     op_ran("indexer", AITER)
+    if q_fp8.dtype != FP8:
+        # The cache is read in the queries' format, and Glm5Next's are not in gfx942's. Half of each is.
+        q_fp8, weights = (q_fp8.float() / 2).to(FP8), weights * 2
     next_n = q_fp8.shape[1]
     paged_indexer_logits(
         q_fp8.flatten(0, 1),

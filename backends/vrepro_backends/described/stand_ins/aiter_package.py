@@ -7,14 +7,11 @@ from typing import Any
 
 import torch
 
-from vrepro_backends.described.gpus import described_gpu
-
+from . import FP8, require, stand_in
 from . import aiter_attention as attention
 from . import aiter_indexer as indexer
 from . import aiter_moe as moe
-from . import require, stand_in
 
-FP8 = torch.float8_e4m3fnuz if described_gpu().architecture == "gfx942" else torch.float8_e4m3fn
 _DTYPES = {"fp8": FP8, "bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 

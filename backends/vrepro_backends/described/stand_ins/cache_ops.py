@@ -4,8 +4,7 @@ import torch
 
 from vrepro_backends.ops.paging import as_bits, read_slots, to_fp8, writable, write_slots
 
-from . import require
-from .aiter_package import FP8
+from . import FP8, require
 
 _UNQUANTIZED = ("auto", "float16", "bfloat16")
 

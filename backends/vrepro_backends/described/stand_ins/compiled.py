@@ -90,11 +90,36 @@ def merge_attn_states(
         out_lse[:, both.stop :], out_lse[:, both] = suffix_lse[:, both.stop :], sums.logsumexp(dim=0)
 
 
+# vLLM's compiler passes name these on import, which speculative decoding brings about.
+_ONLY_NAMED = (
+    "dynamic_per_token_scaled_fp8_quant",
+    "dynamic_scaled_fp8_quant",
+    "fused_add_rms_norm_static_fp8_quant",
+    "fused_qk_norm_rope",
+    "per_token_group_fp8_quant",
+    "rms_norm_dynamic_per_token_quant",
+    "rms_norm_per_block_quant",
+    "rms_norm_static_fp8_quant",
+    "silu_and_mul_per_block_quant",
+    "silu_and_mul_quant",
+    "static_scaled_fp8_quant",
+)
+
+
+def _missing(name: str) -> Callable[..., None]:
+    def missing(*args: Any) -> None:
+        require(False, f"_C.{name}")
+
+    missing.__name__ = name
+    return missing
+
+
 OPS: dict[str, tuple[Callable[..., Any], ...]] = {
     "_C": (
         apply_repetition_penalties_,
         fused_add_rms_norm,
         merge_attn_states,
+        *map(_missing, _ONLY_NAMED),
         rms_norm,
         rotary_embedding,
         silu_and_mul,

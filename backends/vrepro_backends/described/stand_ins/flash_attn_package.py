@@ -1,18 +1,23 @@
-"""The `flash_attn` that ROCm's images carry, for the releases that do not load without it."""
+"""The `flash_attn` that ROCm's images carry."""
 
 import contextlib
 import sys
 from collections.abc import Iterator
 from types import ModuleType
+from typing import Any
 
-from .triton_ops import provide_flash_attention
+from . import aiter_attention
+
+
+def flash_attn_varlen_func(*args: Any, return_attn_probs: bool = False, **kwargs: Any) -> Any:
+    return aiter_attention.flash_attn_varlen_func(*args, return_lse=return_attn_probs, **kwargs)
 
 
 @contextlib.contextmanager
 def importable() -> Iterator[None]:
     """Only for a moment: transformers and vLLM's rotary embedding would want more of it than there is."""
     package = sys.modules["flash_attn"] = ModuleType("flash_attn")
-    provide_flash_attention(package)
+    vars(package).update(flash_attn_varlen_func=flash_attn_varlen_func)
     try:
         yield
     finally:

@@ -9,8 +9,7 @@ from vrepro_backends.ops.index_cache import quantize
 from vrepro_backends.ops.key_pools import hadamard
 from vrepro_backends.ops.tiling import spans, tile_floats
 
-from . import stand_in
-from .aiter_package import FP8
+from . import FP8, stand_in
 from .rotary import rotated
 
 _TOKENS_AT_ONCE = 256

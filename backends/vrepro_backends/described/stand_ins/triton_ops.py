@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -12,15 +11,10 @@ from vrepro_backends.ops.attention import attend
 from vrepro_backends.ops.paging import as_bits, padded_rows, read_slots
 from vrepro_backends.ops.sparse_mla import sparse_mla
 
-from . import TORCH, aiter_attention, require, stand_in
-from .aiter_package import FP8
+from . import FP8, TORCH, require, stand_in
 from .cache_ops import by_token, is_fp8
 
 Function = Callable[..., Any]
-
-
-def never(_: Function) -> Function:
-    return lambda *args, **kwargs: False
 
 
 def paged_attention(_: Function) -> Function:
@@ -33,13 +27,6 @@ def sparse_attention(_: Function) -> Function:
 
 def mla_decode(_: Function) -> Function:
     return decode_attention_fwd
-
-
-def provide_flash_attention(module: ModuleType) -> None:
-    def flash_attn_varlen_func(*args: Any, return_attn_probs: bool = False, **kwargs: Any) -> Any:
-        return aiter_attention.flash_attn_varlen_func(*args, return_lse=return_attn_probs, **kwargs)
-
-    vars(module).update(flash_attn_varlen_func=flash_attn_varlen_func, _ROCM_FLASH_ATTN_AVAILABLE=True)
 
 
 @stand_in("key", "value", "max_seq_len", "max_query_len")

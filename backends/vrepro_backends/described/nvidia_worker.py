@@ -1,0 +1,62 @@
+"""vLLM's own GPU worker on an NVIDIA GPU: real memory, streams and graphs, but no compiled model."""
+
+from typing import Any
+
+from vllm.compilation.wrapper import TorchCompileWithNoGuardsWrapper
+from vllm.config import CompilationMode
+from vllm.v1.worker import gpu_worker
+
+from vrepro_backends import events
+
+from .shortfalls import reported_as_untestable
+from .stand_ins import aiter_attention
+
+
+def _most_keys_a_query(model: Any) -> int:
+    text = model.hf_text_config
+    if top_k := getattr(text, "index_topk", None):
+        return top_k + (getattr(text, "index_kpool", None) or 1) - 1
+    return model.max_model_len
+
+
+class NvidiaWorker(gpu_worker.Worker):
+    def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
+        events.unchecked("No AMD kernel ran: torch stood in for AITER and HIP, and Triton built for NVIDIA.")
+        events.unchecked("Graphs and memory sizes are those of an NVIDIA GPU under CUDA, not of HIP.")
+        # vLLM's compiler passes match on native ops. It has chosen its custom ops by now, and they stay.
+        compilation = vllm_config.compilation_config
+        self._would_compile = compilation.mode != CompilationMode.NONE
+        compilation.mode = CompilationMode.NONE
+        compilation.ir_enable_torch_wrap = False
+        aiter_attention.bound_lists(_most_keys_a_query(vllm_config.model_config))
+        super().__init__(vllm_config, *args, **kwargs)
+
+    @reported_as_untestable()
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        super().load_model(*args, **kwargs)
+        modules = self.get_model().modules()
+        if self._would_compile and any(isinstance(one, TorchCompileWithNoGuardsWrapper) for one in modules):
+            events.unchecked("torch.compile was not exercised; custom ops were chosen as if it had been.")
+            self._cut_graphs_without_compiler()
+
+    def _cut_graphs_without_compiler(self) -> None:
+        compilation = self.vllm_config.compilation_config
+        if not compilation.cudagraph_mode.has_piecewise_cudagraphs():
+            return
+        if not hasattr(compilation, "use_breakable_cudagraph"):
+            raise events.untestable(
+                "This build's piecewise graphs need torch.compile, which a described GPU lacks; "
+                "set compilation-config.cudagraph_mode to FULL_DECODE_ONLY or NONE."
+            )
+        events.unchecked("Breakable graphs took the place of torch.compile's piecewise ones.")
+        compilation.use_breakable_cudagraph = True
+
+    init_device = reported_as_untestable()(gpu_worker.Worker.init_device)
+    determine_available_memory = reported_as_untestable()(gpu_worker.Worker.determine_available_memory)
+    initialize_from_config = reported_as_untestable()(gpu_worker.Worker.initialize_from_config)
+    execute_model = reported_as_untestable()(gpu_worker.Worker.execute_model)
+    sample_tokens = reported_as_untestable()(gpu_worker.Worker.sample_tokens)
+
+    @reported_as_untestable()
+    def compile_or_warm_up_model(self) -> Any:
+        return super().compile_or_warm_up_model()
