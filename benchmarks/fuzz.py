@@ -13,7 +13,9 @@ from pathlib import Path
 
 import atheris
 
-with atheris.instrument_imports(include=["vrepro"]):
+SCHEMA = ("load", "layers", "schema", "values", "flags", "files", "yaml_text")  # not under test here
+
+with atheris.instrument_imports(include=["vrepro"], exclude=[f"vrepro.scenario.{name}" for name in SCHEMA]):
     from vrepro.diagnose import LogReader, UnreadableLog, diagnose_bytes
     from vrepro.diagnose.signature import printable
     from vrepro.errors import InputError

@@ -6,13 +6,17 @@ import re
 HEAD, TAIL = 6000, 2000  # what is kept of a long line; a crash message is often glued to its end
 _LONGEST_PENDING = 256 * 1024  # a JSON record may hold a whole traceback in one line
 
+_USUAL_COLOURS = 8
+_COLOUR = re.compile(rb"\x1b\[[\d;]{0,20}m")
 _ESCAPE = re.compile(
     rb"\x1b(?:\[[0-?]{0,40}[ -/]?[@-~]|[\]_][^\x07\x1b\n]{0,512}(?:\x07|\x1b\\)|[()][A-Z0-9])"
 )
 # Colours whose escape byte was dropped or spelled out by a browser, syslog or `cat -v`.
 _ORPHANED_COLOUR = re.compile(rb"\[\d{1,2}(?:;\d{1,3}){0,4}m")
+_COLOUR_RESET = re.compile(rb"\[0(?:;0)?m")
 _SPELLED_ESCAPES = (b"#033[", b"^[[", "␛[".encode(), "\ufffd[".encode(), b"\\x1b[", b"\\033[")
 _CRI = re.compile(rb"(\S{20,40} (std(?:out|err)) )([PF]) ")
+_CRI_PARTIAL = re.compile(rb"P (?<=[tr] P )")
 _MESSAGE_KEYS = ("log", "MESSAGE", "message", "msg", "textPayload", "line")
 
 
@@ -29,7 +33,7 @@ class LineSplitter:
         block, self._pending = data[:end], data[end:]
         if len(self._pending) > _LONGEST_PENDING:
             self._pending = clip(self._pending)
-        if self._partial or b" P " in block:
+        if self._partial or _CRI_PARTIAL.search(block):
             block = self._join_partial(block)
         return clean(block)
 
@@ -56,8 +60,13 @@ def clip(line: bytes) -> bytes:
 
 def clean(block: bytes) -> bytes:
     if b"\x1b" in block:
-        block = _ESCAPE.sub(b"", block)
-    if b"0m" in block and (b"[0m" in block or b";0m" in block) and not block.startswith(b"{"):
+        # A log uses a handful of colours, and replacing one by value is much faster than by pattern.
+        for _ in range(_USUAL_COLOURS):
+            if not (colour := _COLOUR.search(block)):
+                break
+            block = block.replace(colour[0], b"")
+        block = _ESCAPE.sub(b"", block) if b"\x1b" in block else block
+    if _COLOUR_RESET.search(block) and not block.startswith(b"{"):
         for spelled in _SPELLED_ESCAPES:
             block = block.replace(spelled, b"[")
         block = _ORPHANED_COLOUR.sub(b"", block)

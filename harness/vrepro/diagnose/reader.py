@@ -82,6 +82,8 @@ class LogReader:
                     glances[shape] = skim.Glance(skim.CHATTER, 0, worker)
 
     def _glance(self, line: bytes, shape: bytes) -> skim.Glance:
+        if skim.quotes_a_request(line):  # each is unique, so remembering it would only push others out
+            return skim.QUOTATION
         glance = skim.glance(line if line[:1] == b"{" else clip(line))
         if line[:1] == b"{" and b'\\"POST ' in line:  # its quotes are escaped until it is unpacked
             glance = glance._replace(role=skim.NOTABLE)

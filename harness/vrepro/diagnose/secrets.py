@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 
 REDACTED = "[redacted]"
 SHORTEST_KNOWN = 4  # replacing a shorter value would shred the text and give the value away
@@ -40,16 +41,17 @@ _NAME_ENDINGS = [
     re.compile(word + rb"(?=\\?[\"']?[=: ])")
     for word in (b"token", b"key", b"secret", b"passw(?:or)?d", b"passphrase", b"credentials?", b"_pat")
 ]
-_NAME = re.compile(r"[\w-]*$")
+_NAME = re.compile(r"[\w-]+")
 _VALUE = re.compile(
     r"""(?P<link>\\?["']?[ ]?[=:][ ]?|[ ]+)
         (?:\[(?P<list>\\?["'][^\]\n]{1,1024})\]
-          |\\?"(?P<double>[^"\\\n]{1,1024})|'(?P<single>[^'\n]{1,1024})|(?P<bare>[^\s"',;&)}\\]+))""",
+          |\\?"(?P<double>[^"\\\n]{1,1024})|'(?P<single>[^'\n]{1,1024})|(?P<bare>[^\s"',;&)}\\]{1,4096}))""",
     re.VERBOSE,
 )
 _NOT_A_VALUE = re.compile(r"(?:none|null|true|false|\*+)$|[$<\[=]|--", re.IGNORECASE)
 
 
+@lru_cache(maxsize=1024)
 def is_secret_name(name: str) -> bool:
     """Whether a variable or flag of this name holds a credential."""
     words = [word.lower() for word in _WORDS.findall(name)]
@@ -88,14 +90,19 @@ def _named_values(text: str) -> Iterator[tuple[int, int]]:
     """The spans of the values in `HF_TOKEN=x`, `--api-key x` and `'api_key': ['x']`."""
     lowered = text.encode("ascii", "replace").lower()  # one byte a character, so offsets agree
     for ending in _NAME_ENDINGS:
+        covered = 0
         for found in ending.finditer(lowered):
+            backwards = _NAME.match(text[max(0, found.end() - 64) : found.end()][::-1])
+            name = backwards[0][::-1] if backwards else ""
+            if found.end() < covered or not is_secret_name(name):
+                continue
             value = _VALUE.match(text, found.end())
-            if not value or not value.lastgroup or _NOT_A_VALUE.match(value[value.lastgroup]):
+            if not value or not value.lastgroup:
                 continue
-            spelled = _NAME.search(text[max(0, found.end() - 64) : found.end()])
-            name, link = spelled[0] if spelled else "", value["link"]
-            if link.isspace() and not name.startswith("--"):
-                continue
+            link = value["link"]
             is_prose = link[0] == ":" and name.lower() == "token"  # "unexpected token: x"
-            if not is_prose and is_secret_name(name):
+            if is_prose or (link.isspace() and not name.startswith("--")):
+                continue
+            if not _NOT_A_VALUE.match(value[value.lastgroup]):
+                covered = value.end()
                 yield value.span(value.lastgroup)

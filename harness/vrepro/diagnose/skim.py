@@ -47,13 +47,16 @@ class Glance(NamedTuple):
     worker: slice | None = None  # a prefix that ties a pid to a rank
 
 
-_CHATTER, _PLAIN = Glance(CHATTER), Glance(PLAIN)
+QUOTATION, _PLAIN = Glance(CHATTER), Glance(PLAIN)
+
+
+def quotes_a_request(line: bytes) -> bool:
+    head = line[:_HEAD]
+    return b"Received request " in head or b"Generated response " in head or b" details: prompt" in head
 
 
 def glance(line: bytes) -> Glance:
     head = line[:_HEAD]
-    if b"Received request " in head or b"Generated response " in head or b" details: prompt" in head:
-        return _CHATTER
     if not _WORD.search(line):
         return _PLAIN
     named = _WORKER.search(head)
