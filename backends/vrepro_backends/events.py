@@ -34,6 +34,17 @@ def unchecked(what: str) -> None:
     _emit("unchecked", what=what)
 
 
+def compiles_watched() -> None:
+    """Record that a worker has warmed up, and reports each kernel that it compiles from now on."""
+    _emit("compiles_watched")
+
+
+@functools.cache
+def compiled_late(kernel: str, during: str) -> None:
+    """Record that `kernel` was compiled during `capture` or `serving`."""
+    _emit("compiled_late", kernel=kernel, during=during)
+
+
 def environment_set(variables: dict[str, str]) -> None:
     """Record variables that were set from inside the process, so that the result shows them."""
     _emit("environment", variables=variables)

@@ -55,6 +55,10 @@ class Metrics(Record):
     boot_seconds: float | None = None
     graphs_captured: int | None = None
     graphs_by_mode: dict[str, int] = {}
+    late_compiles: int | None = None
+    """How many kernels were compiled inside a graph capture, or after warm-up."""
+    late_kernels: dict[str, str] = {}
+    """Their names, each with when it first was: `capture` or `serving`."""
 
 
 class BuildRecord(Record):

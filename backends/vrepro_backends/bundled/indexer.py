@@ -71,6 +71,7 @@ class Indexer:
         parallel = config.parallel_config
         if parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1:
             self._not_ours.append("the context is split over ranks")
+        self._is_warm = False
         self._number = next(_numbers)
         _layers[self._number] = self
 
@@ -121,9 +122,21 @@ class Indexer:
         keys, scales = index_cache.quantize(keys, dtype, power_of_two=self.scale_fmt == "ue8m0")
         index_cache.write_keys(self.k_cache.kv_cache, slots, keys, scales, self._shuffled)
 
+    def _warm_up(self, q: torch.Tensor, weights: torch.Tensor, out: torch.Tensor) -> None:
+        """Compile both paths at the first step. vLLM's warm-up may hold only decodes, or only prefills."""
+        cache, zero = self.k_cache.kv_cache, out.new_zeros(1)
+        kernel(OP, "indexer.paged_indexer_topk")(
+            q, cache, weights, zero + 1, zero[None], self._decode_logits(), out, self._shuffled
+        )
+        keys, scales = index_cache.read_keys(cache, zero, self._shuffled, q.dtype)
+        kernel(OP, "indexer.indexer_topk")(q, keys, scales, weights, zero, zero + 1, out)
+        self._is_warm = True
+
     def _select(self, q: torch.Tensor, weights: torch.Tensor, step: Any, out: torch.Tensor) -> None:
         """Fill `out` with the best cached keys of each query, by their place in its sequence."""
         cache = self.k_cache.kv_cache
+        if cache.is_cuda and not self._is_warm:
+            self._warm_up(q[:1], weights[:1], out[:1].clone())
         if step.num_decodes:
             rows = slice(step.num_decode_tokens)
             lengths, block_table = _one_row_a_token(step.decode, step.num_decode_tokens)

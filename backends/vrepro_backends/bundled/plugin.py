@@ -9,6 +9,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from vrepro_backends import late_compiles
 from vrepro_backends.bundled.imports import when_imported
 from vrepro_backends.events import untestable
 
@@ -89,6 +90,7 @@ def _split_graphs_at_indexer(module: ModuleType) -> None:
 # A module that a build lacks is never imported, so one table serves every version.
 _SEAMS: dict[str, Callable[[ModuleType], None]] = {
     "vllm.config.compilation": _split_graphs_at_indexer,
+    "vllm.v1.worker.gpu_worker": late_compiles.watch,
     "vllm.v1.attention.selector": _take_selection,
     "vllm.model_executor.layers.attention.mla_attention": _take_mla_layer,
     "vllm.model_executor.layers.fused_moe.runner.moe_runner": _take_moe_layer,

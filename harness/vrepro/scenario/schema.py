@@ -58,6 +58,8 @@ class Expect(Section):
     accuracy: Annotated[Bound, AfterValidator(_fraction)] | None = None
     boot_seconds: Bound | None = None
     graphs_captured: Bound | None = None
+    late_compiles: Bound | None = None
+    """Kernels compiled inside a graph capture, or after warm-up."""
     memory_faults: Bound | None = None
     ops: dict[Annotated[str, one_of(*OPS)], Word] = {}
     """The implementation that must have run each op; `*` matches any text."""
