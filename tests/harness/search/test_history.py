@@ -8,8 +8,8 @@ from vrepro.process.tools import git
 from vrepro.search.bisect import history
 from vrepro.search.bisect.answer import CommitRecord
 from vrepro.search.bisect.history import line_between, release_line
+from vrepro.search.bisect.patching import reverting_patch
 from vrepro.search.bisect.priors import changes_what_runs
-from vrepro.search.bisect.revert import reverting_patch
 
 RELEASES = ["0.10.0", "0.9.1", "0.9.0.1", "0.9.0", "0.8.5"]
 

@@ -10,6 +10,7 @@ from vrepro.builds.aiter import PINNED, UPSTREAM_AITER, aiter_option, parse_aite
 from vrepro.builds.cache import Cache, digest
 from vrepro.builds.trees import BASE_DOCKERFILE
 from vrepro.cluster.cluster import Cluster
+from vrepro.diagnose.secrets import redact
 from vrepro.errors import InputError, UntestableError
 from vrepro.gpus import ACCELERATORS
 from vrepro.records import Result
@@ -18,6 +19,7 @@ from vrepro.scenario import ScenarioFile
 from vrepro.search.bisect.bisection import Aim
 from vrepro.search.bisect.history import line_between
 from vrepro.search.bisect.line import Change, Find, Line
+from vrepro.search.bisect.patching import patch_applies
 from vrepro.search.bisect.priors import changes_what_runs
 from vrepro.search.earlier import fingerprint
 
@@ -33,6 +35,8 @@ class Question:
     aim: Aim
     devices: frozenset[str] = frozenset()
     """The GPU models that its runs may get."""
+    carried: tuple[str, ...] = ()
+    """Those of the base's patches that a commit goes without if they do not apply: it needs no such fix."""
 
     @property
     def compiled(self) -> bool:
@@ -51,16 +55,19 @@ class Question:
     @property
     def name(self) -> str:
         """Of its journal. The confidence and the budget are no part of it, so that they can be raised."""
-        ends = [fingerprint(self.plan(self.line.builds[end])) for end in (0, -1)]
+        ends = [redact(self.line.spec(self.line.builds[end])) for end in (0, -1)]
         aim = [self.line.find, str(self.aim.metric), str(self.aim.any_failure)]
-        return f"bisect-{self.base.scenario.name}-{digest([*ends, *aim, *sorted(self.devices)])}"
+        key = digest([fingerprint(self.base), *ends, *aim, *sorted(self.devices)])
+        return f"bisect-{self.base.scenario.name}-{key}"
 
     def plan(self, build: str, aiter: str | None = None, first_patches: Sequence[Path] = ()) -> Plan:
-        scenario = self.base.scenario
+        scenario, clone = self.base.scenario, self.line.clone
+        left_out = [patch for patch in self.carried if clone and not patch_applies(clone, build, patch)]
+        patches = [patch for patch in scenario.patches if patch not in left_out]
         update = {
             "build": self.line.spec(build),
             "aiter": f"{self.aiter_repo}@{aiter}" if aiter else scenario.aiter,
-            "patches": [*map(str, first_patches), *scenario.patches],
+            "patches": [*map(str, first_patches), *patches],
         }
         return Plan(scenario.model_copy(update=update), self.base.profile)
 
@@ -141,6 +148,5 @@ def ask(
         settings=settings,
     )
     devices = _devices(base, cluster)
-    return _with_only_what_runs(
-        Question(base, line_between(good, bad, repo, find, cache), aim or Aim(), devices)
-    )
+    line, carried = line_between(good, bad, repo, find, cache), tuple(str(path.resolve()) for path in patches)
+    return _with_only_what_runs(Question(base, line, aim or Aim(), devices, carried))

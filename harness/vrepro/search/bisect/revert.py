@@ -1,37 +1,15 @@
 """The confirming run: the newest end with the named commit taken out."""
 
 import math
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 
-from vrepro.process.tools import ToolError, git
 from vrepro.records import Result
 from vrepro.runs import Plan
 from vrepro.search.bisect.bisection import Symptom
 from vrepro.search.bisect.chooser import Sign
-from vrepro.search.bisect.line import Change
 
 _BY_LUCK = 0.1
 _MOST_RUNS = 10
-
-
-def reverting_patch(clone: Path, change: Change, onto: str) -> bytes | None:
-    """None unless it applies cleanly. Nothing is written into the repository."""
-    reverse = ("diff-tree", "--patch", "--binary", "--no-renames", change.name, f"{change.name}^")
-    files = [f":(literal){path}" for path in change.files if not path.startswith(("tests/", "docs/"))]
-    patch = git(clone, *reverse, "--", *files).encode(errors="surrogateescape") + b"\n"
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        for path in filter(None, git(clone, "ls-tree", "-z", "--name-only", onto, "--", *files).split("\0")):
-            (folder / path).parent.mkdir(parents=True, exist_ok=True)
-            text = git(clone, "cat-file", "blob", f"{onto}:{path}", exact=True)
-            (folder / path).write_bytes(text.encode(errors="surrogateescape"))
-        try:
-            git(folder, "apply", "--check", "-", stdin=patch)
-        except ToolError:
-            return None
-    return patch
 
 
 class Reverted:

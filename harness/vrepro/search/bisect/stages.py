@@ -13,9 +13,10 @@ from vrepro.search.bisect.chooser import Sign
 from vrepro.search.bisect.findings import finding_of
 from vrepro.search.bisect.history import commit_line
 from vrepro.search.bisect.line import Change, Line
+from vrepro.search.bisect.patching import reverting_patch
 from vrepro.search.bisect.priors import changes_aiter
 from vrepro.search.bisect.question import Question, moved_pin
-from vrepro.search.bisect.revert import Reverted, reverting_patch
+from vrepro.search.bisect.revert import Reverted
 from vrepro.search.bisect.symptoms import SameFailure, Threshold, measures
 from vrepro.search.driver import Budget, Driver, Run, Trial, Watcher
 from vrepro.search.earlier import Earlier
@@ -98,6 +99,10 @@ def _answer(question: Question, driver: Driver, cache: Cache) -> Answer:
         threshold=symptom.value if isinstance(symptom, Threshold) else None,
         journal=str(driver.journal.path),
     )
+    tried = {trial.key for trial in driver.trials}
+    for patch in question.carried if line.clone else ():
+        count = sum(patch in question.plan(build).scenario.patches for build in tried)
+        answer.notes.append(f"{Path(patch).name} applied to {count} of the {len(tried)} commits run.")
     if answer.culprit and line.repo:
         change = next(change for change in line.changes if change.name == answer.culprit)
         answer.confirmation = _confirm(question, search, change, driver)
