@@ -9,7 +9,8 @@ import torch
 
 _NARROW = (torch.bfloat16, torch.float16)
 _TILE_FLOATS = 1 << 20
-_FEW_ROWS = 4  # up to here, widening the weights costs more than it saves
+_FEW_ROWS = 2  # up to here, widening the weights costs more than it saves
+_DECODE_ROWS = 64  # up to here, the product is quicker with the weights on the left
 
 _skipping = False
 
@@ -46,7 +47,11 @@ def linear(usual: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
         if not _on_cpu_in_16_bits(input, weight) or input.numel() <= _FEW_ROWS * input.shape[-1]:
             return usual(input, weight, bias)
         out = torch.empty(*input.shape[:-1], len(weight), dtype=input.dtype, device=input.device)
-        _product(input.flatten(0, -2), weight.T, out.flatten(0, -2))
+        rows, out_rows = input.reshape(-1, input.shape[-1]), out.view(-1, len(weight))
+        if len(rows) <= _DECODE_ROWS:
+            _product(weight, rows.T, out_rows.T)
+        else:
+            _product(rows, weight.T, out_rows)
         return out if bias is None else out.add_(bias)
 
     return widened

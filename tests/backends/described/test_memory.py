@@ -31,7 +31,7 @@ def test_more_than_the_gpu_has_is_out_of_memory():
         zeros(300 * GIB, dtype=torch.uint8)
 
 
-@pytest.mark.parametrize("rows", [3, 3000])
+@pytest.mark.parametrize("rows", [3, 40, 3000])
 def test_widened_products_are_fp32_products_rounded_once(rows):
     generator = torch.Generator().manual_seed(0)
     left = torch.randn(2, rows, 96, generator=generator).bfloat16()

@@ -178,3 +178,12 @@ def test_vllm_finds_the_parameters_that_it_looks_for():
 
     assert paged_mqa_logits_module() is not None
     assert {"q_scale", "kv_scale"} <= inspect.signature(aiter.mla.mla_decode_fwd).parameters.keys()
+
+
+def test_group_quantization_keeps_each_groups_own_range():
+    values = noise(3, 256) * torch.tensor([1e-3, 50]).repeat_interleave(128).bfloat16()
+    out, scales = torch.empty(3, 256, dtype=torch.float8_e4m3fn), torch.empty(3, 2)
+    compiled.per_token_group_fp8_quant(values, out, scales, 128, 1e-10, -448, 448, True)
+    assert torch.equal(scales, scales.log2().round().exp2())
+    restored = out.float() * scales.repeat_interleave(128, dim=1)
+    torch.testing.assert_close(restored, values.float(), rtol=2**-4, atol=scales.min().item())

@@ -61,19 +61,11 @@ def reshape_and_cache(
     interleaved_values: bool = False,
 ) -> None:
     """Keys lie as `[blocks, heads, D / x, block_size, x]`, values as `[blocks, heads, D, block_size]`."""
-    keys, values = by_token(key_cache, value_cache, interleaved_values)
-    for cache, rows, scale in ((keys, key, k_scale), (values, value, v_scale)):
-        rows, places = writable(_stored(rows[: len(slots)], cache_dtype, scale), slots)
-        rows = rows.reshape(-1, *cache.shape[len(cache.shape) - (3 if cache is keys else 2) :])
-        as_bits(cache)[places // cache.shape[1], places % cache.shape[1]] = rows
-
-
-def by_token(
-    key_cache: torch.Tensor, value_cache: torch.Tensor, interleaved_values: bool
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Views of those caches that begin `[blocks, block_size, heads]`."""
     require(not interleaved_values, "an interleaved value cache")
-    return key_cache.permute(0, 3, 1, 2, 4), value_cache.permute(0, 3, 1, 2)
+    for cache, rows, scale in ((key_cache, key, k_scale), (value_cache, value, v_scale)):
+        by_token = as_bits(cache).movedim(3, 1)
+        rows, places = writable(_stored(rows[: len(slots)], cache_dtype, scale), slots)
+        by_token[places // cache.shape[3], places % cache.shape[3]] = rows.reshape(-1, *by_token.shape[2:])
 
 
 def _gathered(

@@ -8,6 +8,7 @@ import torch
 
 from vrepro_backends.ops.experts import swiglu
 from vrepro_backends.ops.indexer import topk_per_row
+from vrepro_backends.ops.tiling import spans, tile_floats
 
 from . import aiter_indexer, cache_ops, moe_ops, require, stand_in
 from .rotary import rotated
@@ -40,6 +41,26 @@ def apply_repetition_penalties_(
 ) -> None:
     lowered = torch.where(logits > 0, logits / penalties[:, None], logits * penalties[:, None])
     logits.copy_(torch.where(in_prompt | in_output, lowered, logits))
+
+
+def per_token_group_fp8_quant(
+    values: torch.Tensor,
+    out: torch.Tensor,
+    out_scales: torch.Tensor,
+    group_size: int,
+    smallest_range: float,
+    lowest: float,
+    highest: float,
+    power_of_two: bool,
+    *scale_layout: bool,  # the strides of `out_scales` say it too
+) -> None:
+    groups = values.unflatten(-1, (-1, group_size))
+    for rows in spans(len(values), tile_floats(values.device) // values.shape[1:].numel()):
+        scales = groups[rows].abs().amax(dim=-1).float().clamp_(min=smallest_range) / highest
+        if power_of_two:
+            scales = scales.log2().ceil().exp2()
+        out[rows] = (groups[rows] / scales[..., None]).clamp_(lowest, highest).flatten(-2)
+        out_scales[rows] = scales
 
 
 def rotary_embedding(
@@ -96,7 +117,6 @@ _ONLY_NAMED = (
     "dynamic_scaled_fp8_quant",
     "fused_add_rms_norm_static_fp8_quant",
     "fused_qk_norm_rope",
-    "per_token_group_fp8_quant",
     "rms_norm_dynamic_per_token_quant",
     "rms_norm_per_block_quant",
     "rms_norm_static_fp8_quant",
@@ -120,6 +140,7 @@ OPS: dict[str, tuple[Callable[..., Any], ...]] = {
         fused_add_rms_norm,
         merge_attn_states,
         *map(_missing, _ONLY_NAMED),
+        per_token_group_fp8_quant,
         rms_norm,
         rotary_embedding,
         silu_and_mul,

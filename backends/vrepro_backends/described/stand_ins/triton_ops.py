@@ -12,7 +12,7 @@ from vrepro_backends.ops.paging import as_bits, padded_rows, read_slots
 from vrepro_backends.ops.sparse_mla import sparse_mla
 
 from . import FP8, TORCH, require, stand_in
-from .cache_ops import by_token, is_fp8
+from .cache_ops import is_fp8
 
 Function = Callable[..., Any]
 
@@ -47,16 +47,27 @@ def chunked_prefill_paged_decode(
     causal: bool = True,
 ) -> None:
     op_ran("dense_attention", TORCH)
-    keys, values = by_token(key_cache, value_cache, use_interleaved_v_cache)
+    require(not use_interleaved_v_cache, "an interleaved value cache")
 
-    def read(cache: torch.Tensor, blocks: torch.Tensor, length: int, scale: torch.Tensor) -> torch.Tensor:
-        rows = as_bits(cache).index_select(0, blocks).flatten(3).flatten(0, 1)[:length]
-        return rows.view(FP8).float() * scale if is_fp8(kv_cache_dtype) else rows
+    def read(
+        cache: torch.Tensor, blocks: torch.Tensor, order: tuple[int, ...], scale: torch.Tensor
+    ) -> torch.Tensor:
+        """Whole blocks, which copy quickly, then reordered and widened in one pass."""
+        rows = as_bits(cache).index_select(0, blocks).permute(order)
+        if is_fp8(kv_cache_dtype):
+            return rows.view(FP8).float() * scale
+        return rows.to(torch.float32, memory_format=torch.contiguous_format)
 
     bounds = itertools.pairwise(query_start_loc.tolist())
     for (start, stop), length, table in zip(bounds, seq_lens.tolist(), block_table, strict=False):
-        blocks = table[: -(-length // keys.shape[1])]
-        k, v = read(keys, blocks, length, k_scale), read(values, blocks, length, v_scale)
+        blocks = table[: -(-length // value_cache.shape[-1])]
+        k = (
+            read(key_cache, blocks, (1, 0, 3, 2, 4), k_scale)
+            .flatten(3)
+            .flatten(1, 2)
+            .transpose(0, 1)[:length]
+        )
+        v = read(value_cache, blocks, (1, 2, 0, 3), v_scale).flatten(2).permute(2, 0, 1)[:length]
         output[start:stop], _ = attend(query[start:stop], k, v, sm_scale, causal, max(sliding_window or 0, 0))
 
 
