@@ -157,11 +157,9 @@ def _judge(raised: Raised, serving: bool) -> tuple[int | None, Finding]:
 
 
 def _locate(finding: Finding, row: Row, raised: Raised, frame: Frame | None) -> Finding:
-    if frame is None or not (row.located or row.kind in ("gpu_memory_fault", "gpu_error")):
+    if frame is None or not row.located:
         return finding
     place = place_of(frame)
-    if not row.located:
-        return replace(finding, title=f"{finding.title} (reported in {place})")
     title = f"{finding.title[:200]} (in {place})"
     if row.kind == "compile_failure" and (
         kernel := _KERNEL.search("\n".join([*raised.message, frame.source]))
