@@ -38,3 +38,24 @@ profiles:
           label: generated word problems, not GSM8K
           gen_kwargs: {max_gen_toks: 64}  # an answer takes about 40; a broken model would never stop
     expect: {accuracy: {min: 0.90}}
+  mini-gpu:
+    model: mini/deepseek
+    needs: {gpus: 1, accelerator: []}
+    describe: MI355X
+    flags:
+      tensor-parallel-size: 1
+      max-num-batched-tokens: 2048
+      max-num-seqs: 64
+      kv-cache-memory-bytes: 1G  # with the next, it fits a small or a shared card
+      gpu-memory-utilization: 0.05
+      kernel-config: {enable_jit_warmup: false}  # spares minutes of compiling samplers
+    steps:
+      - name: word-problems
+        eval:
+          task: gsm8k
+          fewshot: 5
+          concurrency: 64
+          data: word_problems/generate.py
+          label: generated word problems, not GSM8K
+          gen_kwargs: {max_gen_toks: 64}
+    expect: {accuracy: {min: 0.90}, graphs_captured: {min: 1}}

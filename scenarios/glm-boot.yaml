@@ -35,6 +35,20 @@ profiles:
       max-num-batched-tokens: 1024
       max-model-len: 8192
       max-num-seqs: 16
+  mini-gpu:
+    model: mini/glm
+    needs: {gpus: 1, accelerator: []}
+    describe: MI355X
+    flags:
+      tensor-parallel-size: 1
+      distributed-executor-backend: null
+      max-num-batched-tokens: 1024
+      max-model-len: 8192
+      max-num-seqs: 16
+      kv-cache-memory-bytes: 1G  # with the next, it fits a small or a shared card
+      gpu-memory-utilization: 0.05
+      kernel-config: {enable_jit_warmup: false}  # spares minutes of compiling samplers
+    expect: {graphs_captured: {min: 1}}
 history:
   bad: {build: 0.30.0, backend: upstream}
   good: {build: 0.31.0, backend: upstream}

@@ -52,3 +52,16 @@ profiles:
       max-model-len: 32768
       max-num-seqs: 16
     expect: {graphs_captured: null}  # a CPU has none, and the result says so
+  mini-gpu:
+    model: mini/glm
+    needs: {gpus: 1, accelerator: []}
+    describe: MI355X
+    flags:
+      tensor-parallel-size: 1
+      distributed-executor-backend: null
+      max-model-len: 32768
+      max-num-seqs: 16
+      kv-cache-memory-bytes: 1G  # with the next, it fits a small or a shared card
+      gpu-memory-utilization: 0.05
+      # Large enough that the short prompts replay piecewise graphs, as they do with 512 sequences.
+      compilation-config: {cudagraph_capture_sizes: [1, 2, 4, 16, 128, 1024]}

@@ -20,17 +20,26 @@ def _is_capturing() -> bool:
     return is_open or torch.cuda.is_current_stream_capturing()
 
 
+def _name_of(source: Any) -> str:
+    if not hasattr(source, "fn"):  # not compiled from Python
+        return source.name
+    function = source.fn.fn
+    module = function.__module__.partition(".runtime.compile_tasks.")[0]  # Inductor's end in a hash
+    return f"{module}.{function.__qualname__}"
+
+
 class Watch:
-    """Triton's hook. It fires once for each variant of a kernel, whether or not the disk cache has it."""
+    """Triton calls this once for each variant of a kernel, whether or not its disk cache has it."""
 
-    def __init__(self, next_hook: Any = None) -> None:
+    def __init__(self, next_listener: Any = None) -> None:
         self.is_serving = False
-        self._next_hook = next_hook
+        self._next_listener = next_listener
 
-    def __call__(self, *, fn: Any, **details: Any) -> Any:
+    def __call__(self, *, src: Any, **details: Any) -> None:
         if self.is_serving or _is_capturing():
-            events.compiled_late(f"{fn.module}.{fn.name}", "serving" if self.is_serving else "capture")
-        return self._next_hook(fn=fn, **details) if self._next_hook else None
+            events.compiled_late(_name_of(src), "serving" if self.is_serving else "capture")
+        if self._next_listener:
+            self._next_listener(src=src, **details)
 
 
 @functools.cache  # the described GPU and the bundled backend both ask for it
@@ -42,9 +51,9 @@ def watch(gpu_worker: ModuleType) -> None:
     def watched(*args: Any, **kwargs: Any) -> Any:
         from triton import knobs
 
-        hook = knobs.runtime.jit_post_compile_hook = Watch(knobs.runtime.jit_post_compile_hook)
+        listener = knobs.compilation.listener = Watch(knobs.compilation.listener)
         result = warm_up(*args, **kwargs)
-        hook.is_serving = True
+        listener.is_serving = True
         events.compiles_watched()
         return result
 

@@ -25,7 +25,7 @@ class NvidiaWorker(gpu_worker.Worker):
         events.unchecked("Graphs and memory sizes are those of an NVIDIA GPU under CUDA, not of HIP.")
         # vLLM's compiler passes match on native ops. It has chosen its custom ops by now, and they stay.
         compilation = vllm_config.compilation_config
-        self._would_compile = compilation.mode != CompilationMode.NONE
+        self._mode_asked_for = compilation.mode
         compilation.mode = CompilationMode.NONE
         compilation.ir_enable_torch_wrap = False
         aiter_attention.bound_lists(_most_keys_a_query(vllm_config.model_config))
@@ -35,7 +35,8 @@ class NvidiaWorker(gpu_worker.Worker):
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
         modules = self.get_model().modules()
-        if self._would_compile and any(isinstance(one, TorchCompileWithNoGuardsWrapper) for one in modules):
+        can_compile = any(isinstance(module, TorchCompileWithNoGuardsWrapper) for module in modules)
+        if can_compile and self._mode_asked_for != CompilationMode.NONE:
             events.unchecked("torch.compile was not exercised; custom ops were chosen as if it had been.")
             self._cut_graphs_without_compiler()
 
@@ -51,9 +52,16 @@ class NvidiaWorker(gpu_worker.Worker):
         events.unchecked("Breakable graphs took the place of torch.compile's piecewise ones.")
         compilation.use_breakable_cudagraph = True
 
+    @reported_as_untestable()
+    def initialize_from_config(self, *args: Any, **kwargs: Any) -> None:
+        """vLLM settles the graph mode here, and should do so as for a compiled model."""
+        compilation = self.vllm_config.compilation_config
+        compilation.mode = self._mode_asked_for
+        super().initialize_from_config(*args, **kwargs)
+        compilation.mode = CompilationMode.NONE
+
     init_device = reported_as_untestable()(gpu_worker.Worker.init_device)
     determine_available_memory = reported_as_untestable()(gpu_worker.Worker.determine_available_memory)
-    initialize_from_config = reported_as_untestable()(gpu_worker.Worker.initialize_from_config)
     execute_model = reported_as_untestable()(gpu_worker.Worker.execute_model)
     sample_tokens = reported_as_untestable()(gpu_worker.Worker.sample_tokens)
 

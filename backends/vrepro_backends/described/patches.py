@@ -92,6 +92,12 @@ ON_NVIDIA = (
         "adjustments:watch_compiles",
         "the result lists the kernels that were compiled late.",
     ),
+    Patch(
+        "vllm.model_executor.warmup.jit_warmup_tilelang_helper",
+        "VllmTileLangJitKernel.compile",
+        "adjustments:never",
+        "warm-up compiles TileLang's kernels even where torch takes their place.",
+    ),
     *_MHC_IN_TORCH,
     _ANY_TOP_K,
 )

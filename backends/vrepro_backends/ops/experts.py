@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 
-from vrepro_backends.ops.tiling import readable, spans
+from vrepro_backends.ops.tiling import spans
 
 _TOKENS_AT_ONCE = 2048
 
@@ -48,12 +48,13 @@ def expert_mlps(
 
     `gate_up` is `[E, 2 * I, D]` with the gate first and `down` is `[E, D, I]`, in any float dtype.
     `expert_map` turns an id into its place in those, or -1 if another rank holds it. Negative ids
-    are skipped. Under graph capture every expert sees every token, which suits small models only.
+    are skipped. On a GPU every expert sees every token, which suits small models only: it can be
+    captured in a graph, and rounds the same whether it is or not.
     """
     if expert_map is not None:
         ids = expert_map[ids.clamp(min=0)].masked_fill(ids < 0, -1)
     out = torch.zeros(hidden.shape, dtype=torch.float32, device=hidden.device)
-    sparse = readable(ids)
+    sparse = ids.device.type == "cpu"
     experts = ids[(ids >= 0) & (ids < len(down))].unique().tolist() if sparse else range(len(down))
     for expert in experts:
         chosen = ids == expert

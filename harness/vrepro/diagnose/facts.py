@@ -18,6 +18,8 @@ _STATEMENTS = [
         ("gib", rf"model weights take .{{0,200}} reserved for KV Cache is {_GIB}"),
         ("final_gib", rf"Extended KV cache to [\d,]+ blocks \({_GIB}"),
         ("tokens", r"[\w+ ]{1,24} KV cache size: (\d[\d,]{0,20}) tokens"),
+        ("jit_watched", r"(Kernel JIT monitor activated)"),
+        ("jit_late", r"\w{1,20} (?:kernel )?JIT compilation during inference: (\S{1,200}?)\.?(?: |$)"),
         ("vllm", rf"vLLM (?:API )?server version {_VERSION}"),
         ("vllm", rf"Initializing an? (?:V\d )?LLM engine \({_VERSION}\)"),
         ("vllm", rf"[▄█▀ ]{{8,60}}version {_VERSION}"),
@@ -36,6 +38,7 @@ _BACKEND_NAMES = {"mla_prefill", "moe", "attention"}
 _TABLE_ROW = re.compile(r" *(\w{1,40}) +\| +\d+ \| ([^|]{1,120}?) *\|")
 _GRAPHS = re.compile(r"Capturing (?:CUDA|HIP) graphs? ?(\([^)]{0,80}\)|shapes)?: +\d+%\|[^|]*\| *(\d{1,6})/")
 _MOST_ENTRIES = 32
+_MOST_KERNELS = 256
 
 
 @lru_cache(maxsize=1024)
@@ -50,6 +53,7 @@ class FactSheet:
         self._announced: dict[str, str] = {}
         self._table: dict[str, list[str]] = {}
         self._bars: dict[str, int] = {}
+        self._late: set[str] | None = None
 
     def read(self, level: str, text: str) -> bool:
         """Returns whether the text stated a fact."""
@@ -72,6 +76,10 @@ class FactSheet:
         if name in ("gib", "final_gib", "tokens"):
             size = float(value.replace(",", ""))
             self._sizes[name] = min(size, self._sizes.get(name, size))
+        elif name in ("jit_watched", "jit_late"):
+            self._late = self._late or set()
+            if name == "jit_late" and len(self._late) < _MOST_KERNELS:
+                self._late.add(redact(value))
         elif name in _BACKEND_NAMES:
             self._announced.setdefault(name, value)
         else:
@@ -87,6 +95,7 @@ class FactSheet:
             kv_cache_gib=self._sizes.get("final_gib", self._sizes.get("gib")),
             kv_cache_tokens=int(self._sizes["tokens"]) if "tokens" in self._sizes else None,
             graphs=graphs,
+            late_kernels=None if self._late is None else sorted(self._late),
             backends={layer: redact(backend) for layer, backend in backends.items()},
             versions=dict(self._versions),
         )

@@ -38,6 +38,7 @@ class Facts:
     memory_faults: int = 0
     memory_faults_by_rank: dict[str, int] = field(default_factory=dict)  # "unknown" where the log can't say
     graphs: dict[str, int] = field(default_factory=dict)  # captured, by mode: "full", "piecewise"
+    late_kernels: list[str] | None = None  # compiled after warm-up; None where vLLM did not watch for them
     backends: dict[str, str] = field(default_factory=dict)  # by layer: "attention", "moe", ...
     versions: dict[str, str] = field(default_factory=dict)
     process_ranks: dict[int, int] = field(default_factory=dict)  # pid to rank

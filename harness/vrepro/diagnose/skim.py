@@ -31,7 +31,7 @@ _NEWS = (
         b" takes ",
         b"broadcast block",
     ),
-    *(b"world_size=", b"llm engine", b"nccl==", b"sigterm", b"baton", b" build ["),
+    *(b"world_size=", b"llm engine", b"nccl==", b"sigterm", b"baton", b" build [", b" jit "),
 )
 _CALM = re.compile(rb"(?:INFO|DEBUG|WARNING)(?: \d\d-\d\d |:  )")
 _REPLY = re.compile(rb'"POST /[^ "]{0,200} HTTP/[\d.]+" (\d\d\d)')

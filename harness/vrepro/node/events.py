@@ -26,8 +26,9 @@ def apply_events(path: Path, evidence: Evidence) -> None:
                 untestable = untestable or reason
     if late is not None:
         # The log may have told of the same kernels, but without their modules.
-        seen = {name.rpartition(".")[2] for name in late}
-        late |= {name: during for name, during in evidence.metrics.late_kernels.items() if name not in seen}
+        for name, during in evidence.metrics.late_kernels.items():
+            if not any(known.endswith(f".{name}") for known in late):
+                late[name] = during
         evidence.metrics.late_kernels, evidence.metrics.late_compiles = dict(sorted(late.items())), len(late)
     if untestable:  # whatever happened after our own scaffolding gave way says nothing of the build
         evidence.failure = Failure.untestable(untestable, evidence.failure.step if evidence.failure else None)

@@ -137,6 +137,9 @@ class NodeRun:
         metrics.memory_faults_by_rank = facts.memory_faults_by_rank
         metrics.graphs_by_mode = facts.graphs
         metrics.graphs_captured = sum(facts.graphs.values())
+        if facts.late_kernels is not None:
+            metrics.late_kernels = dict.fromkeys(facts.late_kernels, "serving")
+            metrics.late_compiles = len(facts.late_kernels)
         self._evidence.backends = facts.backends
 
 

@@ -42,6 +42,13 @@ def graphs(metrics: Metrics) -> str | None:
     return by_mode or (None if metrics.graphs_captured is None else "none")
 
 
+def late_compiles(metrics: Metrics) -> str | None:
+    if not metrics.late_compiles:
+        return None if metrics.late_compiles is None else "none"
+    in_capture = list(metrics.late_kernels.values()).count("capture")
+    return f"{in_capture} during capture, {metrics.late_compiles - in_capture} after warm-up"
+
+
 def boot(metrics: Metrics) -> str | None:
     return None if metrics.boot_seconds is None else f"{metrics.boot_seconds:.1f} s"
 
@@ -68,4 +75,5 @@ def measured(result: Result) -> dict[str, str | None]:
         "boot": boot(metrics),
         "memory faults": memory_faults(metrics),
         "graphs": graphs(metrics),
+        "late compiles": late_compiles(metrics),
     }

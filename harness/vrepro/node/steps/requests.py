@@ -30,6 +30,7 @@ class Reply:
     seconds: float | None = None
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)  # of those tokens, if the step's `body` asks
 
 
 def _failure(kind: Kind, title: str, detail: str = "") -> FailedError:
@@ -64,6 +65,7 @@ async def _stream(server: Server, body: dict[str, Any], reply: Reply) -> None:
             for choice in chunk["choices"]:
                 reply.text += choice.get("text") or ""
                 reply.token_ids += choice.get("token_ids") or []
+                reply.logprobs += (choice.get("logprobs") or {}).get("token_logprobs") or []
             if usage := chunk.get("usage"):
                 reply.prompt_tokens, reply.output_tokens = usage["prompt_tokens"], usage["completion_tokens"]
 

@@ -1,0 +1,200 @@
+"""Run the `mini-gpu` profiles in every graph mode on this machine's GPU, and compare their tokens.
+
+Ray grants a GPU to one job at a time. To have many small servers share a card, this starts the node side
+of each run itself. The runs are judged and stored like any other.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from vrepro import __version__
+from vrepro.gpus import local_gpus
+from vrepro.judge.verdict import judge
+from vrepro.node.channel import read_frame
+from vrepro.node.order import ORDER_FILE, blank_evidence
+from vrepro.records import Evidence, Failure, Result
+from vrepro.report import figures
+from vrepro.scenario import Scenario, load_scenario
+from vrepro.scenario.steps import Step
+from vrepro.store.folders import RunFolder
+
+PROFILE = "mini-gpu"
+PREFILL = "glm-prefill-16k"
+MODE = "flags.compilation-config.cudagraph_mode="
+NOT_BREAKABLE = "env.VLLM_USE_BREAKABLE_CUDAGRAPH=0"
+EAGER = (f"{MODE}NONE", "expect.graphs_captured=null")
+MUTATION = "patches=patches/workspace-regrowth.patch"
+
+
+def alone(name: str, count: int, prompt_tokens: int | list[int]) -> Step:
+    requests = {"count": count, "prompt_tokens": prompt_tokens, "output_tokens": 32, "body": {"logprobs": 0}}
+    return Step.model_validate({"name": name, "requests": requests})
+
+
+# A matrix product of another shape rounds otherwise, and with random weights that soon changes a token. So
+# tokens must match only where shapes do: not in a prompt that a graph pads, nor among concurrent requests.
+MORE_STEPS = (alone("fits-128", 4, 128), alone("fits-1024", 4, 1024), alone("padded", 8, [40, 1000]))
+SAME_SHAPES = ("prefill-cold", "fits-128", "fits-1024")
+
+
+@dataclass(frozen=True)
+class Case:
+    label: str
+    settings: tuple[str, ...] = ()
+    scenario: str = PREFILL
+    should_end: str = "pass"  # or the kind of failure
+
+    @property
+    def eager_label(self) -> str:
+        return "eager-unbreakable" if NOT_BREAKABLE in self.settings else "eager"
+
+
+CASES = (
+    Case("warmed", ("flags.kernel-config.enable_jit_warmup=true",)),  # the slowest, so first
+    Case("eager", EAGER),
+    Case("full", (f"{MODE}FULL",)),
+    Case("piecewise", (f"{MODE}PIECEWISE",)),
+    Case("both"),
+    # Turning breakable graphs off also turns custom ops off, so these have an eager run of their own.
+    Case("eager-unbreakable", (*EAGER, NOT_BREAKABLE)),
+    Case("full-unbreakable", (f"{MODE}FULL", NOT_BREAKABLE)),
+    Case("both-unbreakable", (NOT_BREAKABLE,)),
+    # vLLM cannot compile this model, so it then captures nothing piecewise, which the scenario notices.
+    Case("piecewise-unbreakable", (f"{MODE}PIECEWISE", NOT_BREAKABLE), should_end="expectation"),
+    Case("mutation", (MUTATION,), should_end="gpu_memory_fault"),
+    Case("mutation-eager", (MUTATION, *EAGER)),
+    Case("glm-boot", scenario="glm-boot"),
+    Case("deepseek-gsm8k", scenario="deepseek-gsm8k"),
+)
+
+
+def run_node(scenario: Scenario, folder: RunFolder) -> Evidence:
+    evidence = blank_evidence(scenario)
+    evidence.failure = Failure.untestable("the node ended without a result", None)
+    with tempfile.TemporaryDirectory() as scratch:
+        order = Path(scratch, ORDER_FILE)
+        order.write_text(scenario.model_dump_json(exclude_defaults=True))
+        command = [sys.executable, "-m", "vrepro.node", str(order)]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as node:
+            for frame in filter(None, map(read_frame, node.stdout or ())):
+                if frame["type"] == "file":
+                    folder.append(frame["name"], frame["data"])
+                elif frame["type"] == "evidence":
+                    evidence = Evidence.model_validate(frame["evidence"])
+    return evidence
+
+
+def run_case(case: Case, backend: str, settings: list[str], store: Path) -> Result:
+    scenario = load_scenario(case.scenario).resolve(PROFILE, [*case.settings, *settings], backend)
+    if case.scenario == PREFILL:
+        scenario = scenario.model_copy(update={"steps": [*scenario.steps, *MORE_STEPS]})
+    started, folder = time.monotonic(), RunFolder(store, scenario)
+    evidence = run_node(scenario, folder)
+    result = Result(
+        **dict(evidence) | vars(judge(scenario, evidence)),
+        id=folder.id,
+        scenario=scenario.name,
+        profile=PROFILE,
+        backend=backend,
+        started=folder.started,
+        seconds=round(time.monotonic() - started, 2),
+        vrepro=__version__,
+    )
+    folder.finish(result)
+    return result
+
+
+def replies(folder: Path) -> dict[tuple[str, int], dict[str, Any]]:
+    records = map(json.loads, (folder / "requests.jsonl").read_bytes().splitlines())
+    return {(record["step"], record["index"]): record for record in records}
+
+
+def logprob_gaps(ours: dict[str, Any], theirs: dict[str, Any]) -> Iterator[float]:
+    """Up to the first token that differs, and with it: a small gap there means that two nearly tied."""
+    for place, (one, other) in enumerate(zip(ours["logprobs"], theirs["logprobs"], strict=True)):
+        yield abs(one - other)
+        if ours["token_ids"][place] != theirs["token_ids"][place]:
+            return
+
+
+def likeness(folder: Path, eager_folder: Path) -> tuple[bool, dict[str, object]]:
+    """Whether the replies that must match do, and how many match in each group."""
+    ours = replies(folder)
+    same: dict[str, list[bool]] = {"same_shapes": [], "padded": [], "concurrent": []}
+    gaps: dict[str, list[float]] = {group: [] for group in same}
+    for (step, index), theirs in replies(eager_folder).items():
+        group = "same_shapes" if step in SAME_SHAPES else "padded" if step == "padded" else "concurrent"
+        same[group].append(
+            bool(theirs["token_ids"]) and ours[step, index]["token_ids"] == theirs["token_ids"]
+        )
+        gaps[group] += logprob_gaps(ours[step, index], theirs)
+    shares: dict[str, object] = {group: f"{sum(each)}/{len(each)}" for group, each in same.items()}
+    shares |= {f"{group}_logprob_gap": round(max(each), 4) for group, each in gaps.items() if each}
+    return all(same["same_shapes"]), shares
+
+
+def row_of(case: Case, result: Result, eager: Result | None, store: Path) -> dict[str, object]:
+    ended = result.failure.kind if result.failure else "pass"
+    matches, shares = True, None
+    if case.scenario == PREFILL and ended == "pass" and eager and eager is not result and not eager.failure:
+        matches, shares = likeness(store / result.id, store / eager.id)
+    return {
+        "name": f"{result.backend}/{case.label}",
+        "ended": ended,
+        "as_it_should": ended == case.should_end and matches,
+        "like_eager": shares,
+        "graphs": figures.graphs(result.metrics),
+        "late_compiles": figures.late_compiles(result.metrics),
+        "accuracy": result.metrics.accuracy,
+        "cause": figures.cause(result),
+        "run": result.id,
+    }
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=["*"], help="patterns such as 'bundled/*' or '*/eager'")
+    parser.add_argument("--jobs", type=int, default=1, help="servers at once; each needs a core and 6 GiB")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="for every run")
+    parser.add_argument("--results", type=Path, default=Path("results"))
+    parser.add_argument("--json", action="store_true")
+    options = parser.parse_args()
+    chosen = [
+        (case, backend)
+        for case in CASES
+        for backend in ("bundled", "upstream")
+        if any(fnmatchcase(f"{backend}/{case.label}", name) for name in options.names)
+    ]
+    if not chosen:
+        parser.error(f"no such case; there are {', '.join(case.label for case in CASES)}, after a backend")
+    if not local_gpus().count:
+        parser.error("this machine has no GPU, and a CPU has no graphs")
+
+    with ThreadPoolExecutor(max(options.jobs, 1)) as pool:
+        results = list(pool.map(lambda pair: run_case(*pair, options.set, options.results), chosen))
+    ran = {(case.label, backend): result for (case, backend), result in zip(chosen, results, strict=True)}
+    rows = [
+        row_of(case, ran[case.label, backend], ran.get((case.eager_label, backend)), options.results)
+        for case, backend in chosen
+    ]
+    if options.json:
+        print(json.dumps({"hardware": str(results[0].hardware), "rows": rows}, indent=1))
+    else:
+        print(results[0].hardware)
+        for row in rows:
+            print(", ".join(f"{key}: {value}" for key, value in row.items() if value is not None))
+    return 0 if all(row["as_it_should"] for row in rows) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
