@@ -37,7 +37,8 @@ profiles:
     steps:
       - {name: completions, requests: {count: 2, concurrency: 2, prompt_tokens: [301, 601], output_tokens: 4}}
     expect: {kv_cache_gib: {min: 250}}
-  probe:  # for releases too old to serve
+  probe:  # for releases too old to serve, or to take the bundled backend
+    backend: upstream
     model: null
     needs: {gpus: 0}
     describe: MI355X

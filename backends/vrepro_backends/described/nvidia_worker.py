@@ -47,7 +47,7 @@ class NvidiaWorker(gpu_worker.Worker):
         if not hasattr(compilation, "use_breakable_cudagraph"):
             raise events.untestable(
                 "This build's piecewise graphs need torch.compile, which a described GPU lacks; "
-                "set compilation-config.cudagraph_mode to FULL_DECODE_ONLY or NONE."
+                "use --profile mini, or set flags.compilation-config.cudagraph_mode=FULL_DECODE_ONLY."
             )
         events.unchecked("Breakable graphs took the place of torch.compile's piecewise ones.")
         compilation.use_breakable_cudagraph = True

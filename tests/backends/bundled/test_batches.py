@@ -1,4 +1,4 @@
-"""Batches and layouts that one rank on a CPU never meets in a served run."""
+"""What a served run on one CPU rank never meets: padded graphs and other ranks."""
 
 from types import SimpleNamespace
 
