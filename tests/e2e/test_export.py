@@ -14,7 +14,12 @@ pytestmark = pytest.mark.slow
 
 def test_an_export_sends_the_same_traffic_and_keeps_text_as_text(run, stand_in, tmp_path):
     hostile = f"'\"; touch {tmp_path}/ran; $(touch {tmp_path}/ran) `touch {tmp_path}/ran`\n```\n<script>\\"
-    flags = {"record": str(tmp_path / "traffic"), "note": hostile, "config": {"a": hostile, "b": 1}, "switch": True}
+    flags = {
+        "record": str(tmp_path / "traffic"),
+        "note": hostile,
+        "config": {"a": hostile, "b": 1},
+        "switch": True,
+    }
     steps = [{"requests": {"count": 3, "prompt_tokens": [5, 50]}}, {"requests": {"prompt": hostile}}]
     expect = {"kv_cache_gib": {"min": 13}}
     keys = {"about": hostile, "env": {"KNOB": hostile}, "flags": flags, "steps": steps}

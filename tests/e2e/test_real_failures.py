@@ -31,7 +31,9 @@ def signal_mid_request(start, title, number, **flags):
     started = start(scenario(**flags), embedded=True)
     started.wait_for("Iteration(1)")
     processes = psutil.Process(started.process.pid).children(recursive=True)
-    [victim] = [process for process in still_alive(processes) if process.cmdline()[0].startswith(f"VLLM::{title}")]
+    [victim] = [
+        process for process in still_alive(processes) if process.cmdline()[0].startswith(f"VLLM::{title}")
+    ]
     victim.send_signal(number)
     signalled = time.monotonic()
     done = started.finish()

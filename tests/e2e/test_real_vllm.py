@@ -65,7 +65,12 @@ def test_accuracy_collapses_without_the_shared_expert(run):
         "glm-boot",
         *(
             pytest.param(name, marks=extended)
-            for name in ("indexer-kv-size", "device-placement", "block-size-validation", "shared-expert-routing")
+            for name in (
+                "indexer-kv-size",
+                "device-placement",
+                "block-size-validation",
+                "shared-expert-routing",
+            )
         ),
     ],
 )
@@ -99,7 +104,15 @@ def test_gsm8k_answers_are_those_of_lm_eval_run_by_hand(run, tmp_path):
     data, model = shared_data("data/gsm8k"), "HuggingFaceTB/SmolLM2-135M-Instruct"
     # One question at a time, since batching changes the rounding.
     step = {"task": "gsm8k", "fewshot": 5, "limit": 10, "concurrency": 1, "data": str(data)}
-    done = run({"name": "smol", "model": model, "describe": "MI355X", "backend": "bundled", "steps": [{"eval": step}]})
+    done = run(
+        {
+            "name": "smol",
+            "model": model,
+            "describe": "MI355X",
+            "backend": "bundled",
+            "steps": [{"eval": step}],
+        }
+    )
     assert done.failure is None
 
     files = {split: str(data / f"{split}.jsonl") for split in ("train", "test")}
@@ -114,7 +127,15 @@ def test_gsm8k_answers_are_those_of_lm_eval_run_by_hand(run, tmp_path):
         while b"Application startup complete" not in log:
             assert server.wait(0.5) is None, log.decode()
         model_args = f"model={model},base_url=http://127.0.0.1:{port}/v1/completions,tokenizer_backend=none,timeout=3000"
-        command = [sys.executable, "-m", "lm_eval", "--model", "local-completions", "--model_args", model_args]
+        command = [
+            sys.executable,
+            "-m",
+            "lm_eval",
+            "--model",
+            "local-completions",
+            "--model_args",
+            model_args,
+        ]
         command += ["--tasks", tmp_path / "local.yaml", "--num_fewshot", "5", "--limit", "10"]
         env = users_env(HF_HUB_OFFLINE="1", HF_DATASETS_CACHE=str(tmp_path / "cache"))
         subprocess.run([*command, "--log_samples", "--output_path", tmp_path / "out"], check=True, env=env)

@@ -27,7 +27,11 @@ def worker_of(log):
 def test_a_pass_brings_back_everything_but_the_secrets(run, stand_in, tmp_path):
     (tmp_path / "probe.py").write_text("import helper, os; helper.check(os.environ['VREPRO_SERVER_URL'])")
     (tmp_path / "helper.py").write_text("def check(url): print('saw', url)")
-    steps = [{"requests": {"count": 5, "concurrency": 2, "prompt_tokens": 7}}, {"idle": "10ms"}, {"script": "probe.py"}]
+    steps = [
+        {"requests": {"count": 5, "concurrency": 2, "prompt_tokens": 7}},
+        {"idle": "10ms"},
+        {"script": "probe.py"},
+    ]
     secrets = {"env": {"HF_TOKEN": "opensesame1", "KNOB": "on"}, "flags": {"api-key": "swordfish2"}}
     done = run(stand_in | secrets | {"steps": steps, "expect": {"kv_cache_gib": {"min": 12}}})
     assert (done.exit_code, done.failure) == (0, None)
@@ -107,7 +111,9 @@ def test_a_scripts_exit_code_decides(run, stand_in, tmp_path, code, exit_code, k
 def test_the_installed_vllm_is_the_default_and_takes_patches(run, tmp_path):
     (tmp_path / "site/vllm").mkdir(parents=True)
     (tmp_path / "site/vllm/__init__.py").write_text("value = 1\n")
-    (tmp_path / "fix.patch").write_text("--- a/vllm/__init__.py\n+++ b/vllm/__init__.py\n@@ -1 +1 @@\n-value = 1\n+value = 2\n")
+    (tmp_path / "fix.patch").write_text(
+        "--- a/vllm/__init__.py\n+++ b/vllm/__init__.py\n@@ -1 +1 @@\n-value = 1\n+value = 2\n"
+    )
     (tmp_path / "probe.py").write_text("import vllm; assert vllm.value == 2")
     scenario = {"name": "probe", "steps": [{"script": "probe.py"}]}
     done = run(scenario, "--patch", tmp_path / "fix.patch", embedded=True, PYTHONPATH=str(tmp_path / "site"))
@@ -121,7 +127,12 @@ def test_an_embedded_run_leaves_no_process_when_the_command_is_ended(start, stan
     started.wait_for("holding a request")
     processes = psutil.Process(started.process.pid).children(recursive=True)
     assert worker_of(started.log()) in {process.pid for process in processes}
-    listening = {link.laddr.ip for process in processes for link in process.net_connections("tcp") if link.status == "LISTEN"}
+    listening = {
+        link.laddr.ip
+        for process in processes
+        for link in process.net_connections("tcp")
+        if link.status == "LISTEN"
+    }
     assert listening <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
     ray_folder = Path(processes[0].cwd())
     started.process.send_signal(number)
