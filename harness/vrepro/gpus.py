@@ -1,13 +1,17 @@
 """The GPUs that vrepro knows by name, and those that this machine really has."""
 
+import contextlib
 import os
 import shutil
 import subprocess
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-_KFD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
+KFD = Path("/sys/class/kfd")
+_KFD_NODES = KFD / "kfd/topology/nodes"
+_DRM = Path("/sys/class/drm")
 
 
 @dataclass(frozen=True)
@@ -41,10 +45,10 @@ class Gpus:
         return f"{self.count}×{self.name or 'GPU'}" if self.count else "no GPU"
 
 
-def amd_gpu_properties(nodes: Path = _KFD_NODES) -> list[dict[str, int]]:
+def amd_gpu_properties(nodes: Path | None = None) -> list[dict[str, int]]:
     """What the kernel driver says of each AMD GPU, in HIP's order."""
     found = []
-    for path in sorted(nodes.glob("*/properties"), key=lambda path: int(path.parent.name)):
+    for path in sorted((nodes or _KFD_NODES).glob("*/properties"), key=lambda path: int(path.parent.name)):
         try:
             words = path.read_text().split()
         except OSError:  # a container may not read the GPUs that it was not given
@@ -77,3 +81,37 @@ def local_gpus() -> Gpus:
     if nvidia := _nvidia_names():
         return Gpus(_visible(len(nvidia), "CUDA_VISIBLE_DEVICES"), "nvidia", nvidia[0])
     return Gpus()
+
+
+def render_nodes(ids: Sequence[str]) -> dict[str, str]:
+    """The name under /dev/dri of each of these AMD GPUs."""
+    cards = amd_gpu_properties()
+    return {name: f"renderD{cards[int(name)]['drm_render_minor']}" for name in ids}
+
+
+@dataclass(frozen=True)
+class GpuMemory:
+    used_mib: int
+    total_mib: int
+
+
+def gpu_memory(vendor: str | None, ids: Sequence[str]) -> dict[str, GpuMemory]:
+    """By GPU id; empty where it cannot be read."""
+    with contextlib.suppress(OSError, ValueError, LookupError, subprocess.SubprocessError):
+        if vendor == "amd":
+            return {
+                name: GpuMemory(
+                    *(
+                        int((_DRM / node / f"device/mem_info_vram_{part}").read_text()) >> 20
+                        for part in ("used", "total")
+                    )
+                )
+                for name, node in render_nodes(ids).items()
+            }
+        if ids:
+            query = ["nvidia-smi", "--query-gpu=memory.used,memory.total", "--format=csv,noheader,nounits"]
+            rows = subprocess.check_output(
+                [*query, "--id=" + ",".join(ids)], text=True, timeout=5
+            ).splitlines()
+            return {name: GpuMemory(*map(int, row.split(","))) for name, row in zip(ids, rows, strict=True)}
+    return {}

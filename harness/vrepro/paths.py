@@ -1,6 +1,7 @@
 """Where vrepro's own files are, in a checkout and in an installed wheel."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
 import platformdirs
@@ -25,3 +26,19 @@ def files_under(path: Path) -> list[Path]:
     if path.is_file():
         return [path]
     return sorted(file for file in path.rglob("*") if file.is_file() and "__pycache__" not in file.parts)
+
+
+def model_cache(env: Mapping[str, str]) -> Path:
+    """Hugging Face's folder."""
+    return Path(
+        env.get("HF_HOME") or Path(env.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "huggingface"
+    )
+
+
+def shipped_paths() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(shipped_scenarios().glob("*.yaml"))}
+
+
+def known_paths() -> dict[str, Path]:
+    """Scenarios by name: the shipped ones, and the user's own in ./scenarios."""
+    return shipped_paths() | {path.stem: path for path in sorted(Path("scenarios").glob("*.y*ml"))}

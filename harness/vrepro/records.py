@@ -8,6 +8,10 @@ from pydantic import BaseModel, ConfigDict
 from vrepro.diagnose import Cause, make_cause
 
 RESULT_FORMAT = 1
+QUESTIONS_FILE = "questions.jsonl"
+LOGPROBS_FILE = "logprobs.jsonl"
+UNFIT_NODE = "the node is unfit"
+"""How the title of a failed check begins."""
 
 Verdict = Literal["pass", "fail", "untestable"]
 
@@ -59,6 +63,8 @@ class Metrics(Record):
     """How many kernels were compiled inside a graph capture, or after warm-up."""
     late_kernels: dict[str, str] = {}
     """Their names, each with when it first was: `capture` or `serving`."""
+    throughput: float | None = None
+    """Prompt and output tokens a second, in the last `bench` step."""
 
 
 class BuildRecord(Record):
@@ -83,6 +89,8 @@ class BuildRecord(Record):
     aiter_tree: str | None = None
     native: str | None = None
     """Where vLLM's compiled code came from."""
+    image_digest: str | None = None
+    """Of the container image; its id if it came from no registry."""
 
 
 class Hardware(Record):
@@ -93,11 +101,19 @@ class Hardware(Record):
     """What really computed."""
     gpus: int = 0
     """Real GPUs granted."""
+    gpu_ids: list[str] = []
+    """As Ray granted them, also where the node only declares them."""
     cpu: str | None = None
     cores: int | None = None
     node: str | None = None
     unchecked: list[str] = []
     """What this run cannot vouch for."""
+
+    @property
+    def key(self) -> str:
+        """Equal where KV sizes and answers can be compared."""
+        real = f"{self.gpus}×{self.device}" if self.gpus else "CPU"
+        return f"{self.described} described on {real}" if self.gpu == "described" else real
 
     def __str__(self) -> str:
         real = f"{self.gpus}×{self.device}" if self.gpus else f"a CPU ({self.cpu}, {self.cores} cores)"
@@ -141,6 +157,28 @@ class Evidence(Record):
     """What vLLM says that it chose."""
     ops: dict[str, list[str]] = {}
     """The implementations that really ran, by op."""
+    ignored: dict[str, str] = {}
+    """Flags and variables that had no effect, as `flags.NAME` or `env.NAME`, each with why."""
+
+
+class Phase(Record):
+    name: str
+    seconds: float
+
+
+class Attempt(Record):
+    """Another run of the same plan, made to tell the node's fault from the build's."""
+
+    id: str
+    node: str | None
+    verdict: Verdict
+    title: str | None = None
+
+
+class Night(Record):
+    sweep: str
+    build: str
+    """As it was asked for, such as `latest`."""
 
 
 class Result(Evidence):
@@ -155,3 +193,11 @@ class Result(Evidence):
     started: datetime
     seconds: float
     vrepro: str
+    content: str | None = None
+    """Equal for runs that did the same, on whatever build."""
+    phases: list[Phase] = []
+    ray_node: str | None = None
+    """The name of the cluster's node that it was sent to."""
+    attempts: list[Attempt] = []
+    night: Night | None = None
+    """Set for the runs of a sweep."""

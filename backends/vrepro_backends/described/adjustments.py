@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
+import socket
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -25,6 +26,17 @@ watch_compiles = late_compiles.watch
 
 def in_this_process(_: Function) -> Function:
     return lambda function: function()
+
+
+def on_loopback(store: Function) -> Function:
+    def listening_only_there(*args: Any, **options: Any) -> Any:
+        named = dict(zip(("host_name", "port", "world_size", "is_master"), args, strict=False)) | options
+        if named.get("is_master") and named["host_name"] == "127.0.0.1" and not named.get("master_listen_fd"):
+            with contextlib.suppress(OSError):  # torch then reports the taken port, or shares its own store
+                options["master_listen_fd"] = socket.create_server(("127.0.0.1", named["port"])).detach()
+        return store(*args, **options)
+
+    return listening_only_there
 
 
 def group_on_cpu(initialize: Function) -> Function:

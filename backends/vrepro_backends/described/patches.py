@@ -27,6 +27,12 @@ EVERYWHERE = (
         "the build's compiled ops are for a GPU.",
     ),
     Patch(
+        "torch.distributed.rendezvous",
+        "TCPStore",
+        "adjustments:on_loopback",
+        "torch's store listens on every address, whichever it is given, and asks for no password.",
+    ),
+    Patch(
         "vllm.model_executor.models.registry",
         "_run_in_subprocess",
         "adjustments:in_this_process",

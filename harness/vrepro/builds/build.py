@@ -7,6 +7,12 @@ from vrepro.builds.aiter import AiterTree
 
 
 @dataclass(frozen=True)
+class Container:
+    engine: str
+    digest: str
+
+
+@dataclass(frozen=True)
 class Build:
     spec: str
     id: str
@@ -24,6 +30,7 @@ class Build:
     patches: tuple[str, ...] = ()
     aiter: AiterTree | None = None
     unchecked: tuple[str, ...] = ()
+    container: Container | None = None
 
     @property
     def compiled(self) -> bool:

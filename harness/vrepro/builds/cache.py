@@ -6,11 +6,10 @@ Users hold a shared lock on it, which keeps `vrepro clean` away; the kernel drop
 
 import contextlib
 import fcntl
-import hashlib
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -20,18 +19,6 @@ from vrepro.paths import cache_root
 
 KINDS = ("trees", "environments", "repositories", "models", "jit", "node")
 _PARTIAL = ".partial"
-
-
-def digest(parts: Iterable[str | bytes]) -> str:
-    hasher = hashlib.sha256()
-    for part in parts:
-        data = os.fsencode(part)
-        hasher.update(b"%d:" % len(data) + data)
-    return hasher.hexdigest()[:16]
-
-
-def digest_files(root: Path, files: Iterable[Path]) -> str:
-    return digest(part for file in files for part in (str(file.relative_to(root)), file.read_bytes()))
 
 
 @contextlib.contextmanager

@@ -9,8 +9,9 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from vrepro.builds.cache import Cache, digest
+from vrepro.builds.cache import Cache
 from vrepro.builds.trees import copy_files, is_python_side
+from vrepro.digests import digest
 from vrepro.paths import files_under
 from vrepro.process.tools import run_tool
 
@@ -32,8 +33,8 @@ class Identity:
 
 
 def identify(python: Path, env: Mapping[str, str] | None = None) -> Identity:
-    source = Path(__file__).with_name("identify.py").read_bytes()
-    output = run_tool([python, "-"], f"run {python}", cwd=Path("/"), env=env, stdin=source)
+    source = Path(__file__).with_name("identify.py").read_text()
+    output = run_tool([python, "-c", source], f"run {python}", cwd=Path("/"), env=env)
     return TypeAdapter(Identity).validate_json(output.splitlines()[-1])
 
 

@@ -7,13 +7,14 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from vrepro.builds.cache import Cache, digest
+from vrepro.builds.cache import Cache
 from vrepro.builds.compile import architectures, compile_commit, has_compiler
 from vrepro.builds.installed import Identity, identify
 from vrepro.builds.patches import Patch
 from vrepro.builds.repositories import Source, find_commit
 from vrepro.builds.trees import BUILD_INPUTS, NATIVE_SOURCES
 from vrepro.builds.wheels import INDEX_VARIABLE, VARIANT_VARIABLE, find_wheel, install_wheel
+from vrepro.digests import digest
 from vrepro.errors import UntestableError
 from vrepro.process.tools import git
 
@@ -39,6 +40,10 @@ def _no_wheel(settings: Mapping[str, str]) -> str:
     if settings.get(INDEX_VARIABLE):
         return f"{INDEX_VARIABLE} has no wheel for it"
     return f"{INDEX_VARIABLE} is not set, so no ROCm wheel was looked for"
+
+
+class NoRocmBuildError(UntestableError):
+    """No install, wheel or compiler gives the compiled code. An image still may."""
 
 
 class _NoWheelError(Exception):
@@ -74,9 +79,9 @@ def native_of_release(
         return Native(*installed, "the installed vLLM")
     if found := _from_wheel(version, lambda: [version], settings, cache):
         return Native(found[0], identify(found[0]), f"the ROCm wheel of {version}")
-    raise UntestableError(
+    raise NoRocmBuildError(
         f"the package index has only a CUDA build of {version}, and {_no_wheel(settings)}; "
-        f"install its ROCm wheel, or work in the image {IMAGE}:v{version} with --build current"
+        f"install its ROCm wheel, or Docker or Podman for the image {IMAGE}:v{version}"
     )
 
 
@@ -161,5 +166,5 @@ def native_of_source(
     if installed and has_compiler(settings):
         return _compiled(source, diffs, installed, settings, cache)
     reasons.append("compiling needs hipcc" if installed else "compiling needs an installed ROCm vLLM's torch")
-    fix = "install ROCm's compiler" if diffs else f"if the image {IMAGE}:nightly-{commit} exists, work in it"
-    raise UntestableError("\n".join([f"no ROCm build of {commit[:9]}: {reasons[0]}; {fix}", *reasons[1:]]))
+    fix = "install ROCm's compiler" if diffs else f"the image {IMAGE}:nightly-{commit} would do"
+    raise NoRocmBuildError("\n".join([f"no ROCm build of {commit[:9]}: {reasons[0]}; {fix}", *reasons[1:]]))

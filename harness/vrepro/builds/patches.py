@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from vrepro.builds.cache import Cache, digest
+from vrepro.builds.cache import Cache
 from vrepro.builds.trees import changes_native_code, copy_files
+from vrepro.digests import digest
 from vrepro.errors import InputError, UntestableError
 from vrepro.paths import files_under
 from vrepro.process.tools import ToolError, git
@@ -55,18 +56,31 @@ class Patch:
         return [path for path in self.paths if changes_native_code(path)]
 
 
+def refuse_native(patches: list[Patch]) -> None:
+    """For a build whose sources we do not have."""
+    if patch := next((patch for patch in patches if patch.native_paths), None):
+        raise UntestableError(
+            f"{patch.name} changes native code ({patch.native_paths[0]}), which must be compiled; "
+            "give the build as REPO@REV"
+        )
+
+
+def apply_patches(folder: Path, patches: list[Patch], build_name: str, cache: Cache) -> None:
+    for patch in patches:
+        cache.announce(f"applying {patch.name}")
+        # Tests and docs in a pull request's diff are not in the tree; pasted patches lose white space.
+        command = ("apply", "--include=vllm/*", "--ignore-whitespace", "--whitespace=nowarn")
+        try:
+            git(folder, *command, "-", stdin=patch.text.encode())
+        except ToolError as error:
+            fix = "it may be for another version, or already be in this one"
+            reason = f"{patch.name} does not apply to vLLM {build_name}; {fix}\n{error.output}"
+            raise UntestableError(reason) from error
+
+
 def patched_tree(tree: Path, patches: list[Patch], build_name: str, cache: Cache) -> Path:
     def apply(folder: Path) -> None:
         copy_files(tree, files_under(tree), folder)
-        for patch in patches:
-            cache.announce(f"applying {patch.name}")
-            # Tests and docs in a pull request's diff are not in the tree; pasted patches lose white space.
-            command = ("apply", "--include=vllm/*", "--ignore-whitespace", "--whitespace=nowarn")
-            try:
-                git(folder, *command, "-", stdin=patch.text.encode())
-            except ToolError as error:
-                fix = "it may be for another version, or already be in this one"
-                reason = f"{patch.name} does not apply to vLLM {build_name}; {fix}\n{error.output}"
-                raise UntestableError(reason) from error
+        apply_patches(folder, patches, build_name, cache)
 
     return cache.entry("trees", f"{tree.name}+{digest(patch.text for patch in patches)}", apply)

@@ -8,9 +8,17 @@ from pathlib import Path
 from vrepro.builds.aiter import aiter_tree, parse_aiter, pin_of
 from vrepro.builds.build import Build
 from vrepro.builds.cache import Cache
+from vrepro.builds.images import image_build
 from vrepro.builds.installed import find_installed, installed_id, installed_tree, over_compiled_code
-from vrepro.builds.native import Installed, Native, native_of_release, native_of_source
-from vrepro.builds.patches import Patch, patched_tree
+from vrepro.builds.native import (
+    IMAGE,
+    Installed,
+    Native,
+    NoRocmBuildError,
+    native_of_release,
+    native_of_source,
+)
+from vrepro.builds.patches import Patch, patched_tree, refuse_native
 from vrepro.builds.releases import release_tree, shared_python
 from vrepro.builds.repositories import Source, checkout_source, commit_source
 from vrepro.builds.spec import PINNED_RELEASE, Checkout, Commit, Current, Image, Release, parse_spec
@@ -33,27 +41,57 @@ def prepare_build(
     """
     spec = parse_spec(text) if text else None
     patches = [Patch.read(path) for path in patch_files]
-    if isinstance(spec, Image):
-        raise UntestableError(f"cannot start {spec}; run vrepro inside that container, with --build current")
     installed = find_installed() if on_amd or spec in (None, Current()) else None
     spec = spec or (Current() if installed else Release(PINNED_RELEASE))
     name, settings = redact(str(spec)), {**os.environ, **(env or {})}
     source = None
     if isinstance(spec, Checkout | Commit):
         source = checkout_source(spec, cache) if isinstance(spec, Checkout) else commit_source(spec, cache)
-    if isinstance(spec, Current):
+    if isinstance(spec, Image):
+        build = image_build(spec.name, patches, cache)
+    elif isinstance(spec, Current):
         build = _as_installed(name, _current(installed, on_amd), patches, cache)
     elif not on_amd:
         build = _python_only(name, source or Source(release_tree(str(spec), cache)), patches, cache)
-    elif source:
-        native = native_of_source(source, patches, installed, settings, cache)
-        build = _over_native(name, source, native, patches, cache, has_own_aiter=bool(aiter))
     else:
-        build = _as_installed(name, native_of_release(str(spec), installed, settings, cache), patches, cache)
+        try:
+            if source:
+                native = native_of_source(source, patches, installed, settings, cache)
+                build = _over_native(name, source, native, patches, cache, has_own_aiter=bool(aiter))
+            else:
+                native = native_of_release(str(spec), installed, settings, cache)
+                build = _as_installed(name, native, patches, cache)
+        except NoRocmBuildError as error:
+            build = _official_image(name, source, patches, cache, error)
     if not aiter:
         return build
     tree = aiter_tree(parse_aiter(aiter), source, cache, on_amd=on_amd)
     return replace(build, id=f"{build.id}-aiter-{tree.commit[:12]}", aiter=tree)
+
+
+def _official_image(
+    name: str, source: Source | None, patches: list[Patch], cache: Cache, lack: NoRocmBuildError
+) -> Build:
+    """The last resort. A tag can hold other code than it names, so what is inside is checked."""
+    if source and source.modified:
+        raise lack
+    tag = f"nightly-{source.commit}" if source else f"v{name}"
+    try:
+        build = image_build(f"{IMAGE}:{tag}", patches, cache)
+    except UntestableError as error:
+        raise UntestableError(f"{lack}\n{error}") from error
+    if source:
+        is_right = bool(build.commit) and (source.commit or "").startswith(build.commit or "")
+    else:
+        is_right = (build.version or "").partition("+")[0] == name
+    if not is_right:
+        raise UntestableError(f"{lack}\n{IMAGE}:{tag} holds another vLLM: {build.version} ({build.commit})")
+    return replace(
+        build,
+        spec=name,
+        commit=source.commit if source else build.commit,
+        repository=source.repository if source else None,
+    )
 
 
 def _current(installed: Installed | None, on_amd: bool) -> Native:
@@ -89,11 +127,7 @@ def _python_only(name: str, source: Source, patches: list[Patch], cache: Cache) 
 def _as_installed(name: str, native: Native, patches: list[Patch], cache: Cache) -> Build:
     identity = native.identity
     assert identity.package
-    if patch := next((patch for patch in patches if patch.native_paths), None):
-        raise UntestableError(
-            f"{patch.name} changes native code ({patch.native_paths[0]}), which must be compiled; "
-            "give the build as REPO@REV"
-        )
+    refuse_native(patches)
     if patches:
         build = _over_native(name, Source(installed_tree(identity, cache)), native, patches, cache)
     else:

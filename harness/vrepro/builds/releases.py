@@ -10,9 +10,10 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from vrepro.builds.cache import Cache, digest
+from vrepro.builds.cache import Cache
 from vrepro.builds.spec import PINNED_RELEASE
 from vrepro.builds.trees import is_python_side
+from vrepro.digests import digest
 from vrepro.errors import UntestableError
 from vrepro.paths import files_under
 from vrepro.process.tools import ToolError, uv

@@ -6,10 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from vrepro.builds.cache import Cache, digest, digest_files, writing
+from vrepro.builds.cache import Cache, writing
 from vrepro.builds.spec import Checkout, Commit, is_url
 from vrepro.builds.trees import copy_files, is_python_side, write_metadata
 from vrepro.diagnose.secrets import redact
+from vrepro.digests import digest, digest_files
 from vrepro.errors import UntestableError
 from vrepro.paths import files_under
 from vrepro.process.tools import ToolError, git

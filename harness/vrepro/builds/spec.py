@@ -79,7 +79,7 @@ def parse_spec(text: str, folder: Path | None = None, *, must_exist: bool = Fals
     folder = folder or Path.cwd()
     if text == "current":
         return Current()
-    if text.startswith("image:") and text != "image:":
+    if text.startswith("image:") and text != "image:" and not text.startswith("image:-"):
         return Image(text.removeprefix("image:"))
     if release := parse_release(text):
         return release

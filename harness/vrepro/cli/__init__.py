@@ -8,6 +8,7 @@ import typer
 from vrepro import __version__
 from vrepro.cli.bisect import bisect
 from vrepro.cli.cache import clean
+from vrepro.cli.cluster import attach, doctor, jobs
 from vrepro.cli.compare import compare
 from vrepro.cli.explain import explain
 from vrepro.cli.import_paste import import_paste
@@ -21,7 +22,6 @@ app = typer.Typer(
     help="Reproduce vLLM regressions on AMD GPUs, or on one that is only described.",
     epilog="Exit codes: 0 passed, 1 failed, 125 could not be tested, 2 bad input, 130 interrupted.",
     no_args_is_help=True,
-    add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
@@ -31,7 +31,7 @@ for command in (run, compare, bisect, show, explain, export, check):
 app.command("import")(import_paste)
 app.command("list")(list_scenarios)
 app.command(context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True})(python)
-for tool in (schema, clean):
+for tool in (doctor, jobs, attach, schema, clean):
     app.command()(tool)
 
 
@@ -67,6 +67,7 @@ def main() -> None:
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, signal.default_int_handler)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell has its background jobs ignore it
     try:
         app()
     except InputError as error:

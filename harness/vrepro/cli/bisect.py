@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 import typer
 
 from vrepro.cli import options
-from vrepro.errors import ExitCode, InputError
+from vrepro.errors import ExitCode
 
 EXIT_CODES = {
     "found": ExitCode.PASSED,
@@ -14,17 +14,6 @@ EXIT_CODES = {
     "range": ExitCode.UNTESTABLE,
     "inconclusive": ExitCode.UNTESTABLE,
 }
-
-
-def _seconds(text: str | None) -> float | None:
-    from pydantic import TypeAdapter, ValidationError
-
-    from vrepro.scenario.values import Duration
-
-    try:
-        return None if text is None else TypeAdapter(Duration).validate_python(text)
-    except ValidationError:
-        raise InputError(f"--max-time: '{text}' is no duration; write it as 90s, 30m or 8h") from None
 
 
 def bisect(
@@ -48,12 +37,10 @@ def bisect(
     min_rate: Annotated[
         float, typer.Option(metavar="P", help="Give up if the bad end fails more rarely than this.")
     ] = 0.25,
-    max_runs: Annotated[int, typer.Option(min=1, metavar="N", help="Over all resumptions.")] = 300,
-    max_time: Annotated[str | None, typer.Option(metavar="TIME", help="Start no run after this: 8h.")] = None,
-    parallel: Annotated[
-        int | None, typer.Option(min=1, max=64, metavar="N", help="Runs at once. By default, as many as fit.")
-    ] = None,
-    fresh: Annotated[bool, typer.Option("--fresh", help="Count no result from before this search.")] = False,
+    max_runs: options.MaxRuns = 300,
+    max_time: options.MaxTime = None,
+    parallel: options.Parallel = None,
+    fresh: options.Fresh = False,
     profile: options.Profile = None,
     backend: options.Backend = None,
     patches: options.Patches = None,
@@ -72,7 +59,7 @@ def bisect(
     import sys
 
     from vrepro.builds.cache import Cache
-    from vrepro.cli.running import announce
+    from vrepro.cli.running import announce, seconds_of
     from vrepro.cluster.cluster import Cluster
     from vrepro.report.bisect import BisectProgress, describe_line, print_answer
     from vrepro.report.terminal import console
@@ -83,7 +70,7 @@ def bisect(
     from vrepro.search.bisect.stages import run_bisect
     from vrepro.search.driver import Budget, default_width
 
-    file, budget = load_scenario(scenario), Budget(max_runs, _seconds(max_time))
+    file, budget = load_scenario(scenario), Budget(max_runs, seconds_of(max_time))
     aim = Aim(metric, any_failure, confidence, min_rate)
     with Cluster(address) as cluster, Cache(lambda detail: print(detail, file=sys.stderr)) as cache:
         question = ask(
@@ -106,9 +93,17 @@ def bisect(
         announce(question.base)
         print(describe_line(question.line), file=sys.stderr)
         with BisectProgress(width) as progress:
-            run = Runner(cluster, results).run
+            run = Runner(cluster, results, doubts_nodes=True).run
             answer = run_bisect(
-                question, run, results, cache, width=width, budget=budget, fresh=fresh, watcher=progress
+                question,
+                run,
+                results,
+                cache,
+                width=width,
+                budget=budget,
+                fresh=fresh,
+                watcher=progress,
+                marked_nodes=cluster.marks.reasons,
             )
     print_answer(console(stderr=as_json), answer)
     if as_json:

@@ -1,5 +1,6 @@
 """Arguments and options that several commands share."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -7,15 +8,48 @@ import typer
 
 DEFAULT_RESULTS = Path("results")
 
-ScenarioArgument = Annotated[str, typer.Argument(metavar="SCENARIO", help="A scenario's name, or its file.")]
+
+def scenario_names(incomplete: str) -> list[str]:
+    from vrepro.paths import known_paths
+
+    files = (str(path) for path in Path(incomplete + "_").parent.glob("*.y*ml"))
+    return [*known_paths(), *files]
+
+
+def run_ids() -> list[str]:
+    store = Path(os.environ.get("VREPRO_RESULTS") or DEFAULT_RESULTS)
+    return ["latest", *sorted(folder.name for folder in store.glob("[0-9]*"))[-50:]]
+
+
+ScenarioArgument = Annotated[
+    str,
+    typer.Argument(metavar="SCENARIO", help="A scenario's name, or its file.", autocompletion=scenario_names),
+]
 RunArgument = Annotated[
-    str, typer.Argument(metavar="RUN", help="A run's id or folder, a scenario (its last run), or 'latest'.")
+    str,
+    typer.Argument(
+        metavar="RUN",
+        help="A run's id or folder, a scenario (its last run), or 'latest'.",
+        autocompletion=run_ids,
+    ),
 ]
-Build = Annotated[str | None, typer.Option(metavar="SPEC", help="A release, 'current', PATH or REPO@REV.")]
+Build = Annotated[
+    str | None, typer.Option(metavar="SPEC", help="A release, 'current', PATH, REPO@REV or image:NAME.")
+]
 Profile = Annotated[
-    str | None, typer.Option(metavar="NAME", help="By default the largest that can run here.")
+    str | None,
+    typer.Option(
+        metavar="NAME",
+        help="By default the largest that can run here.",
+        autocompletion=lambda: ["full", "mini", "mini-gpu"],
+    ),
 ]
-Backend = Annotated[str | None, typer.Option(metavar="NAME", help="'bundled' or 'upstream'.")]
+Backend = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME", help="'bundled' or 'upstream'.", autocompletion=lambda: ["bundled", "upstream"]
+    ),
+]
 Patches = Annotated[list[Path] | None, typer.Option("--patch", help="Apply to a copy of the build.")]
 Aiter = Annotated[
     str | None, typer.Option(metavar="REV", help="Use this revision of AITER; 'pinned' is the build's pin.")
@@ -34,3 +68,9 @@ Results = Annotated[
 Json = Annotated[
     bool, typer.Option("--json", help="Print one JSON document; progress goes to standard error.")
 ]
+MaxRuns = Annotated[int, typer.Option(min=1, metavar="N", help="Over all resumptions.")]
+MaxTime = Annotated[str | None, typer.Option(metavar="TIME", help="Start no run after this: 8h.")]
+Parallel = Annotated[
+    int | None, typer.Option(min=1, max=64, metavar="N", help="Runs at once. By default, as many as fit.")
+]
+Fresh = Annotated[bool, typer.Option("--fresh", help="Count no result from before this search.")]

@@ -19,21 +19,29 @@ def run(
     repeat: Annotated[
         int, typer.Option(min=1, max=10_000, metavar="N", help="One failure fails them all.")
     ] = 1,
+    detach: Annotated[
+        bool, typer.Option("--detach", help="Leave the job on the cluster, for `vrepro attach` to collect.")
+    ] = False,
     address: options.Address = None,
     results: options.Results = options.DEFAULT_RESULTS,
     as_json: options.Json = False,
 ) -> None:
     """Run one scenario as a Ray job."""
     import json
+    import sys
     from collections import Counter
 
     from vrepro.builds.aiter import aiter_option
-    from vrepro.cli.running import EXIT_CODES, announce, run_with_progress
+    from vrepro.cli.running import EXIT_CODES, announce, deciding_run, run_with_progress
     from vrepro.cluster.cluster import Cluster
+    from vrepro.errors import InputError
+    from vrepro.report.live import LiveProgress
     from vrepro.report.terminal import console, print_summary
     from vrepro.runs import Runner, plan_run
     from vrepro.scenario import load_scenario
 
+    if detach and (not address or repeat > 1):
+        raise InputError("--detach leaves one run on a cluster; give --address, and no --repeat")
     file, output, runs = load_scenario(scenario), console(stderr=as_json), []
     with Cluster(address) as cluster:
         plan = plan_run(
@@ -46,11 +54,19 @@ def run(
             aiter=aiter_option(aiter, aiter_repo),
             settings=settings or (),
         )
+        runner = Runner(cluster, results)
+        if detach:
+            announce(plan)
+            with LiveProgress() as progress:
+                run_id, ticket = runner.detach(plan, progress)
+            print(f"started on node {ticket.node}; `vrepro attach {run_id}` collects it", file=sys.stderr)
+            print(json.dumps({"id": run_id, "ray_job_id": ticket.job_id}) if as_json else run_id)
+            return
         for number in range(1, repeat + 1):
             announce(plan, f"[{number}/{repeat}] " if repeat > 1 else "")
-            runs.append(run_with_progress(Runner(cluster, results), plan))
+            runs.append(run_with_progress(runner, plan))
             print_summary(output, runs[-1], results / runs[-1].id)
-    deciding = min(runs, key=lambda result: ("fail", "untestable", "pass").index(result.verdict))
+    deciding = deciding_run(runs)
     document = deciding.model_dump(mode="json")
     if repeat > 1:
         counts = Counter(result.verdict for result in runs)

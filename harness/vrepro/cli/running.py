@@ -1,13 +1,29 @@
 """What the commands that run things share."""
 
 import sys
+from collections.abc import Sequence
 
-from vrepro.errors import ExitCode
+from pydantic import TypeAdapter, ValidationError
+
+from vrepro.errors import ExitCode, InputError
 from vrepro.records import Result
 from vrepro.report.live import LiveProgress
 from vrepro.runs import Plan, Runner
+from vrepro.scenario.values import Duration
 
 EXIT_CODES = {"pass": ExitCode.PASSED, "fail": ExitCode.FAILED, "untestable": ExitCode.UNTESTABLE}
+
+
+def seconds_of(text: str | None) -> float | None:
+    try:
+        return None if text is None else TypeAdapter(Duration).validate_python(text)
+    except ValidationError:
+        raise InputError(f"--max-time: '{text}' is no duration; write it as 90s, 30m or 8h") from None
+
+
+def deciding_run(runs: Sequence[Result]) -> Result:
+    """One failure fails them all."""
+    return min(runs, key=lambda result: ("fail", "untestable", "pass").index(result.verdict))
 
 
 def announce(plan: Plan, note: str = "") -> None:

@@ -14,7 +14,8 @@ def list_scenarios(as_json: options.Json = False) -> None:
 
     from vrepro.diagnose.signature import printable
     from vrepro.errors import InputError
-    from vrepro.scenario.load import known_paths, load_scenario
+    from vrepro.paths import known_paths
+    from vrepro.scenario import load_scenario
 
     rows = []
     for name, path in known_paths().items():

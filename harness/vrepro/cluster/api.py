@@ -22,6 +22,10 @@ class RayError(UntestableError):
     pass
 
 
+class UnknownToRayError(RayError):
+    pass
+
+
 def dashboard_url(address: str) -> str:
     """The Jobs API's URL for any address that Ray takes: http://, ray://, HOST:PORT or auto."""
     if "://" not in address and address.endswith(f":{_DASHBOARD_PORT}"):
@@ -52,7 +56,7 @@ class RayApi:
         self.url = url
         self.headers = {"Authorization": f"Bearer {token}"} if token else {}
         self.is_loopback = httpx.URL(url).host in ("127.0.0.1", "localhost", "::1")
-        timeout = httpx.Timeout(60, connect=10)
+        timeout = httpx.Timeout(30, connect=10, pool=None)
         self._client = httpx.Client(
             base_url=url, headers=self.headers, timeout=timeout, trust_env=not self.is_loopback
         )
@@ -68,7 +72,7 @@ class RayApi:
         if response.status_code in (401, 403):
             raise RayError(f"{where} refused us; put its token in RAY_AUTH_TOKEN or ~/.ray/auth_token")
         if not response.is_success:
-            raise RayError(
+            raise (UnknownToRayError if response.status_code == 404 else RayError)(
                 f"{where} answered {path} with status {response.status_code}\n{response.text[-2000:]}"
             )
         return response
@@ -84,6 +88,15 @@ class RayApi:
     def live_nodes(self) -> list[dict[str, Any]]:
         nodes = self._get("/api/v0/nodes", detail=1, limit=10_000)["data"]["result"]["result"]
         return [node for node in nodes if node["state"] == "ALIVE"]
+
+    def live_actors(self) -> list[dict[str, Any]]:
+        alive = {"filter_keys": "state", "filter_predicates": "=", "filter_values": "ALIVE"}
+        return self._get("/api/v0/actors", detail=1, limit=10_000, **alive)["data"]["result"]["result"]
+
+    def put_for_a_while(self, name: str, content: bytes) -> None:
+        self._call("PUT", f"/api/packages/gcs/{name}", content=content, timeout=10)
+        # Asking for a package makes Ray drop it ten minutes later, unless it is asked for again.
+        self._call("GET", f"/api/packages/gcs/{name}", timeout=10)
 
     def upload(self, archive: bytes) -> str:
         name = f"_ray_pkg_{hashlib.sha256(archive).hexdigest()[:32]}.zip"

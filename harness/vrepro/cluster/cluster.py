@@ -11,22 +11,16 @@ from typing import Any, Self
 
 from vrepro.cluster.api import RayApi, dashboard_url, users_token
 from vrepro.cluster.bundle import BOOTSTRAP, pack
-from vrepro.cluster.embedded import ACCELERATOR_LABEL, EmbeddedRay
+from vrepro.cluster.embedded import EmbeddedRay
+from vrepro.cluster.lease import Lease, lease_grace
+from vrepro.cluster.marks import Marks
+from vrepro.cluster.nodes import ACCELERATOR_LABEL, NODE_LABEL, Node, has_gpus_for, in_words, read_nodes
+from vrepro.cluster.queue import Queue
 from vrepro.gpus import ACCELERATORS, Gpus, local_gpus
-from vrepro.node.order import ORDER_FILE, SECRETS_VARIABLE, THREADS_VARIABLE
+from vrepro.node.order import LEASE_VARIABLE, ORDER_FILE, SECRETS_VARIABLE, THREADS_VARIABLE, Terms
 from vrepro.scenario import Scenario
 from vrepro.scenario.schema import Needs
 from vrepro.scenario.secrets import split_secrets
-
-
-def _gpus_of(node: dict[str, Any]) -> Gpus:
-    ray_type = (node.get("labels") or {}).get(ACCELERATOR_LABEL, "")
-    names = {accelerator.ray_type: name for name, accelerator in ACCELERATORS.items()}
-    return Gpus(int(node["resources_total"].get("GPU", 0)), name=names.get(ray_type, ray_type))
-
-
-def _fits(gpus: Gpus, needs: Needs) -> bool:
-    return gpus.count >= needs.gpus and (not needs.accelerator or gpus.name in needs.accelerator)
 
 
 class Cluster:
@@ -37,6 +31,10 @@ class Cluster:
         self._api: RayApi | None = None
         self._embedded: EmbeddedRay | None = None
         self._lock = threading.Lock()
+        self.grace = None if self.is_embedded else lease_grace()
+        """Of its jobs' leases. An embedded Ray needs none: it ends with us."""
+        self.marks = Marks()
+        self.queue = Queue(self.survey, self.marks.holds)
 
     @property
     def is_embedded(self) -> bool:
@@ -58,14 +56,21 @@ class Cluster:
     def _local_gpus(self) -> Gpus:
         return local_gpus()
 
+    def survey(self) -> list[Node]:
+        return read_nodes(self.api.live_nodes(), [] if self.is_embedded else self.api.live_actors())
+
+    def workers(self) -> list[Node]:
+        """The live nodes that can take a job; what is in use on them is left out."""
+        return [node for node in read_nodes(self.api.live_nodes(), []) if node.fits(Needs())]
+
     def nodes(self) -> list[Gpus]:
-        return [self._local_gpus] if self.is_embedded else list(map(_gpus_of, self.api.live_nodes()))
+        return [self._local_gpus] if self.is_embedded else [node.gpus for node in self.workers()]
 
     def lacks(self, needs: Needs) -> str | None:
         """What keeps every node from meeting `needs`; None if one meets them."""
-        if not needs.gpus or any(_fits(gpus, needs) for gpus in self.nodes()):
+        if not needs.gpus or any(has_gpus_for(gpus, needs) for gpus in self.nodes()):
             return None
-        wanted = f"{needs.gpus}×{' or '.join(needs.accelerator) or 'GPU'}"
+        wanted = in_words(needs)
         if self.is_embedded:
             return f"needs {wanted}, and this machine has {self._local_gpus}"
         present = ", ".join(sorted(set(map(str, self.nodes()))))
@@ -73,13 +78,20 @@ class Cluster:
 
     def room_for(self, needs: Needs) -> int:
         """How many such runs fit at once. One without GPUs takes a node, whose cores it will fill."""
-        fitting = [gpus for gpus in self.nodes() if not needs.gpus or _fits(gpus, needs)]
+        fitting = [gpus for gpus in self.nodes() if has_gpus_for(gpus, needs)]
         return sum(gpus.count // needs.gpus if needs.gpus else 1 for gpus in fitting)
 
-    def submit(self, job_id: str, scenario: Scenario) -> None:
+    def submit(
+        self, job_id: str, scenario: Scenario, terms: Terms, node: Node, lease: Lease | None = None
+    ) -> None:
         scenario, secrets = split_secrets(scenario)
-        bundle = pack(scenario, shares_disk=self.is_embedded)
-        self.api.submit(job_request(job_id, scenario, self.api.upload(bundle), self._job_variables(secrets)))
+        bundle = self.api.upload(pack(scenario, terms, shares_disk=self.is_embedded))
+        variables = self._job_variables(secrets) | ({LEASE_VARIABLE: str(lease)} if lease else {})
+        request = job_request(job_id, scenario, bundle, variables, node.id)
+        if terms.task == "doctor":  # it must get onto a node that is full
+            request |= {"entrypoint_num_cpus": 0, "entrypoint_num_gpus": 0}
+            request["entrypoint_label_selector"] = {NODE_LABEL: node.id}
+        self.api.submit(request)
 
     def _job_variables(self, secrets: str) -> dict[str, str]:
         # Encoded, or Ray would expand anything in it that looks like a variable.
@@ -101,7 +113,7 @@ class Cluster:
 
 
 def job_request(
-    job_id: str, scenario: Scenario, bundle_uri: str, variables: dict[str, str]
+    job_id: str, scenario: Scenario, bundle_uri: str, variables: dict[str, str], node_id: str
 ) -> dict[str, Any]:
     # Ray runs an entry point through a shell, so nothing from the scenario is in it.
     ours = shlex.quote(sys.executable)
@@ -113,8 +125,9 @@ def job_request(
         "metadata": {"scenario": scenario.name},
         "entrypoint_num_cpus": 1,
         "entrypoint_num_gpus": scenario.needs.gpus,
+        "entrypoint_label_selector": {NODE_LABEL: node_id},
     }
     if scenario.needs.gpus and scenario.needs.accelerator:
         types = ",".join(ACCELERATORS[name].ray_type for name in scenario.needs.accelerator)
-        request["entrypoint_label_selector"] = {ACCELERATOR_LABEL: f"in({types})"}
+        request["entrypoint_label_selector"][ACCELERATOR_LABEL] = f"in({types})"
     return request

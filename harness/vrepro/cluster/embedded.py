@@ -2,20 +2,17 @@
 
 import os
 import secrets
-import shutil
 import sys
-import tempfile
 import time
 from pathlib import Path
 
 from vrepro.cluster.api import RayApi, RayError
+from vrepro.cluster.nodes import ACCELERATOR_LABEL
 from vrepro.gpus import ACCELERATORS, Gpus
 from vrepro.process.ports import free_ports
-from vrepro.process.tree import ProcessTree
+from vrepro.process.tree import ProcessTree, short_temp_folder
 
-ACCELERATOR_LABEL = "ray.io/accelerator-type"
 _START_SECONDS = 180
-_LONGEST_TEMP_ROOT = 15  # Ray's socket paths must fit in 107 bytes
 _SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled",
@@ -70,15 +67,16 @@ def _start_command(folder: Path, dashboard_port: int, client_port: int, gpus: Gp
 
 class EmbeddedRay:
     def __init__(self, gpus: Gpus) -> None:
-        root = tempfile.gettempdir() if len(tempfile.gettempdir()) <= _LONGEST_TEMP_ROOT else "/tmp"
-        self._folder = Path(tempfile.mkdtemp(prefix="vrepro-", dir=root))
+        self._folder = short_temp_folder()
         self._output = bytearray()
         self.token = secrets.token_hex(32)
         port, client_port = free_ports(2)
         self.api = RayApi(f"http://127.0.0.1:{port}", self.token)
         env = ray_environment(self._folder, self.token)
         command = _start_command(self._folder, port, client_port, gpus)
-        self._tree = ProcessTree(command, self._output.extend, env=env, cwd=self._folder)
+        self._tree = ProcessTree(
+            command, self._output.extend, env=env, cwd=self._folder, removes=self._folder
+        )
 
     def wait_until_ready(self) -> None:
         """`ray start` returns once its daemons are up; the keeper adopts them."""
@@ -96,4 +94,3 @@ class EmbeddedRay:
 
     def stop(self) -> None:
         self._tree.stop(grace=0)  # it holds nothing that is worth a slow shutdown
-        shutil.rmtree(self._folder, ignore_errors=True)

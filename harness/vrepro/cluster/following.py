@@ -8,12 +8,14 @@ from typing import Any
 
 import aiohttp
 
-from vrepro.cluster.api import RayApi, RayError
+from vrepro.cluster.api import RayApi, RayError, UnknownToRayError
+from vrepro.cluster.lease import Lease
 from vrepro.node.channel import read_frame
 
 ENDED = ("SUCCEEDED", "FAILED", "STOPPED")
 _POLL_SECONDS = 0.2
 _UNREACHABLE_SECONDS = 60
+_PENDING_STOP_SECONDS, _STOP_SECONDS = 3, 45
 
 Frame = dict[str, Any]
 
@@ -21,13 +23,20 @@ Frame = dict[str, Any]
 class Follower:
     """Frames are numbered, so the output can be read again from its start and each is still taken once."""
 
-    def __init__(self, api: RayApi, job_id: str, on_frame: Callable[[Frame], object]) -> None:
+    def __init__(
+        self, api: RayApi, job_id: str, on_frame: Callable[[Frame], object], lease: Lease | None = None
+    ) -> None:
+        self.status = "PENDING"
         self.other_output: list[str] = []
         """Lines that are no frames: a traceback of the job itself, say."""
         self._api = api
         self._job_id = job_id
         self._on_frame = on_frame
         self._next_frame = 0
+        self._lease = lease
+        self._patience = lease.grace if lease else _UNREACHABLE_SECONDS
+        self._told_to_stop: float | None = None
+        self._failing_since: float | None = None
 
     def _take(self, lines: list[str]) -> None:
         for line in lines:
@@ -59,25 +68,45 @@ class Follower:
                                 self._take(lines)
                 await asyncio.sleep(1)
 
+    def _poll(self, should_stop: bool) -> dict[str, Any] | None:
+        """None while Ray does not answer, but may yet."""
+        try:
+            if should_stop and self._told_to_stop is None:
+                self._api.stop(self._job_id)
+                self._told_to_stop = time.monotonic()
+            if self._lease and not should_stop:
+                self._lease.renew_if_due()
+            job = self._api.job(self._job_id)
+        except RayError as error:
+            self._failing_since = self._failing_since or time.monotonic()
+            is_hopeless = should_stop or isinstance(error, UnknownToRayError)
+            if is_hopeless or time.monotonic() - self._failing_since > self._patience:
+                raise
+            return None
+        self._failing_since, self.status = None, job["status"]
+        return job
+
+    def _is_past_waiting_for(self, status: str) -> bool:
+        """Ray stops a job only once it has started, and on a node that is cut off, never."""
+        patience = _PENDING_STOP_SECONDS if status == "PENDING" else _STOP_SECONDS
+        return self._told_to_stop is not None and time.monotonic() - self._told_to_stop > patience
+
+    async def until_started(self, has_waited_enough: Callable[[], bool]) -> None:
+        while self.status == "PENDING" and not has_waited_enough():
+            await asyncio.sleep(_POLL_SECONDS)
+            await asyncio.to_thread(self._poll, False)
+
     async def until_ended(self, should_stop: Callable[[], bool]) -> dict[str, Any]:
         """Ray's record of the job, once it has ended. It is told to stop as soon as `should_stop` says so."""
         stream: asyncio.Task[None] | None = None
-        last_answer, told_to_stop = time.monotonic(), False
         try:
             while True:
-                try:
-                    if should_stop() and not told_to_stop:
-                        await asyncio.to_thread(self._api.stop, self._job_id)
-                        told_to_stop = True
-                    job = await asyncio.to_thread(self._api.job, self._job_id)
-                except RayError:
-                    if time.monotonic() - last_answer > _UNREACHABLE_SECONDS or should_stop():
-                        raise
-                else:
-                    last_answer = time.monotonic()
-                    if job["status"] in ENDED:
+                if job := await asyncio.to_thread(self._poll, should_stop()):
+                    if self.status in ENDED:
                         return job
-                    if job["status"] == "RUNNING":
+                    if self._is_past_waiting_for(self.status):
+                        return job | {"status": "STOPPED"}
+                    if self.status == "RUNNING":
                         stream = stream or asyncio.create_task(self._stream())
                 if stream and stream.done():
                     stream.result()  # it ends only by an error in `on_frame`

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from vrepro.node.steps.traffic import request_bodies
+from vrepro.node.steps.traffic import logprob_bodies, request_bodies
 
 
 def call(url: str, body: dict[str, Any] | None = None, timeout: float = 10) -> bytes:
@@ -54,8 +54,17 @@ def requests(url: str, name: str, step_json: str, timeout: str) -> None:
         if not chunks or not chunks[-1].get("usage") or any("error" in chunk for chunk in chunks):
             sys.exit(f"{name}: a request failed: {chunks[-1:]}")
 
+    started = time.monotonic()
     with ThreadPoolExecutor(step["concurrency"]) as pool:
-        print(f"{name}: {len(list(pool.map(send, request_bodies(step, name))))} requests answered")
+        answered = len(list(pool.map(send, request_bodies(step, name))))
+    print(f"{name}: {answered} requests answered in {time.monotonic() - started:.2f} s")
+
+
+def logprobs(url: str, texts_json: str) -> None:
+    for body in logprob_bodies(json.loads(texts_json)):
+        reply = json.loads(call(f"{url}/v1/completions", {"model": served_model(url), **body}, 600))
+        values = reply["choices"][0]["logprobs"]["token_logprobs"][1:-1]
+        print(f"mean logprob of {len(values)} tokens: {sum(values) / max(len(values), 1):.4f}")
 
 
 def require(name: str, value: float, bound_json: str) -> None:

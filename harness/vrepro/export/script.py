@@ -53,6 +53,11 @@ def _heading(result: Result) -> str:
         f"Cause: {figures.cause(result) or 'none'}",
         f"vLLM: {figures.build_name(result.build)}",
         f"Hardware: {result.hardware}",
+        *(
+            [f"Run it inside {result.build.native} ({digest})."]
+            if (digest := result.build.image_digest)
+            else []
+        ),
         "Exits 0 only if every step passes, and KV size and accuracy are as expected.",
     ]
     return "#!/usr/bin/env bash\n" + shell.comment("\n".join(lines))
@@ -110,11 +115,16 @@ def _eval_lines(step: Step, record: StepRecord, scenario: Scenario, inputs: dict
 
 
 def _step_lines(step: Step, record: StepRecord, scenario: Scenario, result: Result) -> Iterator[str]:
-    if step.requests:
+    if step.logprobs:
+        yield _client('logprobs "$URL"', shell.quote(json.dumps(step.logprobs.texts)))
+    elif step.bench or step.requests:
         stalled = result.failure and result.failure.kind == "stall"
         seconds = scenario.timeouts.stall if stalled else scenario.timeouts.step
-        spec = shell.quote(json.dumps(step.requests.model_dump()))
-        yield _client('requests "$URL"', shell.quote(record.name), spec, f"{seconds:g}")
+        for name, traffic in (
+            step.bench.traffic(record.name) if step.bench else {record.name: step.action}
+        ).items():
+            spec = shell.quote(json.dumps(traffic.model_dump()))
+            yield _client('requests "$URL"', shell.quote(name), spec, f"{seconds:g}")
     elif step.script:
         server = 'VREPRO_SERVER_URL="$URL" VREPRO_MODEL="${MODEL:-}" ' if scenario.needs_server else ""
         yield f"{server}./python {' '.join(map(shell.quote, [step.script.path, *step.script.args]))}"

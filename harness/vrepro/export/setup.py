@@ -45,7 +45,7 @@ def _settings(result: Result, scenario: Scenario) -> Iterator[str]:
 
 def wrappers(result: Result, scenario: Scenario) -> Iterator[str]:
     """Defines $PYTHON, and writes `./python` and `./vllm`, which run it as vrepro did."""
-    python = result.build.interpreter if result.build.tree else None
+    python = result.build.interpreter if result.build.tree and not result.build.image_digest else None
     yield f"PYTHON=${{PYTHON:-{shell.quote(python or 'python3')}}}  # one that has vLLM's dependencies"
     lines = ["#!/usr/bin/env bash", 'HERE=$(cd "$(dirname "$0")" && pwd)', *_settings(result, scenario)]
     yield shell.write_file("python", "\n".join(lines))

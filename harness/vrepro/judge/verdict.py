@@ -51,10 +51,14 @@ def _checks(scenario: Scenario, evidence: Evidence, metrics: Metrics) -> Iterato
         yield Check(name=f"ops.{op}", expected=pattern, actual=actual, passed=passed)
 
 
-def _with_accuracy(evidence: Evidence) -> Metrics:
+def _with_step_figures(evidence: Evidence) -> Metrics:
     scored = [step.metrics for step in evidence.steps if "accuracy" in step.metrics]
     lowest = min(scored, key=lambda metrics: metrics["accuracy"], default={})
-    return evidence.metrics.model_copy(update={name: lowest.get(name) for name in _ACCURACY_FIELDS})
+    figures = {name: lowest.get(name) for name in _ACCURACY_FIELDS}
+    figures |= {
+        "throughput": step.metrics["throughput"] for step in evidence.steps if "throughput" in step.metrics
+    }
+    return evidence.metrics.model_copy(update=figures)
 
 
 def _failure_of(checks: list[Check]) -> Failure | None:
@@ -70,7 +74,7 @@ def _failure_of(checks: list[Check]) -> Failure | None:
 
 
 def judge(scenario: Scenario, evidence: Evidence) -> Judgement:
-    metrics = _with_accuracy(evidence)
+    metrics = _with_step_figures(evidence)
     checks = list(_checks(scenario, evidence, metrics))
     failure = evidence.failure or _failure_of(checks)
     verdict: Verdict = "pass" if not failure else "untestable" if failure.kind == "environment" else "fail"

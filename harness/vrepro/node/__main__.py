@@ -6,14 +6,28 @@ import os
 import resource
 import signal
 import sys
+import time
 from pathlib import Path
 
 from vrepro.node.channel import Channel
-from vrepro.node.order import SECRETS_VARIABLE, THREADS_VARIABLE
+from vrepro.node.health.doctor import examine
+from vrepro.node.lease import LeaseWatch
+from vrepro.node.order import (
+    LEASE_ENDED,
+    LEASE_VARIABLE,
+    SECRETS_VARIABLE,
+    TERMS_FILE,
+    THREADS_VARIABLE,
+    Terms,
+    blank_evidence,
+)
 from vrepro.node.run import NodeRun
+from vrepro.records import Failure
 from vrepro.scenario import Scenario
 from vrepro.scenario.files import with_paths
 from vrepro.scenario.secrets import join_secrets, secret_values
+
+_SECONDS_TO_END = 6
 
 
 def _read_order(path: Path) -> Scenario:
@@ -31,19 +45,49 @@ def _undo_ray_limits() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
 
-async def _run(scenario: Scenario) -> None:
-    secrets = [
-        secret
-        for source in (dict(os.environ), scenario.env, scenario.flags, *map(dict, scenario.by_version))
-        for secret in secret_values(source)
-    ]
-    channel = Channel(sys.stdout.buffer, secrets)
-    run = asyncio.ensure_future(NodeRun(scenario, channel).run())
+def _channel_for(scenario: Scenario) -> Channel:
+    sources = (dict(os.environ), scenario.env, scenario.flags, *map(dict, scenario.by_version))
+    return Channel(sys.stdout.buffer, [secret for source in sources for secret in secret_values(source)])
+
+
+async def _run(scenario: Scenario, terms: Terms, channel: Channel) -> None:
+    node_run, loop = NodeRun(scenario, terms, channel), asyncio.get_running_loop()
+    run = asyncio.ensure_future(node_run.run())
     for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, run.cancel)
-    channel.finish((await run).model_dump(mode="json"))
+        loop.add_signal_handler(number, run.cancel)
+
+    def end_with_the_lease() -> None:
+        node_run.why_stopped = LEASE_ENDED
+        loop.call_soon_threadsafe(run.cancel)
+        time.sleep(_SECONDS_TO_END)  # only a build, which cannot be cancelled, outlasts this
+        evidence = blank_evidence(scenario)
+        evidence.failure = Failure.untestable(LEASE_ENDED, "build")
+        channel.finish(evidence.model_dump(mode="json"))
+        is_leader = os.getpgrp() == os.getpid()  # of the group that Ray made, which holds the build's tools
+        os.kill(0 if is_leader else os.getpid(), signal.SIGKILL)
+
+    key, _, grace = os.environ.get(LEASE_VARIABLE, "").partition(" ")
+    lease = LeaseWatch(key, float(grace), end_with_the_lease) if key else None
+    evidence = await run
+    if lease and lease.is_unreadable:
+        evidence.hardware.unchecked.append(
+            "This node's Ray cannot read the lease, so the job ran without one."
+        )
+    channel.finish(evidence.model_dump(mode="json"))
+
+
+def main(order: Path) -> None:
+    _undo_ray_limits()
+    scenario, terms_file = _read_order(order), order.with_name(TERMS_FILE)
+    terms = Terms.model_validate_json(terms_file.read_bytes()) if terms_file.exists() else Terms()
+    channel = _channel_for(scenario)
+    if terms.task == "doctor":
+        for name in ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"):
+            os.environ.pop(name, None)  # Ray hides the GPUs from a job that asks for none
+        channel.finish(examine(scenario).model_dump(mode="json"))
+    else:
+        asyncio.run(_run(scenario, terms, channel))
 
 
 if __name__ == "__main__":
-    _undo_ray_limits()
-    asyncio.run(_run(_read_order(Path(sys.argv[1]))))
+    main(Path(sys.argv[1]))

@@ -77,6 +77,7 @@ def main(order: str) -> None:
         os.environ["PYTHONPATH"] = os.pathsep.join(map(str, path))
     for name in ("PYTHONSAFEPATH", "PYTHONDONTWRITEBYTECODE"):
         os.environ.pop(name, None)
+    os.environ["VREPRO_RAY_PYTHON"] = sys.executable
     os.chdir(code)
     os.execv(python, [python, "-m", "vrepro.node", str(BUNDLE / order)])
 

@@ -47,7 +47,7 @@ class Channel:
     def finish(self, evidence: dict[str, Any]) -> None:
         with self._lock:
             self._flush()
-            self._send(type="evidence", evidence=self._cleared(evidence))
+            self._send(type="evidence", evidence=self._cleared(evidence), at=time.time())
 
     def _cleared(self, value: Any) -> Any:
         if isinstance(value, dict):

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vrepro.errors import UntestableError
-from vrepro.gpus import Gpus, local_gpus
-from vrepro.records import Hardware
+from vrepro.gpus import KFD, Gpus, local_gpus
+from vrepro.records import UNFIT_NODE, Hardware
 from vrepro.scenario import Scenario
 
 _DESCRIBED = "The AMD GPU was only described: ROCm, RCCL and the hardware are untested."
+_DECLARED = "Ray granted GPUs that this node declares but does not have."
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,8 @@ class Grant:
     gpus: Gpus
     ids: tuple[str, ...] = ()
     described: str | None = None
+    declared: tuple[str, ...] = ()
+    """Ids that Ray granted on a machine that has no GPU."""
 
     @property
     def on_amd(self) -> bool:
@@ -28,7 +31,7 @@ class Grant:
     def variables(self) -> dict[str, str]:
         """On AMD only HIP's variable is set: ROCm applies CUDA's on top, and would narrow the list twice."""
         if not self.ids:
-            return {"HIP_VISIBLE_DEVICES": "", "CUDA_VISIBLE_DEVICES": ""}
+            return {"HIP_VISIBLE_DEVICES": ",".join(self.declared), "CUDA_VISIBLE_DEVICES": ""}
         return {"HIP_VISIBLE_DEVICES" if self.on_amd else "CUDA_VISIBLE_DEVICES": ",".join(self.ids)}
 
 
@@ -39,12 +42,15 @@ def take_grant(scenario: Scenario) -> Grant:
     gpus = local_gpus()
     visible = os.environ.get("HIP_VISIBLE_DEVICES") or os.environ.get("CUDA_VISIBLE_DEVICES")
     ids = visible.split(",") if visible else [str(index) for index in range(gpus.count)]
+    ids.sort(key=lambda name: (len(name), name))  # Ray hands them out shuffled
+    # With a driver, missing GPUs are a broken node, which must not pass on a described one.
+    if visible and scenario.describe and not gpus.vendor and not KFD.exists():
+        return Grant(Gpus(), described=scenario.describe, declared=tuple(ids))
     if gpus.count < needs.gpus or (needs.accelerator and gpus.name not in needs.accelerator):
         raise UntestableError(
-            f"Ray granted {needs.gpus} GPUs, but this job finds {gpus} on {platform.node()}; "
+            f"{UNFIT_NODE}: Ray granted {needs.gpus} GPUs, but this job finds {gpus} on {platform.node()}; "
             "check the node's Ray resources, and that /dev/kfd and /dev/dri may be opened"
         )
-    ids.sort(key=lambda name: (len(name), name))  # Ray hands them out shuffled
     described = None if gpus.vendor == "amd" else scenario.describe
     return Grant(Gpus(needs.gpus, gpus.vendor, gpus.name), tuple(ids[: needs.gpus]), described)
 
@@ -60,8 +66,9 @@ def hardware_of(grant: Grant) -> Hardware:
         described=grant.described,
         device=grant.gpus.name or "cpu",
         gpus=len(grant.ids),
+        gpu_ids=list(grant.ids or grant.declared),
         cpu=_cpu_name(),
         cores=len(os.sched_getaffinity(0)),
         node=platform.node(),
-        unchecked=[_DESCRIBED] if grant.described else [],
+        unchecked=[_DESCRIBED] * bool(grant.described) + [_DECLARED] * bool(grant.declared),
     )

@@ -1,17 +1,24 @@
 """The environment in which the build's Python runs, for servers and scripts alike."""
 
+import json
 import os
 import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
 from vrepro.builds import Build
-from vrepro.builds.cache import Cache, digest
+from vrepro.builds.cache import Cache
 from vrepro.builds.installed import identify
+from vrepro.digests import digest
 from vrepro.errors import UntestableError
+from vrepro.node.container import container_settings, visible_inside
 from vrepro.node.hardware import Grant
 from vrepro.paths import BACKENDS_PACKAGE
+from vrepro.process.container_tree import ContainerTree
+from vrepro.process.enter_container import RUN_VARIABLE
+from vrepro.process.tree import ProcessTree
 from vrepro.records import BuildRecord
 from vrepro.scenario import Scenario
 from vrepro.scenario.secrets import masked
@@ -22,12 +29,13 @@ _DEFAULTS = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "RAY_USAGE_STATS_ENABLED": "0",
     "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",  # a run keeps to one node
     "PYTHONUNBUFFERED": "1",
     "PYTHONFAULTHANDLER": "1",
     "PYTHONSAFEPATH": "1",  # a `vllm` folder beside a script must not stand in for the build
     "HSA_DISABLE_COREDUMP_ON_EXCEPTION": "1",
 }
-_JIT_CACHES = {"VLLM_CACHE_ROOT": "vllm", "TRITON_CACHE_DIR": "triton", "TORCHINDUCTOR_CACHE_DIR": "inductor"}
+JIT_CACHES = {"VLLM_CACHE_ROOT": "vllm", "TRITON_CACHE_DIR": "triton", "TORCHINDUCTOR_CACHE_DIR": "inductor"}
 # Ray's own settings would send a vLLM that uses Ray to the cluster whose GPUs this job already holds.
 _NOT_INHERITED = re.compile(r"RAY_|VREPRO_(?!CACHE$|OPS$)|(HIP|CUDA)_VISIBLE_DEVICES$|PYTHONPATH$")
 _BEARS_ON_VLLM = re.compile(
@@ -45,9 +53,25 @@ class Launch:
     def events(self) -> Path:
         return Path(self.env["VREPRO_EVENTS"])
 
+    def start(
+        self, command: Sequence[str], on_output: Callable[[bytes], object], env: Mapping[str, str], cwd: Path
+    ) -> ProcessTree:
+        if self.build.container and command[0] == str(self.build.python):
+            return ContainerTree(self.build.container.engine, command, on_output, env, cwd)
+        return ProcessTree(command, on_output, env=env, cwd=cwd)
+
     def recorded_env(self, scenario: Scenario) -> dict[str, str]:
         names = sorted(name for name in self.env if name in scenario.env or _BEARS_ON_VLLM.match(name))
-        return masked({name: self.env[name] for name in names if name != "VREPRO_EVENTS"})
+        if self.build.container:
+            passed_in = json.loads(self.env[RUN_VARIABLE])["variables"]
+            names = [name for name in names if name in passed_in or name.startswith("VREPRO_")]
+        return masked(
+            {
+                name: self.env[name]
+                for name in names
+                if name not in ("VREPRO_EVENTS", "VLLM_RPC_BASE_PATH", RUN_VARIABLE)
+            }
+        )
 
 
 def inherited_env() -> dict[str, str]:
@@ -66,7 +90,8 @@ def _python_path(scenario: Scenario, build: Build, grant: Grant, scratch: Path) 
         build.tree,
         backends.parent,
         scenario.env.get("PYTHONPATH"),
-        build.compiled and os.environ.get("PYTHONPATH"),  # an installed vLLM may count on the node's own
+        # An installed vLLM may count on the node's own.
+        build.compiled and not build.container and os.environ.get("PYTHONPATH"),
     ]
     return os.pathsep.join(str(folder) for folder in folders if folder)
 
@@ -82,7 +107,8 @@ def _our_plugins(python_path: str) -> list[str]:
 
 
 def plan_launch(scenario: Scenario, build: Build, grant: Grant, cache: Cache, scratch: Path) -> Launch:
-    env = inherited_env() | _DEFAULTS
+    inherited = inherited_env()
+    env = inherited | _DEFAULTS | {"VLLM_RPC_BASE_PATH": str(scratch)}
     if not build.compiled:
         env.pop("PYTHONDONTWRITEBYTECODE", None)  # the cache is ours, and each process would compile anew
     env["PATH"] = os.pathsep.join([str(build.python.parent), env.get("PATH", os.defpath)])
@@ -91,7 +117,7 @@ def plan_launch(scenario: Scenario, build: Build, grant: Grant, cache: Cache, sc
         jit = cache.entry(
             "jit", digest([build.id, scenario.backend, str(grant.described), str(grant.gpus.name)])
         )
-    env |= {name: str(jit / folder) for name, folder in _JIT_CACHES.items()}
+    env |= {name: str(jit / folder) for name, folder in JIT_CACHES.items()}
     if build.aiter:  # its default is a folder that all revisions may share
         env["AITER_JIT_DIR"] = str(jit / "aiter")
     env |= scenario.env
@@ -107,13 +133,17 @@ def plan_launch(scenario: Scenario, build: Build, grant: Grant, cache: Cache, sc
         env["VLLM_PLUGINS"] = ",".join(filter(None, [env["VLLM_PLUGINS"], *_our_plugins(env["PYTHONPATH"])]))
     if grant.described:
         env |= {"VREPRO_DESCRIBE": grant.described, "VREPRO_DEVICE": "cuda" if grant.ids else "cpu"}
+    if build.container:
+        env |= visible_inside(grant)
+        ours = {*_DEFAULTS, *scenario.env, *grant.variables, *JIT_CACHES, *(env.keys() - inherited.keys())}
+        env[RUN_VARIABLE] = container_settings(scenario, grant, env, ours, scratch, jit / "home")
     return Launch(build, env, scratch)
 
 
 def verify_build(launch: Launch) -> BuildRecord:
     """What will really run; refuses if that is not the build asked for."""
     build, identity = launch.build, identify(launch.build.python, launch.env)
-    if identity.package != build.package.resolve():
+    if identity.package not in (build.package, build.package.resolve()):
         raise UntestableError(
             f"asked for vLLM {build.spec} at {build.package}, but its Python imports {identity.package}; "
             "remove what shadows it, or run `vrepro clean --all`"
@@ -121,7 +151,7 @@ def verify_build(launch: Launch) -> BuildRecord:
     found = {name: value for name, value in vars(identity).items() if name in BuildRecord.model_fields}
     found["commit"] = build.commit or identity.commit
     found |= {"interpreter": str(build.python), "tree": build.tree and str(build.tree)}
-    found["native"] = build.native
+    found |= {"native": build.native, "image_digest": build.container and build.container.digest}
     if build.aiter:
         found |= {"aiter": build.aiter.commit, "aiter_tree": str(build.aiter.path)}
     return BuildRecord(

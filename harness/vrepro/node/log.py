@@ -15,6 +15,7 @@ _IDLE_LINE = re.compile(
     rb"GET /(health|metrics|v1/models)|prompt throughput: 0\.0 tokens/s, Avg generation throughput: 0\.0 "
     rb"|No available shared memory broadcast block|[Ww]aiting for |^\s*$"
 )
+_SETTINGS_LINE = re.compile(rb"LLM engine \(.*with config:.*|(?:[Ss]etting|[Oo]verriding) cudagraph_mode.*")
 _ITERATION = re.compile(
     rb"Iteration\(\d+\): \d+ context requests, (\d+) context tokens, (\d+) generation req"
 )
@@ -35,6 +36,8 @@ class Log:
         self._dropped = 0
         self._batches: list[tuple[int, int]] = []
         self._recent = b""
+        self.settings_said = ""
+        """The lines in which vLLM stated its configuration."""
 
     def feed(self, chunk: bytes) -> None:
         with self._lock:
@@ -49,6 +52,9 @@ class Log:
             if not all(map(_IDLE_LINE.search, lines.splitlines())):
                 self.last_news = self.last_output
             self._batches += [(int(prompt), int(decoding)) for prompt, decoding in _ITERATION.findall(lines)]
+            if b"with config:" in lines or b"cudagraph_mode" in lines:
+                said = b"\n".join([*_SETTINGS_LINE.findall(lines), b""]).decode(errors="replace")
+                self.settings_said = (self.settings_said + said)[:_LONGEST_LINE]
             self._store(lines)
 
     def _store(self, lines: bytes) -> None:

@@ -3,8 +3,9 @@
 from pathlib import Path
 
 from vrepro.builds import Build
-from vrepro.builds.cache import Cache, digest, digest_files
+from vrepro.builds.cache import Cache
 from vrepro.builds.trees import copy_files
+from vrepro.digests import digest, digest_files
 from vrepro.node.launch import inherited_env
 from vrepro.paths import BACKENDS_PACKAGE, files_under
 from vrepro.process.tools import run_tool

@@ -3,36 +3,18 @@
 import contextlib
 import os
 import re
-import subprocess
 import threading
 import time
-from pathlib import Path
 from typing import Self
 
 import psutil
 
-from vrepro.gpus import amd_gpu_properties
+from vrepro.gpus import gpu_memory
 from vrepro.node.channel import Channel
 from vrepro.node.hardware import Grant
 
 _EVERY_SECONDS = 2
 _KERNEL_MESSAGE = re.compile(rb"amdgpu|amdkfd|\bkfd\b|NVRM|[Oo]ut of memory|oom-kill")
-
-
-def gpu_memory_mib(grant: Grant, drm: Path = Path("/sys/class/drm")) -> dict[str, int]:
-    """Memory in use on each granted GPU; empty where it cannot be read."""
-    with contextlib.suppress(OSError, ValueError, LookupError, subprocess.SubprocessError):
-        if grant.on_amd:
-            minors = [card["drm_render_minor"] for card in amd_gpu_properties()]
-            files = {
-                name: drm / f"renderD{minors[int(name)]}/device/mem_info_vram_used" for name in grant.ids
-            }
-            return {name: int(file.read_text()) >> 20 for name, file in files.items()}
-        if grant.ids:
-            query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
-            used = subprocess.check_output([*query, "--id=" + ",".join(grant.ids)], text=True, timeout=5)
-            return dict(zip(grant.ids, map(int, used.split()), strict=True))
-    return {}
 
 
 class Monitors:
@@ -65,10 +47,11 @@ class Monitors:
                 with contextlib.suppress(psutil.Error):
                     resident += process.memory_info().rss
             seconds = round(time.monotonic() - self._started, 1)
+            gpus = gpu_memory(self._grant.gpus.vendor, self._grant.ids)
             sample = {
                 "seconds": seconds,
                 "host_rss_mib": resident >> 20,
-                "gpu_mib": gpu_memory_mib(self._grant),
+                "gpu_mib": {name: memory.used_mib for name, memory in gpus.items()},
             }
             self._channel.record("memory.jsonl", sample)
             self._copy_kernel_messages()

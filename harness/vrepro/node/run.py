@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import tempfile
 import time
 from collections.abc import Coroutine
 from pathlib import Path
@@ -16,25 +15,31 @@ from vrepro.node.channel import Channel
 from vrepro.node.events import apply_events
 from vrepro.node.failures import FailedError
 from vrepro.node.hardware import Grant, hardware_of, take_grant
+from vrepro.node.health.before_run import check_launch, check_node, note_outcome
+from vrepro.node.knobs import overridden_flags, replaced_variables, settings_in, unknown_variables
 from vrepro.node.launch import Launch, plan_launch, verify_build
 from vrepro.node.models import model_path
 from vrepro.node.monitors import Monitors
-from vrepro.node.order import blank_evidence
+from vrepro.node.order import Terms, blank_evidence
 from vrepro.node.server import Server
 from vrepro.node.steps import RUNNERS
 from vrepro.node.steps.context import StepContext
-from vrepro.records import Evidence, Failure, StepRecord
+from vrepro.process.tree import scratch_folder
+from vrepro.records import UNFIT_NODE, Evidence, Failure, StepRecord
 from vrepro.scenario import Scenario
 from vrepro.scenario.secrets import masked
 from vrepro.scenario.steps import Step
 
 
 class NodeRun:
-    def __init__(self, scenario: Scenario, channel: Channel) -> None:
+    def __init__(self, scenario: Scenario, terms: Terms, channel: Channel) -> None:
+        self.why_stopped = "the job was stopped before it finished"
         self._scenario = scenario
+        self._terms = terms
+        self._grant: Grant | None = None
         self._channel = channel
         self._evidence = blank_evidence(scenario)
-        self._phase = "build"
+        self._phase = "checks"
         self._server: Server | None = None
 
     async def run(self) -> Evidence:
@@ -47,7 +52,14 @@ class NodeRun:
             except UntestableError as error:
                 evidence.failure = Failure.untestable(str(error), self._phase)
             except asyncio.CancelledError:
-                evidence.failure = Failure.untestable("the job was stopped before it finished", self._phase)
+                evidence.failure = Failure.untestable(self.why_stopped, self._phase)
+            except OSError as error:
+                evidence.failure = Failure.untestable(
+                    f"{UNFIT_NODE}: {error}; run `vrepro doctor`", self._phase
+                )
+        evidence.ignored |= replaced_variables(self._scenario, evidence.env) if evidence.env else {}
+        if self._grant:
+            note_outcome(evidence.failure, self._grant)
         if failure := evidence.failure:
             for record in evidence.steps:
                 if record.name == failure.step:
@@ -59,12 +71,15 @@ class NodeRun:
         self._channel.phase(phase, detail)
 
     async def _run(self, cleanup: contextlib.ExitStack) -> None:
-        self._enter("build")
-        grant = take_grant(self._scenario)
+        self._enter("checks")
+        grant = self._grant = take_grant(self._scenario)
         self._evidence.hardware = hardware_of(grant)
+        scratch = cleanup.enter_context(scratch_folder())
+        await check_node(self._scenario, grant, scratch, self._channel)
+        self._enter("build")
         cache = cleanup.enter_context(Cache(lambda detail: self._enter("build", detail)))
-        scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="vrepro-")))
         launch = self._prepare(grant, cache, scratch)
+        self._evidence.hardware.unchecked += await check_launch(launch, grant, self._channel)
         model = (
             model_path(self._scenario.model or "", launch.build, cache) if self._scenario.needs_server else ""
         )
@@ -88,6 +103,7 @@ class NodeRun:
         evidence.build = verify_build(launch)
         evidence.env = launch.recorded_env(scenario)
         evidence.hardware.unchecked += build.unchecked
+        evidence.ignored |= unknown_variables(list(scenario.env), build.package)
         return launch
 
     def _adapted_to(self, build: Build) -> Scenario:
@@ -109,14 +125,21 @@ class NodeRun:
         self._evidence.command = server.command
         await server.watchdog.guard(_within(server.ready(), self._scenario.timeouts.boot, "boot"))
         self._evidence.metrics.boot_seconds = round(time.monotonic() - started, 2)
-        self._evidence.metrics.kv_cache_tokens = await server.watchdog.guard(server.kv_cache_tokens())
+        engines = await server.watchdog.guard(server.cache_settings())
+        sizes = [engine.get("kv_cache_size_tokens", "") for engine in engines]
+        self._evidence.metrics.kv_cache_tokens = min(map(int, filter(str.isdecimal, sizes)), default=None)
+        in_effect = settings_in(server.log.settings_said) | (engines[0] if engines else {})
+        self._evidence.ignored |= overridden_flags(self._scenario.flags, in_effect)
 
     async def _run_step(self, step: Step, record: StepRecord, launch: Launch) -> None:
         self._enter(record.name)
         server = self._server
-        context = StepContext(record.name, launch, self._channel, server, self._scenario.timeouts.step)
+        baseline = self._terms.baselines.get(self._evidence.hardware.key, {}).get(record.name, {})
+        context = StepContext(
+            record.name, launch, self._channel, server, self._scenario.timeouts.step, baseline
+        )
         work = RUNNERS[step.kind](step.action, context)
-        sends_traffic = bool(step.requests or step.eval)
+        sends_traffic = step.sends_traffic
         started = time.monotonic()
         try:
             if server and sends_traffic:

@@ -15,7 +15,6 @@ from vrepro.node.launch import Launch
 from vrepro.node.log import Log
 from vrepro.node.watchdog import Watchdog
 from vrepro.process.ports import free_ports
-from vrepro.process.tree import ProcessTree
 from vrepro.scenario import Scenario
 from vrepro.scenario.flags import to_arguments
 
@@ -45,7 +44,7 @@ class Server:
         )
         self.command = serve_command(str(launch.build.python), model, flags)
         self.log = Log("server.log", channel)
-        self.tree = ProcessTree(self.command, self.log.feed, env=launch.env, cwd=launch.scratch)
+        self.tree = launch.start(self.command, self.log.feed, launch.env, launch.scratch)
         self.watchdog = Watchdog(self.tree, self.log, channel, scenario.timeouts.stall)
 
     async def ready(self) -> None:
@@ -82,12 +81,9 @@ class Server:
         lines = "".join(line + "\n" for line in text.splitlines() if line.startswith(name))
         return [sample for family in text_string_to_metric_families(lines) for sample in family.samples]
 
-    async def kv_cache_tokens(self) -> int | None:
-        sizes = [
-            sample.labels.get("kv_cache_size_tokens", "")
-            for sample in await self._samples("vllm:cache_config_info")
-        ]
-        return min((int(size) for size in sizes if size.isdecimal()), default=None)
+    async def cache_settings(self) -> list[dict[str, str]]:
+        """Of each engine."""
+        return [sample.labels for sample in await self._samples("vllm:cache_config_info")]
 
     async def cached_tokens(self) -> int | None:
         samples = await self._samples("vllm:prefix_cache_hits_total")

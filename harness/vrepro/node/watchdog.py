@@ -36,7 +36,7 @@ class Watchdog:
         self._first_dead: list[Member] = []
 
     def note_members(self) -> None:
-        self._members = find_members(self._tree.processes(), self._tree.pid)
+        self._members = find_members(self._tree.processes(), self._tree.main_pid)
 
     async def guard(self, work: Coroutine[Any, Any, T], *, expect_progress: bool = True) -> T:
         """The outcome of `work`; but if the server goes down or stalls, that is the failure."""
@@ -61,7 +61,7 @@ class Watchdog:
 
     def _look(self) -> Cause | None:
         processes = self._tree.processes()
-        return self.stalls.look(processes, find_members(processes, self._tree.pid))
+        return self.stalls.look(processes, find_members(processes, self._tree.main_pid))
 
     def _fail_if_stalled(self, stall: Cause | None) -> None:
         if stall:

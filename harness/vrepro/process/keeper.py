@@ -2,8 +2,8 @@
 
 The keeper adopts orphans, so a worker that renames itself, leaves its session or loses its parent is still
 found by id. The kernel closes the pipe even when the owner gets SIGKILL. Run as a file, on the standard
-library alone: `keeper.py STATUS_FD GRACE_SECONDS COMMAND...`. It writes the command's pid, and later its
-exit code, to STATUS_FD.
+library alone: `keeper.py STATUS_FD GRACE_SECONDS FOLDER COMMAND...`. It writes the command's pid, and later
+its exit code, to STATUS_FD. At the end it removes the shared memory that they left, and FOLDER unless empty.
 """
 
 import contextlib
@@ -11,6 +11,7 @@ import ctypes
 import os
 import resource
 import select
+import shutil
 import signal
 import subprocess
 import sys
@@ -18,6 +19,8 @@ import time
 from pathlib import Path
 
 _PR_SET_CHILD_SUBREAPER = 36
+_SHARED_MEMORY = Path("/dev/shm")
+_MOST_LOOKS = 8
 _UNKILLABLE_SECONDS = 30  # a process stuck in the GPU driver ignores SIGKILL
 
 
@@ -31,6 +34,47 @@ def descendants() -> list[int]:
     for pid in found:
         found += children.get(pid, [])
     return found
+
+
+def _shared_memory_of(pid: int | str) -> set[str]:
+    names: list[str] = []
+    with contextlib.suppress(OSError):
+        names += Path(f"/proc/{pid}/maps").read_text(errors="replace").split()
+        for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+            with contextlib.suppress(OSError):
+                names.append(str(descriptor.readlink()))
+    return {name for name in names if name.startswith(f"{_SHARED_MEMORY}/")}
+
+
+class SharedMemory:
+    """Files that a killed process cannot remove. Ours are the new ones that our processes were seen to use."""
+
+    def __init__(self) -> None:
+        self._others = self._listed()
+        self._ours: set[str] = set()
+        self._looks: dict[str, int] = {}
+        self._next_look = 0.0
+
+    @staticmethod
+    def _listed() -> set[str]:
+        return set(map(str, _SHARED_MEMORY.glob("*")))
+
+    def look(self, *, now: bool = False) -> None:
+        if not now and time.monotonic() < self._next_look:
+            return
+        self._next_look = time.monotonic() + 0.25
+        if new := self._listed() - self._others - self._ours:
+            self._ours |= new & set().union(*map(_shared_memory_of, descendants()))
+            for name in new - self._ours:
+                self._looks[name] = self._looks.get(name, 0) + 1
+            self._others |= {name for name, looks in self._looks.items() if looks > _MOST_LOOKS}
+
+    def remove(self) -> None:
+        if left := self._ours & self._listed():
+            everyone = (folder.name for folder in Path("/proc").glob("[0-9]*"))
+            for name in left.difference(*map(_shared_memory_of, everyone)):
+                with contextlib.suppress(OSError):
+                    Path(name).unlink()
 
 
 class Keeper:
@@ -79,12 +123,17 @@ def main() -> None:
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda number, _: told_to_stop.append(number))
     grace = float(sys.argv[2])
-    keeper = Keeper(int(sys.argv[1]), sys.argv[3:])
+    memory, keeper = SharedMemory(), Keeper(int(sys.argv[1]), sys.argv[4:])
     while keeper.reap() and not told_to_stop:
+        memory.look()
         if select.select([sys.stdin], [], [], 0.05)[0]:
             grace = float(sys.stdin.read() or grace)  # the owner may choose another grace as it leaves
             break
+    memory.look(now=True)
     keeper.end_all(grace)
+    memory.remove()
+    if folder := sys.argv[3]:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 if __name__ == "__main__":

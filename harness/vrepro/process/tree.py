@@ -5,8 +5,9 @@ import os
 import select
 import subprocess
 import sys
+import tempfile
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -14,7 +15,7 @@ import psutil
 
 from vrepro.errors import UntestableError
 
-_KEEPER = Path(__file__).with_name("keeper.py")
+_KEEPER = (sys.executable, "-I", "-S", str(Path(__file__).with_name("keeper.py")))
 _GRACE_SECONDS = 2.0  # under the three that Ray gives a stopped job
 
 
@@ -28,11 +29,13 @@ class ProcessTree:
         *,
         env: Mapping[str, str] | None = None,
         cwd: Path | None = None,
+        removes: Path | None = None,
     ) -> None:
+        """The folder `removes` goes when the tree does, also if we are killed."""
         status_read, status_write = os.pipe()
         try:
             self._keeper = subprocess.Popen(
-                [sys.executable, "-I", "-S", _KEEPER, str(status_write), str(_GRACE_SECONDS), *command],
+                [*_KEEPER, str(status_write), str(_GRACE_SECONDS), str(removes or ""), *command],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -56,6 +59,11 @@ class ProcessTree:
             self.stop()
             raise UntestableError(f"cannot start {command[0]}; check that it exists and may be run")
         self.pid = int(pid)
+
+    @property
+    def main_pid(self) -> int:
+        """Of the process that does the command's work."""
+        return self.pid
 
     def _copy_output(self, on_output: Callable[[bytes], object]) -> None:
         assert self._keeper.stdout
@@ -93,3 +101,20 @@ class ProcessTree:
 
     def __exit__(self, *_: object) -> None:
         self.stop()
+
+
+def short_temp_folder() -> Path:
+    """Short enough for Unix sockets inside it, whose paths must fit in 107 bytes."""
+    root = tempfile.gettempdir()
+    return Path(tempfile.mkdtemp(prefix="vrepro-", dir=root if len(root) <= 15 else "/tmp"))
+
+
+@contextlib.contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """A temporary folder that even SIGKILL does not leave behind."""
+    try:
+        folder = short_temp_folder()
+    except OSError as error:
+        raise UntestableError(f"cannot make a temporary folder ({error}); free some space") from error
+    with ProcessTree(["sleep", "infinity"], lambda _: None, removes=folder):
+        yield folder

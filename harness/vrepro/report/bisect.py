@@ -188,6 +188,7 @@ def print_answer(output: Console, answer: Answer) -> None:
         "symptom": answer.symptom,
         "runs": "\n".join(["; ".join(totals), _run_table(answer.runs)]),
         "hardware": "\n".join(answer.hardware),
+        "marked nodes": "\n".join(f"{node}: {why}" for node, why in answer.marked_nodes.items()),
         "journal": answer.journal,
     }
     print_rows(output, rows)

@@ -72,6 +72,7 @@ def measured(result: Result) -> dict[str, str | None]:
     return {
         "KV cache": kv_cache(metrics),
         "accuracy": accuracy(metrics),
+        "throughput": None if metrics.throughput is None else f"{metrics.throughput:,.0f} tokens/s",
         "boot": boot(metrics),
         "memory faults": memory_faults(metrics),
         "graphs": graphs(metrics),

@@ -52,6 +52,10 @@ def print_summary(output: Console, result: Result, folder: Path, *, whole: bool 
         )
         rows["versions"] = ", ".join(" ".join(pair) for pair in figures.versions(result.build).items())
         rows["Ray job"] = result.ray_job_id
+    rows["no effect"] = "\n".join(f"{knob}: {why}" for knob, why in result.ignored.items())
+    rows["other tries"] = "\n".join(
+        f"{attempt.verdict} on {attempt.node}: {attempt.title or attempt.id}" for attempt in result.attempts
+    )
     rows["hardware"] = str(result.hardware)
     rows["not checked"] = "\n".join(result.hardware.unchecked)
     rows["evidence"] = str(folder)

@@ -1,7 +1,7 @@
 """Decides what exactly one run will be, and refuses bad input before anything starts."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from vrepro.builds import parse_spec
@@ -11,6 +11,7 @@ from vrepro.builds.repositories import resolve_commit
 from vrepro.builds.spec import BuildSpec, Commit, is_url
 from vrepro.cluster.cluster import Cluster
 from vrepro.errors import InputError, UntestableError
+from vrepro.records import Night
 from vrepro.scenario import Scenario, ScenarioFile
 from vrepro.scenario.load import FULL
 
@@ -24,6 +25,9 @@ class Plan:
     profile: str
     why_this_profile: str | None = None
     """Set when the user named no profile and did not get `full`."""
+    night: Night | None = None
+    baselines: dict[str, dict[str, dict[str, bool]]] = field(default_factory=dict)
+    """See `Terms`."""
 
 
 def _choose_profile(file: ScenarioFile, cluster: Cluster, settings: Sequence[str]) -> tuple[str, str | None]:
@@ -42,7 +46,7 @@ def _needs_only(settings: Sequence[str]) -> list[str]:
     return [setting for setting in settings if setting.startswith("needs")]
 
 
-def _exact_spec(text: str, folder: Path, cluster: Cluster) -> str:
+def exact_spec(text: str, folder: Path, cluster: Cluster) -> str:
     return _by_hash(parse_spec(text, folder, must_exist=cluster.is_embedded))
 
 
@@ -76,9 +80,9 @@ def plan_run(
         profile, why = _choose_profile(file, cluster, settings)
     scenario = file.resolve(profile, settings, backend)
     if build:
-        build = _exact_spec(build, Path.cwd(), cluster)
+        build = exact_spec(build, Path.cwd(), cluster)
     elif scenario.build:
-        build = _exact_spec(scenario.build, file.folder, cluster)
+        build = exact_spec(scenario.build, file.folder, cluster)
     patches = [*map(Path, scenario.patches), *patches]
     for path in patches:
         Patch.read(path)

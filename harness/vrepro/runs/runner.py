@@ -1,119 +1,94 @@
 """Carries out plans as Ray jobs, and stores what comes back."""
 
-import asyncio
 import contextlib
+import shutil
 import threading
-import time
-from collections.abc import Callable
+from collections.abc import Collection
 from pathlib import Path
 
-from vrepro import __version__
+from vrepro.cluster.api import UnknownToRayError
 from vrepro.cluster.cluster import Cluster
-from vrepro.cluster.following import Follower, Frame
 from vrepro.errors import UntestableError
-from vrepro.judge.verdict import judge
-from vrepro.node.order import blank_evidence
-from vrepro.records import Evidence, Failure, Result
+from vrepro.records import Attempt, Failure, Result
+from vrepro.runs.blame import Blame
+from vrepro.runs.job import Job, Progress
 from vrepro.runs.plan import Plan
-from vrepro.store.folders import RunFolder
+from vrepro.runs.ticket import Ticket, only_client_of, read_ticket
+from vrepro.store.folders import TICKET_FILE, RunFolder, write_result
 
-Progress = Callable[[str, str, float], object]
-"""Called with a phase's name, a detail, and when it began, in seconds on one clock."""
+
+def _unseen(*_: object) -> None:
+    pass
 
 
 class Runner:
     """`run` may be called from several threads at once."""
 
-    def __init__(self, cluster: Cluster, store: Path) -> None:
+    def __init__(self, cluster: Cluster, store: Path, *, doubts_nodes: bool = False) -> None:
+        """With `doubts_nodes`, a failure counts only once it is known not to be its node's alone."""
         self.cluster = cluster
         self.store = store
+        self._doubts_nodes = doubts_nodes
+        self._blame = Blame(cluster)
 
-    def run(
-        self, plan: Plan, progress: Progress = lambda *_: None, cancel: threading.Event | None = None
-    ) -> Result:
-        """Always stores a result: a cancelled or interrupted run is untestable, and keeps its evidence."""
-        started = time.monotonic()
-        job = _Job(self.cluster, plan, RunFolder(self.store, plan.scenario), progress)
-        try:
-            job.run(cancel or threading.Event())
-        except UntestableError as error:
-            job.give_up(str(error))
-        except KeyboardInterrupt:
-            with contextlib.suppress(UntestableError, KeyboardInterrupt):  # a second Ctrl-C does not wait
-                job.stop()
-            job.give_up("interrupted")
-            job.store(time.monotonic() - started)
-            raise
-        return job.store(time.monotonic() - started)
+    def run(self, plan: Plan, progress: Progress = _unseen, cancel: threading.Event | None = None) -> Result:
+        """The result that counts. Every attempt is stored, and that one names the others."""
+        cancel, needs, results = cancel or threading.Event(), plan.scenario.needs, []
 
+        def run_on(among: Collection[str] | None) -> Result:
+            job = Job(self.cluster, plan, RunFolder(self.store, plan.scenario), progress)
+            with only_client_of(job.folder.path):
+                results.append(job.settle(lambda: job.run(among, cancel)))
+            return results[-1]
 
-class _Job:
-    def __init__(self, cluster: Cluster, plan: Plan, folder: RunFolder, progress: Progress) -> None:
-        self._cluster = cluster
-        self._plan = plan
-        self._folder = folder
-        self._progress = progress
-        self._id = f"vrepro-{folder.id}"
-        self._follower: Follower | None = None
-        self._evidence: Evidence | None = None
-        self._phase = "cluster"
-
-    def run(self, cancel: threading.Event) -> None:
-        plan, cluster = self._plan, self._cluster
-        if lacking := cluster.lacks(plan.scenario.needs):
-            fix = "use --address for a cluster that has them, or another --profile"
-            raise UntestableError(
-                f"profile '{plan.profile}' {lacking}" + (f"; {fix}" if cluster.is_embedded else "")
+        result = self._blame.run_where_testable(run_on, needs)
+        if self._doubts_nodes and (opinion := self._blame.second_opinion(result, run_on, needs)):
+            for wrong in (
+                one for one in results if one.ray_node == result.ray_node and one.verdict == "fail"
+            ):
+                self._put_down_to_its_node(wrong)
+            result = opinion
+        result.attempts = [
+            Attempt(
+                id=one.id,
+                node=one.ray_node,
+                verdict=one.verdict,
+                title=one.failure.title if one.failure else None,
             )
-        self._progress("ray", "embedded" if cluster.is_embedded else "waiting for a node", time.time())
-        self._follower = Follower(cluster.api, self._id, self._take)
-        cluster.submit(self._id, plan.scenario)
-        job = asyncio.run(self._follower.until_ended(cancel.is_set))
-        self._follower.catch_up()
-        if job["status"] == "STOPPED":
-            self.give_up("the job was stopped before it finished")
-        elif not self._evidence:
-            said = self._follower.other_output or (job.get("message") or "").splitlines()[:1]
-            raise UntestableError(
-                "\n".join([f"the Ray job ended without a result: {(said or ['?'])[-1]}", *said])
-            )
-
-    def stop(self) -> None:
-        if self._follower:
-            asyncio.run(self._follower.until_ended(lambda: True))
-            self._follower.catch_up()
-
-    def give_up(self, reason: str) -> None:
-        """Replaces any failure that the node saw: stopping a job looks like a crash from inside."""
-        self._evidence = self._evidence or blank_evidence(self._plan.scenario)
-        self._evidence.failure = Failure.untestable(reason, self._phase)
-
-    def _take(self, frame: Frame) -> None:
-        if frame["type"] == "file":
-            try:
-                self._folder.append(frame["name"], frame["data"])
-            except OSError as error:
-                self._cluster.api.stop(self._id)
-                raise UntestableError(f"cannot store the evidence: {error}; free some space") from error
-        elif frame["type"] == "phase":
-            self._phase = self._phase if frame["name"] == "stop" else frame["name"]
-            self._progress(frame["name"], frame["detail"], frame["at"])
-        elif frame["type"] == "evidence":
-            self._evidence = Evidence.model_validate(frame["evidence"])
-
-    def store(self, seconds: float) -> Result:
-        assert self._evidence
-        scenario = self._plan.scenario
-        result = Result(
-            **dict(self._evidence) | vars(judge(scenario, self._evidence)),
-            id=self._folder.id,
-            scenario=scenario.name,
-            profile=self._plan.profile,
-            backend=scenario.backend,
-            ray_job_id=self._id if self._follower else None,
-            started=self._folder.started,
-            seconds=round(seconds, 2),
-            vrepro=__version__,
-        )
-        self._folder.finish(result)
+            for one in results
+            if one is not result
+        ]
+        result.night = plan.night
+        if result.attempts or result.night:
+            write_result(self.store / result.id, result)
         return result
+
+    def _put_down_to_its_node(self, result: Result) -> None:
+        """So that no later search takes it for evidence."""
+        assert result.failure
+        reason = f"only node {result.ray_node} fails so: {result.failure.title}\n{result.failure.excerpt}"
+        result.verdict, result.failure = "untestable", Failure.untestable(reason, result.failure.step)
+        write_result(self.store / result.id, result)
+
+    def detach(self, plan: Plan, progress: Progress = _unseen) -> tuple[str, Ticket]:
+        """Starts a job with no lease, and returns its run's id."""
+        job = Job(self.cluster, plan, RunFolder(self.store, plan.scenario), progress)
+        try:
+            job.run(None, threading.Event(), detach=True)
+        except UntestableError:
+            if not (job.folder.path / TICKET_FILE).exists():  # else the job may be running all the same
+                shutil.rmtree(job.folder.path)
+            raise
+        return job.folder.id, read_ticket(job.folder.path)
+
+    def attach(
+        self, folder: Path, progress: Progress = _unseen, cancel: threading.Event | None = None
+    ) -> Result:
+        """Follows a job that was detached, or whose client died, to its result."""
+        ticket = read_ticket(folder)
+        with only_client_of(folder):
+            # If Ray cannot be reached, this leaves the job to be collected later.
+            with contextlib.suppress(UnknownToRayError):
+                self.cluster.api.job(ticket.job_id)
+            job = Job.found_again(self.cluster, folder, ticket, progress)
+            return job.settle(lambda: job.follow(cancel or threading.Event()))

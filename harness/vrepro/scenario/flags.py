@@ -1,6 +1,7 @@
 """`vllm serve` flags: from what a scenario says to an argument list."""
 
 import json
+import math
 import re
 from typing import Any
 
@@ -72,6 +73,12 @@ def with_canonical_names(flags: Mapping) -> Mapping:
             parent, name = parent[name], key
         parent.add(name, value, place)
     return canonical
+
+
+def world_size(flags: dict[str, Any]) -> int:
+    """How many ranks the flags ask for."""
+    sizes = (flags.get(f"{kind}-parallel-size") for kind in ("tensor", "pipeline", "data"))
+    return math.prod(size for size in sizes if isinstance(size, int))
 
 
 def to_arguments(flags: dict[str, Any]) -> list[str]:

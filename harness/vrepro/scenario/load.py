@@ -9,7 +9,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from vrepro.errors import InputError
-from vrepro.paths import shipped_scenarios
+from vrepro.paths import known_paths
 from vrepro.scenario.files import located
 from vrepro.scenario.layers import applied, sections, with_setting
 from vrepro.scenario.problems import describe_problems
@@ -89,15 +89,6 @@ def parse_scenario(text: str, source: str = "scenario", folder: Path | None = No
     file = ScenarioFile(document, folder or Path.cwd())
     file.check()
     return file
-
-
-def shipped_paths() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(shipped_scenarios().glob("*.yaml"))}
-
-
-def known_paths() -> dict[str, Path]:
-    """Scenarios by name: the shipped ones, and the user's own in ./scenarios."""
-    return shipped_paths() | {path.stem: path for path in sorted(Path("scenarios").glob("*.y*ml"))}
 
 
 def load_scenario(name_or_path: str) -> ScenarioFile:

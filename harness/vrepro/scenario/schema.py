@@ -16,6 +16,7 @@ from vrepro.scenario.values import (
     OneOrMore,
     Options,
     Section,
+    Share,
     Text,
     VariableName,
     Word,
@@ -63,6 +64,16 @@ class Expect(Section):
     memory_faults: Bound | None = None
     ops: dict[Annotated[str, one_of(*OPS)], Word] = {}
     """The implementation that must have run each op; `*` matches any text."""
+
+
+class Gates(Section):
+    """How far a figure may move from its baseline before a sweep reports it."""
+
+    kv_cache: Share = 0.01
+    timing: Share = 0.1
+    """The least change of throughput or latency; it must also exceed the measured noise."""
+    logprobs: float = Field(default=0.1, ge=0)
+    """The median change of a token's logprob."""
 
 
 class Timeouts(Section):
@@ -113,6 +124,7 @@ class Scenario(Section):
     steps: list[Step] = []
     """In order. With none, boot and send one request."""
     expect: Expect = Expect()
+    gates: Gates = Gates()
     timeouts: Timeouts = Timeouts()
     history: History = History()
 

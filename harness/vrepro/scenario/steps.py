@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from vrepro.scenario.values import Bound, Duration, Name, Options, Range, Section, Span, Text, Word
 
-STEP_KINDS = ("requests", "idle", "eval", "script")
+STEP_KINDS = ("requests", "idle", "eval", "bench", "logprobs", "script")
 
 
 class Requests(Section):
@@ -21,6 +21,8 @@ class Requests(Section):
     """How many first tokens come from the one prefix that all steps share."""
     token_ids: Range = Span(min=100, max=255)
     """The ids that prompts are drawn from; the default fits any vocabulary."""
+    first: int = Field(default=0, ge=0, le=1_000_000)
+    """Leave out this many requests at the start of the seeded sequence."""
     seed: int | None = None
     """Steps with one seed send the same prompts. By default each step has its own."""
     prompt: Word | None = None
@@ -33,6 +35,28 @@ class Requests(Section):
         if self.shared_prefix_tokens > self.prompt_tokens.min:
             raise ValueError("'shared_prefix_tokens' is above 'prompt_tokens', which includes the prefix")
         return self
+
+
+class Bench(Requests):
+    """Throughput and latency. The traffic is sent in rounds, whose spread is the noise."""
+
+    count: int = Field(default=32, ge=1, le=1_000_000)
+    concurrency: int = Field(default=32, ge=1, le=4096)
+    rounds: int = Field(default=3, ge=2, le=100)
+    warmup_rounds: int = Field(default=1, ge=0, le=100)
+
+    def traffic(self, name: str) -> dict[str, Requests]:
+        """By round, warm-up first. Each has prompts of its own, or the prefix cache would answer."""
+        fields = self.model_dump(include=set(Requests.model_fields)) | {"seed": None}
+        stem = name if self.seed is None else self.seed
+        return {f"{stem}.{number}": Requests(**fields) for number in range(self.warmup_rounds + self.rounds)}
+
+
+class Logprobs(Section):
+    """The model's logprob of each token of fixed texts, for a sweep to hold against its baseline."""
+
+    texts: list[Word] = []
+    """By default a few paragraphs of English, arithmetic and code."""
 
 
 class Eval(Section):
@@ -72,6 +96,8 @@ class StepExpect(Section):
     cached_tokens: Bound | None = None
     """Prompt tokens served from the prefix cache."""
     seconds: Bound | None = None
+    throughput: Bound | None = None
+    """Of a `bench` step: prompt and output tokens a second."""
 
 
 def _short_for(key: str, section: type[Section]) -> BeforeValidator:
@@ -86,6 +112,8 @@ class Step(Section):
     requests: Requests | None = None
     idle: Duration | None = None
     eval: Annotated[Eval, _short_for("task", Eval)] | None = None
+    bench: Bench | None = None
+    logprobs: Logprobs | None = None
     script: Annotated[Script, _short_for("path", Script)] | None = None
     expect: StepExpect = StepExpect()
 
@@ -104,5 +132,9 @@ class Step(Section):
         return getattr(self, self.kind)
 
     @property
+    def sends_traffic(self) -> bool:
+        return self.kind not in ("idle", "script")
+
+    @property
     def needs_server(self) -> bool:
-        return self.script.server if self.script else self.idle is None
+        return self.script.server if self.script else self.sends_traffic

@@ -25,6 +25,11 @@ def _seconds(value: Any) -> Any:
     return float(match[1].replace("_", "")) * _SECONDS_IN[match[2] or "s"]
 
 
+def _share(value: Any) -> Any:
+    match = isinstance(value, str) and re.fullmatch(r"(\d+(?:\.\d+)?) ?%", value.strip())
+    return float(match[1]) / 100 if match else value
+
+
 def _without_nul(text: str) -> str:
     if "\0" in text:
         raise ValueError("a NUL character cannot be passed to a program; remove it")
@@ -69,6 +74,7 @@ Text = Annotated[
 ]
 Word = Annotated[str, Field(min_length=1), AfterValidator(_without_nul)]
 Duration = Annotated[float, Field(ge=0), BeforeValidator(_seconds, json_schema_input_type=str | float)]
+Share = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_share, json_schema_input_type=str | float)]
 Options = Annotated[dict[str, Any], BeforeValidator(_typed_entries)]
 OneOrMore = BeforeValidator(_listed, json_schema_input_type=str | list[str])
 

@@ -1,6 +1,7 @@
 """Carries out a search: keeps the nodes busy with the runs that a strategy asks for, and journals them."""
 
 import contextlib
+import math
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -13,13 +14,13 @@ from vrepro.cluster.cluster import Cluster
 from vrepro.errors import InputError, UntestableError
 from vrepro.records import Result
 from vrepro.runs import Plan, Progress
+from vrepro.runs.job import is_mishap
 from vrepro.search.earlier import Earlier
 from vrepro.search.journal import Journal, Ran
 from vrepro.store.folders import read_result
 
 _WIDEST = 8  # wider rounds save little time, and waste many runs
 _MOST_MISHAPS = 3
-_MISHAPS = ("the Ray job ended without a result", "the job was stopped", "cannot reach Ray")
 
 How = Literal["ran", "reused", "replayed"]
 Run = Callable[[Plan, Progress, threading.Event], Result]
@@ -57,6 +58,8 @@ class Budget:
     """Over the whole search, however often it is resumed. Reused results are free."""
     seconds: float | None = None
     """No run starts later than this after the driver did."""
+    is_strict: bool = False
+    """Runs that are still under way by then are stopped."""
 
 
 class Watcher:
@@ -75,24 +78,21 @@ def default_width(cluster: Cluster, plan: Plan) -> int:
     return max(1, min(cluster.room_for(plan.scenario.needs), _WIDEST))
 
 
-def _is_mishap(result: Result) -> bool:
-    """The cluster failed us, which says nothing of what was tried."""
-    failure = result.failure
-    return bool(failure and (failure.step == "cluster" or failure.title.startswith(_MISHAPS)))
-
-
 class Driver:
     def __init__(
         self,
         run: Run,
         store: Path,
         journal: Journal,
-        earlier: Earlier,
+        earlier: Earlier | None,
         *,
         width: int = 1,
         budget: Budget | None = None,
         watcher: Watcher | None = None,
+        takes_mishaps: bool = False,
     ) -> None:
+        """A lost run is tried again, unless the strategy `takes_mishaps`."""
+        self._takes_mishaps = takes_mishaps
         self.trials: list[Trial] = []
         self.cancelled = 0
         self.ran_out = False
@@ -118,8 +118,8 @@ class Driver:
             try:
                 self._fill(stage, strategy, pool)
                 while self._running:
-                    self._collect(stage, strategy)
-                    self._fill(stage, strategy, pool)
+                    if self._collect(stage, strategy):
+                        self._fill(stage, strategy, pool)
             finally:
                 for _, cancel in self._running.values():
                     cancel.set()
@@ -146,17 +146,21 @@ class Driver:
     def _reuse(self, stage: str, strategy: Strategy, key: str) -> bool:
         taken = {trial.result.id for trial in self.trials if trial.stage == stage}
         start = self.journal.start
-        for result in self.earlier.matching(strategy.plan(key)):
+        for result in self.earlier.matching(strategy.plan(key)) if self.earlier else ():
             if result.id not in taken and not (start.fresh and result.started < start.at):
                 self._take(Trial(stage, key, result, reused=True), strategy, "reused")
                 return True
         return False
 
     def _within_budget(self) -> bool:
-        runs, seconds = self._budget.runs, self._budget.seconds
         spent = sum(not trial.reused for trial in self.trials) + len(self._running)
-        return (runs is None or spent < runs) and (
-            seconds is None or time.monotonic() - self._began < seconds
+        return (self._budget.runs is None or spent < self._budget.runs) and self.seconds_left() > 0
+
+    def seconds_left(self) -> float:
+        return (
+            math.inf
+            if self._budget.seconds is None
+            else self._budget.seconds + self._began - time.monotonic()
         )
 
     def _fill(self, stage: str, strategy: Strategy, pool: ThreadPoolExecutor) -> None:
@@ -177,21 +181,26 @@ class Driver:
         self._watcher.started(key)
         self._running[pool.submit(self._run, plan, progress, cancel)] = (key, cancel)
 
-    def _collect(self, stage: str, strategy: Strategy) -> None:
-        done, _ = wait(self._running, return_when=FIRST_COMPLETED)
+    def _collect(self, stage: str, strategy: Strategy) -> bool:
+        """Whether a run has ended."""
+        done, _ = wait(self._running, timeout=1, return_when=FIRST_COMPLETED)
+        is_late = self._budget.is_strict and self.seconds_left() <= 0
         for future in [future for future in self._running if future in done]:
             (key, cancel), result = self._running.pop(future), future.result()
             if cancel.is_set() and result.verdict == "untestable":
                 self.cancelled += 1
-                self._watcher.dropped(key, "cancelled: it no longer matters")
-            elif _is_mishap(result):
+                self._watcher.dropped(
+                    key, "cancelled: " + ("out of time" if is_late else "it no longer matters")
+                )
+            elif is_mishap(result) and not self._takes_mishaps:
                 self._note_mishap(key, result)
             else:
                 self._mishaps = 0
                 self._take(Trial(stage, key, result), strategy, "ran")
         for key, cancel in self._running.values():
-            if strategy.is_settled() or not strategy.matters(key):
+            if is_late or (done and (strategy.is_settled() or not strategy.matters(key))):
                 cancel.set()
+        return bool(done)
 
     def _note_mishap(self, key: str, result: Result) -> None:
         assert result.failure

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from vrepro import __version__
-from vrepro.builds.cache import digest
+from vrepro.digests import digest
 from vrepro.errors import InputError
 from vrepro.paths import files_under
 from vrepro.records import Result
@@ -51,6 +51,7 @@ class Earlier:
             except (InputError, OSError, UnicodeDecodeError):
                 continue  # a damaged result costs one more run
             is_sound = result.verdict != "untestable" and result.vrepro == __version__
+            is_sound &= not any(step.metrics.get("stopped_early") for step in result.steps)
             if is_sound and _names_its_code(result) and counts(result):
                 self._by_fingerprint[key].append(result)
                 self.builds.add(result.build.spec)

@@ -45,6 +45,10 @@ Entry = Start | Ran | End
 _ENTRY: TypeAdapter[Entry] = TypeAdapter(Annotated[Entry, Field(discriminator="type")])
 
 
+class BusyError(InputError):
+    """Another process holds the journal."""
+
+
 class _Versioned(BaseModel):
     format: int = JOURNAL_FORMAT
 
@@ -75,7 +79,7 @@ class Journal:
         try:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise InputError(
+            raise BusyError(
                 f"this search is already running ({self.path}); wait for it, or stop it"
             ) from None
 

@@ -1,5 +1,6 @@
 """The store: one folder a run. A folder is a result once it holds `result.json`, which is written last."""
 
+import contextlib
 import json
 import os
 import re
@@ -7,10 +8,11 @@ import secrets
 import shutil
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any, Self
 
 from pydantic import ValidationError
 
-from vrepro.errors import InputError
+from vrepro.errors import InputError, UntestableError
 from vrepro.records import RESULT_FORMAT, Result
 from vrepro.scenario import Scenario, dump_yaml, load_scenario
 from vrepro.scenario.files import gather_inputs
@@ -19,6 +21,25 @@ from vrepro.text import suggestion
 
 RESULT_FILE = "result.json"
 SCENARIO_FILE = "scenario.yaml"
+TICKET_FILE = "job.json"
+
+
+def write_whole(path: Path, text: str) -> None:
+    """A reader, also after a crash, finds the old file or the new one and never a part."""
+    unfinished = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    try:
+        with unfinished.open("w", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        unfinished.rename(path)
+    except OSError as error:
+        unfinished.unlink(missing_ok=True)
+        raise UntestableError(f"cannot write {path}: {error.strerror}; free some space") from error
+
+
+def write_result(folder: Path, result: Result) -> None:
+    write_whole(folder / RESULT_FILE, result.model_dump_json(indent=1) + "\n")
 
 
 class RunFolder:
@@ -28,6 +49,7 @@ class RunFolder:
         self.started = datetime.now(UTC)
         self.id = f"{self.started:%Y%m%d-%H%M%S}-{scenario.name}-{secrets.token_hex(3)}"
         self.path = store / self.id
+        self._begun: set[str] = set()
         portable, inputs = gather_inputs(split_secrets(scenario)[0])
         try:
             self.path.mkdir(parents=True)
@@ -36,22 +58,27 @@ class RunFolder:
                 (self.path / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(source, self.path / name)
         except OSError as error:
+            shutil.rmtree(self.path, ignore_errors=True)
             raise InputError(
                 f"cannot store results in {store}: {error}; choose a folder with --results"
             ) from error
 
+    @classmethod
+    def reopen(cls, path: Path, started: datetime) -> Self:
+        folder = cls.__new__(cls)
+        folder.started, folder.id, folder.path, folder._begun = started, path.name, path, set()
+        return folder
+
     def append(self, name: str, data: bytes) -> None:
-        if re.fullmatch(r"\w[\w.-]*", name) and name not in (RESULT_FILE, SCENARIO_FILE):
-            with (self.path / name).open("ab") as file:
+        """A client that attaches again gets each file from its start."""
+        if re.fullmatch(r"\w[\w.-]*", name) and name not in (RESULT_FILE, SCENARIO_FILE, TICKET_FILE):
+            with (self.path / name).open("ab" if name in self._begun else "wb") as file:
                 file.write(data)
+            self._begun.add(name)
 
     def finish(self, result: Result) -> None:
-        unfinished = self.path / f".{RESULT_FILE}"
-        with unfinished.open("w", encoding="utf-8") as file:
-            file.write(result.model_dump_json(indent=1) + "\n")
-            file.flush()
-            os.fsync(file.fileno())
-        unfinished.rename(self.path / RESULT_FILE)
+        write_result(self.path, result)
+        (self.path / TICKET_FILE).unlink(missing_ok=True)
 
 
 def read_result(folder: Path) -> Result:
@@ -70,6 +97,16 @@ def read_result(folder: Path) -> Result:
         raise InputError(f"{path} is damaged ({detail}); run its {SCENARIO_FILE} again") from error
 
 
+def read_records(path: Path) -> list[dict[str, Any]]:
+    """The whole lines of a JSON Lines file; none if it is missing."""
+    records = []
+    with contextlib.suppress(OSError):
+        for line in path.read_bytes().splitlines():
+            with contextlib.suppress(ValueError):
+                records.append(json.loads(line))
+    return records
+
+
 def read_scenario(folder: Path) -> Scenario:
     """The scenario as it was run, pointing at the stored copies of its files."""
     return load_scenario(str(folder / SCENARIO_FILE)).resolve()
@@ -82,6 +119,8 @@ def find_run(name: str, store: Path) -> Path:
     for folder in (Path(name), store / name):
         if os.path.isfile(folder / RESULT_FILE):  # noqa: PTH113
             return folder
+        if os.path.isfile(folder / TICKET_FILE):  # noqa: PTH113
+            raise InputError(f"{folder.name} has no result yet; `vrepro attach` collects it")
     files = sorted(
         store.glob(f"*/{RESULT_FILE}"), key=lambda file: (file.parent.name[:15], file.stat().st_mtime)
     )

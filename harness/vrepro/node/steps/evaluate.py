@@ -1,5 +1,6 @@
 """The `eval` step: lm-eval's own command line against the server."""
 
+import asyncio
 import contextlib
 import json
 import re
@@ -12,15 +13,16 @@ from vrepro.diagnose import Kind, make_cause
 from vrepro.errors import UntestableError
 from vrepro.node.failures import FailedError
 from vrepro.node.launch import inherited_env
-from vrepro.node.steps.context import StepContext, exit_code_of
+from vrepro.node.server import Server
+from vrepro.node.steps.context import StepContext
+from vrepro.node.steps.questions import METRICS, Questions, chosen_filter
 from vrepro.process.tools import run_tool
+from vrepro.process.tree import ProcessTree
 from vrepro.scenario import dump_yaml
 from vrepro.scenario.steps import Eval
 from vrepro.text import suggestion
 
 _HTTP_ERROR = re.compile(r"(?:ClientResponseError|HTTPError): ([45]\d\d)\b.*/v1/(?:chat/)?completions")
-_PREFERRED_FILTER = "flexible-extract"
-_PREFERRED_METRICS = ("exact_match", "acc", "acc_norm")
 
 
 def lm_eval_arguments(step: Eval, task: str, url: str, model: str) -> list[str]:
@@ -74,9 +76,7 @@ def _write_task_file(step: Eval, data: Path, folder: Path) -> Path:
 
 def _scores(figures: dict[str, Any]) -> dict[str, dict[str, float | None]]:
     """By filter, from lm-eval's keys of the form `metric,filter`."""
-    metric = next(
-        (name for name in _PREFERRED_METRICS if any(key.startswith(f"{name},") for key in figures)), None
-    )
+    metric = next((name for name in METRICS if any(key.startswith(f"{name},") for key in figures)), None)
     scores = {}
     for key, value in figures.items():
         name, _, filter_name = key.partition(",")
@@ -86,38 +86,52 @@ def _scores(figures: dict[str, Any]) -> dict[str, dict[str, float | None]]:
     return scores
 
 
-def _collect(step: Eval, output: Path, context: StepContext) -> None:
+def _collect(step: Eval, output: Path, questions: Questions) -> dict[str, Any]:
+    """lm-eval's own figures, once it has finished."""
     results = json.loads(next(output.rglob("results_*.json")).read_text())["results"]
     scores = _scores(results.get(step.task) or next(iter(results.values())))
     if not scores:
-        raise UntestableError(
-            f"{step.task} reports none of {', '.join(_PREFERRED_METRICS)}; choose another task"
-        )
-    chosen = step.filter or (_PREFERRED_FILTER if _PREFERRED_FILTER in scores else next(iter(scores)))
-    if chosen not in scores:
-        raise UntestableError(f"{step.task} has no filter '{chosen}'; {suggestion(chosen, scores)}")
-    questions: dict[tuple[Path, int], dict[str, Any]] = {}
+        raise UntestableError(f"{step.task} reports none of {', '.join(METRICS)}; choose another task")
+    chosen = chosen_filter(step, scores)
     for file in sorted(output.rglob("samples_*.jsonl")):
+        by_question: dict[int, list[dict[str, Any]]] = {}
         for sample in map(json.loads, file.read_bytes().splitlines()):
-            asked = {"step": context.name, "index": sample["doc_id"], "question": sample["doc"]}
-            question = questions.setdefault(
-                (file, sample["doc_id"]),
-                asked | {"reply": sample["resps"][0][0], "answers": {}, "correct": {}},
-            )
-            question["answers"][sample["filter"]] = sample["filtered_resps"][0]
-            score = next((sample[name] for name in _PREFERRED_METRICS if name in sample), None)
-            question["correct"][sample["filter"]] = bool(score)
-    for question in questions.values():
-        context.channel.record("questions.jsonl", question)
-    own_data = f"{Path(step.data).name}, in {step.task}'s format" if step.data else None
-    context.metrics.update(
-        accuracy=scores[chosen]["accuracy"],
-        accuracy_stderr=scores[chosen]["stderr"],
-        accuracy_label=step.label or own_data or step.task,
-        filter=chosen,
-        scores=scores,
-        questions=len(questions),
-    )
+            by_question.setdefault(sample["doc_id"], []).append(sample)
+        for samples in by_question.values():
+            questions.take(file.name.removeprefix("samples_").rpartition("_")[0], samples)
+    return {
+        "accuracy": scores[chosen]["accuracy"],
+        "accuracy_stderr": scores[chosen]["stderr"],
+        "accuracy_label": questions.label,
+        "filter": chosen,
+        "scores": scores,
+        "questions": len(questions),
+    }
+
+
+async def _follow(tree: ProcessTree, live: Path, questions: Questions, server: Server) -> int:
+    """lm-eval's exit code. However the step ends, the answers so far are kept."""
+    with live.open("rb") as file:
+        unfinished, exit_code = b"", None
+
+        def new_lines() -> list[dict[str, Any]]:
+            nonlocal unfinished
+            *lines, unfinished = (unfinished + file.read()).split(b"\n")
+            return list(map(json.loads, lines))
+
+        try:
+            while (exit_code := tree.wait()) is None:
+                await asyncio.sleep(0.1)
+                for line in new_lines():
+                    server.watchdog.stalls.note_progress()
+                    questions.take(**line)
+                    questions.stop_on_collapse()
+            return exit_code
+        finally:
+            for line in new_lines():
+                questions.take(**line)
+            if exit_code != 0:
+                questions.note_figures_so_far()
 
 
 async def run_eval(step: Eval, context: StepContext) -> None:
@@ -138,20 +152,14 @@ async def run_eval(step: Eval, context: StepContext) -> None:
         task = str(_write_task_file(step, Path(step.data), folder))
         env |= {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "HF_DATASETS_CACHE": str(folder / "cache")}
     arguments = lm_eval_arguments(step, task, server.url, server.model_name)
-    command = [
-        sys.executable,
-        "-m",
-        "lm_eval",
-        *arguments,
-        "--log_samples",
-        "--output_path",
-        str(folder / "out"),
-    ]
-    tree, log = context.start(command, env, folder)
+    live, questions = folder / "live.jsonl", Questions(step, context)
+    live.touch()
+    command = [sys.executable, "-P", str(Path(__file__).with_name("live_lm_eval.py")), str(live), *arguments]
+    tree, log = context.start([*command, "--log_samples", "--output_path", str(folder / "out")], env, folder)
     with contextlib.closing(log), tree:
-        exit_code = await exit_code_of(tree)
+        exit_code = await _follow(tree, live, questions, server)
     if exit_code == 0:
-        return _collect(step, folder / "out", context)
+        return context.metrics.update(_collect(step, folder / "out", questions))
     last_line = log.last_lines.strip().rpartition("\n")[2]
     if refusal := _HTTP_ERROR.search(last_line):
         kind: Kind = "invalid_config" if refusal[1].startswith("4") else "python_exception"

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -33,32 +33,32 @@ class Reply:
     logprobs: list[float] = field(default_factory=list)  # of those tokens, if the step's `body` asks
 
 
-def _failure(kind: Kind, title: str, detail: str = "") -> FailedError:
+def failed(kind: Kind, title: str, detail: str = "") -> FailedError:
     return FailedError(make_cause(kind, title, excerpt=detail[:2000]))
 
 
-def _refusal(status: int, text: str) -> FailedError:
+def refusal(status: int, text: str) -> FailedError:
     try:
         error = json.loads(text)
         message = str(error.get("error", error)["message"])
     except (ValueError, LookupError, TypeError, AttributeError):
         message = text
     if 400 <= status < 500:
-        return _failure("invalid_config", f"the server refused a request: {message}", text)
-    return _failure("python_exception", f"a request failed: {message}", text)
+        return failed("invalid_config", f"the server refused a request: {message}", text)
+    return failed("python_exception", f"a request failed: {message}", text)
 
 
 async def _stream(server: Server, body: dict[str, Any], reply: Reply) -> None:
     started = time.monotonic()
     async with server.client.stream("POST", "/v1/completions", json=body) as response:
         if response.status_code != 200:
-            raise _refusal(response.status_code, (await response.aread()).decode(errors="replace"))
+            raise refusal(response.status_code, (await response.aread()).decode(errors="replace"))
         async for line in _lines(response):
             if not line.startswith(b"data: {"):
                 continue
             chunk = json.loads(line.removeprefix(b"data: "))
             if "error" in chunk:  # a stream that has begun fails with status 200
-                raise _refusal(500, json.dumps(chunk))
+                raise refusal(500, json.dumps(chunk))
             server.watchdog.stalls.note_progress()
             reply.seconds = round(time.monotonic() - started, 4)
             reply.first_token_seconds = reply.first_token_seconds or reply.seconds
@@ -81,7 +81,7 @@ async def _lines(response: httpx.Response) -> AsyncIterator[bytes]:
 
 def _check_counts(body: dict[str, Any], reply: Reply, step: Requests) -> None:
     if reply.output_tokens is None:
-        raise _failure("python_exception", "a reply ended before its last chunk")
+        raise failed("python_exception", "a reply ended before its last chunk")
     if _BODY_FIELDS_THAT_END_EARLY & step.body.keys():
         return
     counts: dict[str, tuple[int, int | None]] = {"output": (body["max_tokens"], reply.output_tokens)}
@@ -90,7 +90,7 @@ def _check_counts(body: dict[str, Any], reply: Reply, step: Requests) -> None:
     for part, (asked, counted) in counts.items():
         if asked != counted:
             title = f"a reply has another number of {part} tokens than was asked for"
-            raise _failure("expectation", title, f"request {reply.index}: asked {asked}, got {counted}")
+            raise failed("expectation", title, f"request {reply.index}: asked {asked}, got {counted}")
 
 
 async def _send(index: int, body: dict[str, Any], step: Requests, context: StepContext) -> Reply:
@@ -101,7 +101,7 @@ async def _send(index: int, body: dict[str, Any], step: Requests, context: StepC
         _check_counts(body, reply, step)
         reply.finished = True
     except (httpx.HTTPError, ValueError) as error:
-        raise _failure("python_exception", "the server broke off a reply", repr(error)) from error
+        raise failed("python_exception", "the server broke off a reply", repr(error)) from error
     finally:
         context.channel.record("requests.jsonl", asdict(reply))
         if not reply.finished:
@@ -109,17 +109,14 @@ async def _send(index: int, body: dict[str, Any], step: Requests, context: StepC
     return reply
 
 
-async def run_requests(step: Requests, context: StepContext) -> None:
-    bodies = enumerate(request_bodies(step.model_dump(), context.name))
-    totals = context.metrics
-    totals.update(requests=0, prompt_tokens=0, output_tokens=0)
+async def send_all(
+    step: Requests, seed: str, context: StepContext, on_reply: Callable[[Reply], object]
+) -> None:
+    bodies = enumerate(request_bodies(step.model_dump(), seed), step.first)
 
     async def sender() -> None:
         for index, body in bodies:
-            reply = await _send(index, body, step, context)
-            totals["requests"] += 1
-            totals["prompt_tokens"] += reply.prompt_tokens
-            totals["output_tokens"] += reply.output_tokens
+            on_reply(await _send(index, body, step, context))
 
     try:
         async with asyncio.TaskGroup() as senders:
@@ -127,3 +124,15 @@ async def run_requests(step: Requests, context: StepContext) -> None:
                 senders.create_task(sender())
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from None
+
+
+async def run_requests(step: Requests, context: StepContext) -> None:
+    totals = context.metrics
+    totals.update(requests=0, prompt_tokens=0, output_tokens=0)
+
+    def count(reply: Reply) -> None:
+        totals["requests"] += 1
+        totals["prompt_tokens"] += reply.prompt_tokens
+        totals["output_tokens"] += reply.output_tokens
+
+    await send_all(step, context.name, context, count)

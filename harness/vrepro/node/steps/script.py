@@ -41,7 +41,7 @@ async def run_script(step: Script, context: StepContext) -> None:
         try:
             exit_code = await asyncio.wait_for(exit_code_of(tree), context.timeout)
         except TimeoutError:
-            raise _timed_out(tree.pid, script, context) from None
+            raise _timed_out(tree.main_pid, script, context) from None
     context.metrics["exit_code"] = exit_code
     if exit_code == 0:
         return

@@ -15,7 +15,7 @@ def draw(generator: random.Random, span: dict[str, int], count: int) -> list[int
 
 def request_bodies(step: dict[str, Any], name: str) -> Iterator[dict[str, Any]]:
     prefix = draw(random.Random("prefix"), step["token_ids"], step["shared_prefix_tokens"])
-    for index in range(step["count"]):
+    for index in range(step["first"], step["first"] + step["count"]):
         generator = random.Random(f"{name if step['seed'] is None else step['seed']}/{index}")
         [prompt_tokens] = draw(generator, step["prompt_tokens"], 1)
         [output_tokens] = draw(generator, step["output_tokens"], 1)
@@ -30,3 +30,18 @@ def request_bodies(step: dict[str, Any], name: str) -> Iterator[dict[str, Any]]:
             "stream": True,
             "stream_options": {"include_usage": True},
         }
+
+
+DEFAULT_TEXTS = (
+    "The river rises in the hills, runs east through three towns, and reaches the sea after two days. In "
+    "spring it floods the low fields, so the farmers plant late and keep their barns on the high ground.",
+    "Question: A shop has 48 apples. It sells 15 in the morning and 9 in the afternoon. How many apples are "
+    "left?\nAnswer: It sells 15 + 9 = 24 apples, so 48 - 24 = 24 are left.\n#### 24",
+    "def largest(numbers):\n    best = numbers[0]\n    for number in numbers[1:]:\n"
+    "        if number > best:\n            best = number\n    return best\n",
+)
+
+
+def logprob_bodies(texts: list[str]) -> Iterator[dict[str, Any]]:
+    for text in texts or DEFAULT_TEXTS:
+        yield {"prompt": text, "max_tokens": 1, "temperature": 0, "echo": True, "logprobs": 0}

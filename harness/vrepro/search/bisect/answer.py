@@ -79,4 +79,5 @@ class Answer(Finding):
     runs: list[RunRecord] = []
     cancelled: int = 0
     hardware: list[str] = []
+    marked_nodes: dict[str, str] = {}
     journal: str

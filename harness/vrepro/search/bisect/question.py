@@ -7,10 +7,11 @@ from pathlib import Path
 
 from vrepro.builds import PINNED_RELEASE
 from vrepro.builds.aiter import PINNED, UPSTREAM_AITER, aiter_option, parse_aiter, pin_at
-from vrepro.builds.cache import Cache, digest
+from vrepro.builds.cache import Cache
 from vrepro.builds.trees import BASE_DOCKERFILE
 from vrepro.cluster.cluster import Cluster
 from vrepro.diagnose.secrets import redact
+from vrepro.digests import digest
 from vrepro.errors import InputError, UntestableError
 from vrepro.gpus import ACCELERATORS
 from vrepro.records import Result

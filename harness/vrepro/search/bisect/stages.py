@@ -1,5 +1,6 @@
 """A whole bisect: the search, the confirming revert, and the way on into AITER's commits."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from vrepro.builds.cache import Cache
@@ -21,6 +22,7 @@ from vrepro.search.bisect.symptoms import SameFailure, Threshold, measures
 from vrepro.search.driver import Budget, Driver, Run, Trial, Watcher
 from vrepro.search.earlier import Earlier
 from vrepro.search.journal import End, Journal
+from vrepro.store.folders import write_whole
 
 
 def _confirm(question: Question, search: Bisection, change: Change, driver: Driver) -> Confirmation:
@@ -83,10 +85,10 @@ def _record(trial: Trial, search: Bisection) -> RunRecord:
     )
 
 
-def _answer(question: Question, driver: Driver, cache: Cache) -> Answer:
+def _answer(question: Question, driver: Driver, earlier: Earlier, cache: Cache) -> Answer:
     line, scenario = question.line, question.base.scenario
     search = Bisection(line, question.plan, question.aim, question.native_cost)
-    known = [build for build in line.builds if redact(line.spec(build)) in driver.earlier.builds]
+    known = [build for build in line.builds if redact(line.spec(build)) in earlier.builds]
     driver.drive("search", search, known)
     symptom = search.symptom
     answer = Answer(
@@ -132,16 +134,17 @@ def run_bisect(
     budget: Budget | None = None,
     fresh: bool = False,
     watcher: Watcher | None = None,
+    marked_nodes: Mapping[str, str] | None = None,
 ) -> Answer:
+    """`marked_nodes` is read at the end, so `run` may add to it."""
     line, name = question.line, question.base.scenario.name
     asked = {"command": "bisect", "scenario": name, "good": line.builds[0], "bad": line.builds[-1]}
     with Journal(store, question.name, asked, fresh=fresh) as journal:
         earlier = Earlier(store, name, question.counts)
         driver = Driver(run, store, journal, earlier, width=width, budget=budget, watcher=watcher)
-        answer = _answer(question, driver, cache)
-        unfinished = journal.folder / f".{ANSWER_FILE}"
-        unfinished.write_text(answer.model_dump_json(indent=1) + "\n", encoding="utf-8")
-        unfinished.rename(journal.folder / ANSWER_FILE)
+        answer = _answer(question, driver, earlier, cache)
+        answer.marked_nodes = dict(marked_nodes or {})
+        write_whole(journal.folder / ANSWER_FILE, answer.model_dump_json(indent=1) + "\n")
         if not driver.ran_out:
             journal.append(End(outcome=answer.outcome))
     return answer

@@ -1,0 +1,62 @@
+"""A cluster's live nodes, and what is in use on them."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from vrepro.gpus import ACCELERATORS, Gpus
+from vrepro.scenario.schema import Needs
+
+ACCELERATOR_LABEL = "ray.io/accelerator-type"
+NODE_LABEL = "ray.io/node-id"
+_JOB_ACTOR = "_ray_internal_job_actor_"
+
+
+@dataclass(frozen=True)
+class Use:
+    gpus: float = 0
+    cpus: float = 0
+
+
+@dataclass(frozen=True)
+class Node:
+    id: str
+    name: str
+    """Unlike the id, it lasts when the node's Ray is started again."""
+    gpus: Gpus
+    cpus: float = 1
+    used_by: dict[str, Use] = field(default_factory=dict)
+    """By job id; other actors go by their own."""
+
+    def fits(self, needs: Needs) -> bool:
+        return self.cpus >= 1 and has_gpus_for(self.gpus, needs)
+
+    @property
+    def free(self) -> Use:
+        uses = self.used_by.values()
+        return Use(self.gpus.count - sum(use.gpus for use in uses), self.cpus - sum(use.cpus for use in uses))
+
+
+def has_gpus_for(gpus: Gpus, needs: Needs) -> bool:
+    return not needs.gpus or (gpus.count >= needs.gpus and gpus.name in (needs.accelerator or [gpus.name]))
+
+
+def in_words(needs: Needs) -> str:
+    return f"{needs.gpus}×{' or '.join(needs.accelerator) or 'GPU'}" if needs.gpus else "a CPU"
+
+
+def read_nodes(nodes: list[dict[str, Any]], actors: list[dict[str, Any]]) -> list[Node]:
+    """From the records of Ray's state API."""
+    models = {accelerator.ray_type: name for name, accelerator in ACCELERATORS.items()}
+    names = Counter(node["node_name"] for node in nodes)
+    found = {}
+    for node in nodes:
+        ray_type, total = (node.get("labels") or {}).get(ACCELERATOR_LABEL, ""), node["resources_total"]
+        name = node["node_name"] + f"-{node['node_id'][:6]}" * (names[node["node_name"]] > 1)
+        gpus = Gpus(int(total.get("GPU", 0)), name=models.get(ray_type, ray_type))
+        found[node["node_id"]] = Node(node["node_id"], name, gpus, total.get("CPU", 0))
+    for actor in actors:
+        if (held := actor.get("required_resources")) and actor["node_id"] in found:
+            owner = actor["name"].removeprefix(_JOB_ACTOR) or actor["actor_id"]
+            found[actor["node_id"]].used_by[owner] = Use(held.get("GPU", 0), held.get("CPU", 0))
+    return sorted(found.values(), key=lambda node: node.name)

@@ -1,0 +1,59 @@
+"""What one run adds to its container: the granted GPUs, shared memory, folders and variables."""
+
+import json
+import re
+import secrets
+from collections.abc import Mapping
+from pathlib import Path
+
+from vrepro.builds.images import mount
+from vrepro.gpus import render_nodes
+from vrepro.node.hardware import Grant
+from vrepro.paths import model_cache
+from vrepro.scenario import Scenario
+
+_SHARED_MEMORY = "32g"  # its own, so that nothing stays in the node's; only what is used costs memory
+# The node's PATH, LD_LIBRARY_PATH and ROCm settings would undo the image's.
+_FROM_THE_NODE = re.compile(r"(?i)HF_|(https?|no)_proxy$|OMP_NUM_THREADS$")
+
+
+def _gpu_options(grant: Grant, dev: Path = Path("/dev")) -> list[str]:
+    if not grant.ids:
+        return []
+    if not grant.on_amd:
+        return [f"--device=nvidia.com/gpu={name}" for name in grant.ids]
+    devices = [dev / "kfd", *(dev / "dri" / name for name in render_nodes(grant.ids).values())]
+    groups = sorted({device.stat().st_gid for device in devices if device.exists()})
+    return [
+        *(f"--device={device}" for device in devices),
+        *(f"--group-add={group}" for group in groups),
+        "--security-opt=seccomp=unconfined",  # ROCm's memory mapping needs calls that the default forbids
+    ]
+
+
+def visible_inside(grant: Grant) -> dict[str, str]:
+    """The container has only the granted GPUs, which it numbers from 0."""
+    inside = ",".join(map(str, range(len(grant.ids))))
+    return dict.fromkeys(grant.variables, inside) if grant.ids else grant.variables
+
+
+def container_settings(
+    scenario: Scenario, grant: Grant, env: Mapping[str, str], ours: set[str], scratch: Path, home: Path
+) -> str:
+    """For `enter_container`. `ours` names the variables that the scenario and vrepro set."""
+    models = model_cache(env)
+    written = {scratch, models, *([Path(env["HF_HUB_CACHE"])] if env.get("HF_HUB_CACHE") else [])}
+    read = {Path(step.script.path).parent for step in scenario.steps if step.script}
+    read |= {Path(scenario.model)} if scenario.model and Path(scenario.model).is_absolute() else set()
+    for folder in (home, *written):
+        folder.mkdir(parents=True, exist_ok=True)
+    options = [
+        *_gpu_options(grant),
+        f"--shm-size={_SHARED_MEMORY}",
+        f"--env=HOME={home}",  # AITER builds there when its own folder is read-only
+        f"--env=HF_HOME={models}",
+        *(mount(folder, writable=True) for folder in sorted(written)),
+        *(mount(folder) for folder in sorted(read - written) if folder.is_dir()),
+    ]
+    variables = sorted((ours | set(filter(_FROM_THE_NODE.match, env))) - {"HF_HOME"})
+    return json.dumps({"name": f"vrepro-{secrets.token_hex(4)}", "options": options, "variables": variables})

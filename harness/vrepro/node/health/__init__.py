@@ -1,0 +1,1 @@
+"""Whether a node is fit to run: `vrepro doctor`, and its quick form before each run."""

@@ -1,0 +1,123 @@
+"""Everything that `vrepro doctor` asks of one node. It changes nothing there but to make cache folders."""
+
+import os
+import platform
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import httpx
+
+from vrepro.builds.images import find_engine
+from vrepro.builds.installed import find_installed
+from vrepro.errors import UntestableError
+from vrepro.gpus import KFD, amd_gpu_properties, gpu_memory, local_gpus, render_nodes
+from vrepro.node.health import checks
+from vrepro.node.health.before_run import doubted_gpus
+from vrepro.node.health.checks import Finding
+from vrepro.node.launch import JIT_CACHES
+from vrepro.paths import cache_root, model_cache
+from vrepro.process.tools import run_tool
+from vrepro.records import Record
+from vrepro.scenario import Scenario
+from vrepro.scenario.files import miniature_folder
+
+
+class Examination(Record):
+    node: str
+    gpus: int = 0
+    findings: list[Finding]
+
+
+def _gpus(scenario: Scenario) -> Iterator[Finding]:
+    gpus = local_gpus()
+    ids = [str(index) for index in range(gpus.count)]
+    if KFD.exists():
+        yield checks.device_files(
+            render_nodes([str(index) for index in range(len(amd_gpu_properties()))]).values()
+        )
+    if not gpus.count:
+        fix = "only scenarios with `describe` run here, on a described GPU; real ones need the amdgpu driver"
+        yield Finding(check="GPUs", level="warning", says="none found", fix=fix)
+        return
+    yield Finding(check="GPUs", says=str(gpus))
+    yield checks.free_gpu_memory(gpu_memory(gpus.vendor, ids), scenario)
+    if doubted := sorted(path.name for path in doubted_gpus().glob("*")):
+        says = f"the last run on GPU {', '.join(doubted)} ended in a fault"
+        yield Finding(check="GPUs", level="warning", says=says, fix="none yet: the next run tests them first")
+
+
+def _model(model: str, env: dict[str, str]) -> Finding:
+    if miniature_folder(model) or Path(model, "config.json").is_file():
+        return Finding(check="model", says=f"{model} is here")
+    if model.startswith(("/", ".")):
+        return Finding(
+            check="model", level="error", says=f"{model} has no config.json", fix="copy or mount it"
+        )
+    cached = model_cache(env) / "hub" / f"models--{model.replace('/', '--')}"
+    if any(cached.glob("snapshots/*/*.safetensors")):
+        return Finding(check="model", says=f"{model} is in {cached.parent}")
+    token_file = model_cache(env) / "token"
+    token = env.get("HF_TOKEN") or (token_file.read_text().strip() if os.access(token_file, os.R_OK) else "")
+    url = f"{env.get('HF_ENDPOINT', 'https://huggingface.co')}/{model}/resolve/main/config.json"
+    fix = f"run `hf download {model}` on this node"
+    try:
+        if env.get("HF_HUB_OFFLINE", "0") not in ("", "0"):
+            raise httpx.RequestError("HF_HUB_OFFLINE is set")
+        reply = httpx.head(url, headers={"Authorization": f"Bearer {token}"} if token else {}, timeout=10)
+    except (httpx.HTTPError, httpx.InvalidURL) as error:
+        return Finding(
+            check="model", level="error", says=f"{model} is not cached, nor in reach ({error})", fix=fix
+        )
+    if reply.is_error:
+        says = f"the hub refuses {model} with status {reply.status_code}"
+        return Finding(
+            check="model", level="error", says=says, fix="check its name and licence, and HF_TOKEN"
+        )
+    return Finding(check="model", level="warning", says=f"the first run would download {model}", fix=fix)
+
+
+def _software(scenario: Scenario) -> Iterator[Finding]:
+    yield Finding(check="versions", says=f"Python {platform.python_version()}, Linux {platform.release()}")
+    if not shutil.which("git"):
+        yield Finding(check="git", level="error", says="not found", fix="install git, which builds need")
+    if installed := find_installed():
+        python, found = installed
+        says = f"{found.version} in {python}; torch {found.torch}, ROCm {found.rocm}, AITER {found.aiter}"
+        yield Finding(check="vLLM", says=says)
+        if local_gpus().vendor == "amd" and not found.rocm:
+            says = "its torch is not a ROCm build"
+            yield Finding(check="vLLM", level="error", says=says, fix="install vLLM's ROCm wheel")
+    else:
+        yield Finding(check="vLLM", says="none is installed; builds come from releases, commits or images")
+    try:
+        engine = find_engine()
+        yield Finding(check="containers", says=run_tool([engine, "--version"], "run it").strip())
+    except UntestableError as error:
+        says, _, fix = str(error).partition("; ")
+        is_needed = (scenario.build or "").startswith("image:")
+        yield Finding(check="containers", level="error" if is_needed else "warning", says=says, fix=fix)
+
+
+def examine(scenario: Scenario) -> Examination:
+    """`scenario` says which model, variables and flags to check for."""
+    env = dict(os.environ) | scenario.env
+    own_caches = [name for name in (*JIT_CACHES, "AITER_JIT_DIR") if name in env]
+    builds = [
+        *checks.build_folders(env),
+        *cache_root().glob("jit/*/aiter"),
+        *cache_root().glob("jit/*/home/.aiter/jit"),
+    ]
+    findings = [
+        *_gpus(scenario),
+        checks.shared_memory(scenario),
+        checks.writable("cache", cache_root(), "VREPRO_CACHE"),
+        checks.writable("JIT caches", cache_root() / "jit", "VREPRO_CACHE"),
+        *(checks.writable(name, Path(env[name]), name) for name in own_caches),
+        checks.writable("temporary files", Path(tempfile.gettempdir()), "TMPDIR"),
+        checks.build_locks(builds),
+        *([_model(scenario.model, env)] if scenario.model else []),
+        *_software(scenario),
+    ]
+    return Examination(node=platform.node(), gpus=local_gpus().count, findings=findings)

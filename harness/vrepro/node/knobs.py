@@ -1,0 +1,71 @@
+"""Finds the scenario's variables and flags that had no effect, since they would make a comparison a lie."""
+
+import difflib
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from vrepro.scenario import Scenario
+
+_NAME_IN_CONFIG = {"max-model-len": "max_seq_len"}
+_NUMBER_OR_SWITCH = re.compile(r"\d+(\.\d+)?|true|false")
+# vLLM settles the graph mode only in the worker, after it has printed its configuration.
+_LATER_GRAPH_MODE = re.compile(
+    r"(?i)(?:setting|overriding) cudagraph_mode(?:=| to )(?:CUDAGraphMode\.)?(\w+)"
+)
+
+
+def unknown_variables(names: list[str], package: Path) -> Iterator[tuple[str, str]]:
+    """`VLLM_` variables that the build never names."""
+    if not (names := [name for name in names if name.startswith("VLLM_")]) or not package.is_dir():
+        return
+    known: set[str] = set()
+    for file in (*package.glob("envs.py"), *package.rglob("*.py")):
+        known.update(re.findall(r"\bVLLM_[A-Z0-9_]+", file.read_text(encoding="utf-8", errors="replace")))
+        if known.issuperset(names):
+            return
+    for name in (name for name in names if name not in known):
+        nearest = "".join(
+            f"; did you mean {near}?" for near in difflib.get_close_matches(name, known, 1, 0.8)
+        )
+        yield f"env.{name}", f"this build does not know the variable{nearest}"
+
+
+def replaced_variables(scenario: Scenario, env: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    for name, value in scenario.env.items():
+        if (
+            name not in ("PYTHONPATH", "VLLM_PLUGINS")
+            and env.get(name) != value
+            and "<" not in env.get(name, "")
+        ):
+            yield f"env.{name}", f"vrepro set it to '{env.get(name, '')}' for this hardware"
+
+
+def settings_in(said: str) -> dict[str, str]:
+    """From the lines in which vLLM prints its configuration, and changes it."""
+    pairs = re.findall(r"[ ({]'?(\w+)(?:=|': )'?(?:<\w+\.|torch\.)?([\w.+-]+)", said)
+    settings = dict(reversed(pairs))  # the outermost of a name comes first
+    return settings | {"cudagraph_mode": mode for mode in _LATER_GRAPH_MODE.findall(said)}
+
+
+def overridden_flags(flags: dict[str, Any], in_effect: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    """Only numbers, switches and the graph mode: other values have several spellings."""
+    asked = {
+        name: (_NAME_IN_CONFIG.get(name, name.replace("-", "_")), value) for name, value in flags.items()
+    }
+    if isinstance(compilation := flags.get("compilation-config"), dict) and "cudagraph_mode" in compilation:
+        asked["compilation-config.cudagraph_mode"] = ("cudagraph_mode", compilation["cudagraph_mode"])
+    for name, (key, value) in asked.items():
+        wanted, actual = str(value).lower(), in_effect.get(key, "").lower()
+        if key == "cudagraph_mode":
+            differs = bool(actual) and not wanted.isdecimal() and wanted != actual
+        else:
+            are_plain = all(map(_NUMBER_OR_SWITCH.fullmatch, (wanted, actual)))
+            differs = are_plain and _as_number(wanted) != _as_number(actual)
+        if differs:
+            yield f"flags.{name}", f"vLLM overrode it with {in_effect[key]}"
+
+
+def _as_number(text: str) -> float:
+    return float({"true": "1", "false": "0"}.get(text, text))

@@ -1,0 +1,95 @@
+"""Tells a bad node from a bad build, by running the same plan on other nodes."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Collection
+
+from vrepro.cluster.cluster import Cluster
+from vrepro.cluster.nodes import Node
+from vrepro.errors import UntestableError
+from vrepro.records import UNFIT_NODE, Result
+from vrepro.runs.job import STOPPED, is_mishap
+from vrepro.scenario.schema import Needs
+
+_MOST_NODES_TRIED = 3
+_RESTING_SECONDS = 600
+# A failure that shows half the time, on any node, gets through these once in 128.
+_RUNS_ELSEWHERE, _MORE_RUNS_THERE = 4, 3
+
+RunOn = Callable[[Collection[str] | None], Result]
+"""Runs the plan on one of the named nodes, or on any."""
+
+
+def _signature(result: Result) -> str | None:
+    return result.failure.signature if result.failure else None
+
+
+class Blame:
+    """Shared by the runs of one command."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._lock = threading.Lock()
+        self._nodes_by_signature: dict[str, set[str]] = defaultdict(set)
+        self._convicted: set[tuple[str, str]] = set()
+
+    def _nodes(self, needs: Needs) -> list[Node]:
+        try:
+            return [node for node in self._cluster.workers() if node.fits(needs)]
+        except UntestableError:
+            return []
+
+    def run_where_testable(self, run_on: RunOn, needs: Needs, among: Collection[str] | None = None) -> Result:
+        """An untestable run goes to another node, until two give the same reason."""
+        tries = [run_on(among)]
+        while (last := tries[-1]).failure and last.verdict == "untestable" and last.ray_node:
+            if last.failure.title.startswith(UNFIT_NODE):
+                self._cluster.marks.add(last.ray_node, last.failure.title, _RESTING_SECONDS)
+            is_the_builds = not is_mishap(last) and _signature(last) in map(_signature, tries[:-1])
+            left = {node.name for node in self._nodes(needs)} - {result.ray_node for result in tries}
+            left &= set(among or left)
+            if (
+                is_the_builds
+                or len(tries) == _MOST_NODES_TRIED
+                or not left
+                or last.failure.title.startswith(STOPPED)
+            ):
+                return last
+            tries.append(run_on(left))
+        for result in tries[:-1]:
+            if result.failure and result.ray_node and last.verdict != "untestable" and not is_mishap(result):
+                self._cluster.marks.add(result.ray_node, result.failure.title, _RESTING_SECONDS)
+        return last
+
+    def _is_seen_on_two_nodes(self, result: Result) -> bool:
+        with self._lock:
+            nodes = self._nodes_by_signature[_signature(result) or ""]
+            nodes.add(result.ray_node or "")
+            return len({node for node in nodes if (node, _signature(result)) not in self._convicted}) > 1
+
+    def second_opinion(self, result: Result, run_on: RunOn, needs: Needs) -> Result | None:
+        """Another node's result, if `result` is a failure that its node alone always shows."""
+        there, nodes = result.ray_node, self._nodes(needs)
+        if not (result.verdict == "fail" and result.failure and there):
+            return None
+        case = (there, result.failure.signature)
+        if self._is_seen_on_two_nodes(result) and case not in self._convicted:
+            return None
+        # A bug of one GPU model is no node's fault.
+        model = next((node.gpus.name for node in nodes if node.name == there), None)
+        alike = {node.name for node in nodes if not needs.gpus or node.gpus.name == model}
+        if not (others := {name for name in alike - {there} if not self._cluster.marks.holds(name)}):
+            return None
+        for round_number in range(_RUNS_ELSEWHERE):
+            elsewhere = self.run_where_testable(run_on, needs, others)
+            if elsewhere.verdict == "fail":
+                self._is_seen_on_two_nodes(elsewhere)
+            if case in self._convicted and elsewhere.verdict != "untestable":
+                return elsewhere
+            if elsewhere.verdict != "pass":
+                return None
+            if round_number < _MORE_RUNS_THERE and _signature(run_on([there])) != result.failure.signature:
+                return None
+        self._convicted.add(case)
+        self._cluster.marks.add(there, f"only this node fails, and every time: {result.failure.title}")
+        return elsewhere

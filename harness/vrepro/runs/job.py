@@ -1,0 +1,195 @@
+"""One Ray job: placed, submitted, followed, and stored as a result."""
+
+import asyncio
+import contextlib
+import itertools
+import threading
+import time
+from collections.abc import Callable, Collection
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Self
+
+from vrepro import __version__
+from vrepro.cluster.cluster import Cluster
+from vrepro.cluster.following import Follower, Frame
+from vrepro.cluster.lease import Lease
+from vrepro.cluster.nodes import Node
+from vrepro.cluster.queue import Wish
+from vrepro.diagnose.secrets import redact
+from vrepro.errors import UntestableError
+from vrepro.judge.verdict import judge
+from vrepro.node.order import LEASE_ENDED, Terms, blank_evidence
+from vrepro.records import UNFIT_NODE, Evidence, Failure, Phase, Result
+from vrepro.runs.plan import Plan
+from vrepro.runs.ticket import Ticket
+from vrepro.scenario.identity import content_of
+from vrepro.store.folders import TICKET_FILE, RunFolder, read_scenario, write_whole
+
+Progress = Callable[[str, str, float], object]
+"""Called with a phase's name, a detail, and when it began, in seconds on one clock."""
+
+STOPPED = "the job was stopped"
+_NO_RESULT = "the Ray job ended without a result"
+_MISHAPS = (_NO_RESULT, STOPPED, "cannot reach Ray", "Ray at ", LEASE_ENDED, UNFIT_NODE)
+# Placement groups and tasks hold GPUs that we cannot see, and a node can die under a pending job.
+_PENDING_SECONDS = 60
+
+
+def is_mishap(result: Result) -> bool:
+    """The cluster failed us, which says nothing of what was tried."""
+    failure = result.failure if result.verdict == "untestable" else None
+    return bool(failure and (failure.step == "cluster" or failure.title.startswith(_MISHAPS)))
+
+
+class Job:
+    def __init__(self, cluster: Cluster, plan: Plan, folder: RunFolder, progress: Progress) -> None:
+        self.folder = folder
+        self._cluster, self._plan, self._progress = cluster, plan, progress
+        self._content = content_of(plan.scenario)
+        self._id: str | None = None
+        self._node: str | None = None
+        self._follower: Follower | None = None
+        self._evidence: Evidence | None = None
+        self._phase = "cluster"
+        self._began: list[tuple[str, float]] = []
+        self._ended: float | None = None
+        self._seconds = 0.0
+
+    @classmethod
+    def found_again(cls, cluster: Cluster, path: Path, ticket: Ticket, progress: Progress) -> Self:
+        plan = Plan(read_scenario(path), ticket.profile)
+        job = cls(cluster, plan, RunFolder.reopen(path, ticket.started), progress)
+        job._id, job._node, job._content = ticket.job_id, ticket.node, ticket.content
+        lease = Lease(cluster.api, ticket.job_id, ticket.grace, is_new=False) if ticket.grace else None
+        job._follower = Follower(cluster.api, ticket.job_id, job._take, lease)
+        return job
+
+    def run(self, among: Collection[str] | None, cancel: threading.Event, *, detach: bool = False) -> None:
+        """Until the job has ended; or, detached, has started."""
+        plan, cluster = self._plan, self._cluster
+        if lacking := cluster.lacks(plan.scenario.needs):
+            fix = "use --address for a cluster that has them, or another --profile"
+            raise UntestableError(f"profile '{plan.profile}' {lacking}" + f"; {fix}" * cluster.is_embedded)
+        if cluster.is_embedded:
+            self._progress("ray", "embedded", time.time())
+        for tries in itertools.count():
+            job_id = f"vrepro-{self.folder.id}" + f"-{tries}" * bool(tries)  # Ray takes an id only once
+            with cluster.queue.place(
+                job_id, Wish(plan.scenario.needs, among), self._note_wait, cancel
+            ) as node:
+                self._submit(job_id, node, None if detach else cluster.grace)
+                if self._starts(cancel):
+                    return None if detach else self.follow(cancel)
+        return None
+
+    def _note_wait(self, detail: str) -> None:
+        self._progress("queued", detail, time.time())
+
+    def _submit(self, job_id: str, node: Node, grace: float | None) -> None:
+        cluster, plan = self._cluster, self._plan
+        lease = Lease(cluster.api, job_id, grace) if grace else None
+        if cluster.address:
+            self._progress("ray", f"node {node.name}", time.time())
+            self._node = node.name
+            ticket = Ticket(
+                address=redact(cluster.address),
+                job_id=job_id,
+                node=node.name,
+                grace=grace,
+                profile=plan.profile,
+                content=self._content,
+                started=self.folder.started,
+            )
+            write_whole(self.folder.path / TICKET_FILE, ticket.model_dump_json(indent=1))
+        self._id, self._follower = job_id, Follower(cluster.api, job_id, self._take, lease)
+        cluster.submit(job_id, plan.scenario, Terms(baselines=plan.baselines), node, lease)
+
+    def _starts(self, cancel: threading.Event) -> bool:
+        """False, with the job withdrawn, if its node does not take it."""
+        assert self._follower
+        deadline = time.monotonic() + _PENDING_SECONDS
+        asyncio.run(self._follower.until_started(lambda: cancel.is_set() or time.monotonic() > deadline))
+        if self._follower.status != "PENDING" or cancel.is_set() or self._cluster.is_embedded:
+            return True
+        self._cluster.api.stop(self._id or "")
+        self._cluster.marks.add(self._node or "", "it did not start a job", _PENDING_SECONDS)
+        return False
+
+    def follow(self, cancel: threading.Event) -> None:
+        assert self._follower
+        job = asyncio.run(self._follower.until_ended(cancel.is_set))
+        self._follower.catch_up()
+        if job.get("start_time") and job.get("end_time"):  # without the time in our queue, or uncollected
+            self._seconds = (job["end_time"] - job["start_time"]) / 1000
+        if job["status"] == "STOPPED":
+            self.give_up(f"{STOPPED} before it finished")
+        elif not self._evidence:
+            said = self._follower.other_output or (job.get("message") or "").splitlines()[:1]
+            raise UntestableError("\n".join([f"{_NO_RESULT}: {(said or ['?'])[-1]}", *said]))
+
+    def stop(self) -> None:
+        if self._follower:
+            asyncio.run(self._follower.until_ended(lambda: True))
+            self._follower.catch_up()
+
+    def give_up(self, reason: str) -> None:
+        """Replaces any failure that the node saw: stopping a job looks like a crash from inside."""
+        self._evidence = self._evidence or blank_evidence(self._plan.scenario)
+        self._evidence.failure = Failure.untestable(reason, self._phase)
+
+    def _take(self, frame: Frame) -> None:
+        if frame["type"] == "file":
+            try:
+                self.folder.append(frame["name"], frame["data"])
+            except OSError as error:
+                self._cluster.api.stop(self._id or "")
+                raise UntestableError(f"cannot store the evidence: {error}; free some space") from error
+        elif frame["type"] == "phase":
+            self._phase = self._phase if frame["name"] == "stop" else frame["name"]
+            if not self._began or self._began[-1][0] != frame["name"]:
+                self._began.append((frame["name"], frame["at"]))
+            self._progress(frame["name"], frame["detail"], frame["at"])
+        elif frame["type"] == "evidence":
+            self._evidence, self._ended = Evidence.model_validate(frame["evidence"]), frame["at"]
+
+    def _phases(self) -> list[Phase]:
+        marks = [*self._began, *([("", self._ended)] if self._ended else [])]
+        return [
+            Phase(name=name, seconds=round(end - start, 2))
+            for (name, start), (_, end) in itertools.pairwise(marks)
+        ]
+
+    def settle(self, work: Callable[[], object]) -> Result:
+        """Always stores a result: a cancelled or interrupted run is untestable, and keeps its evidence."""
+        try:
+            work()
+        except UntestableError as error:
+            self.give_up(str(error))
+        except KeyboardInterrupt:
+            with contextlib.suppress(UntestableError, KeyboardInterrupt):  # a second Ctrl-C does not wait
+                self.stop()
+            self.give_up("interrupted")
+            self._store()
+            raise
+        return self._store()
+
+    def _store(self) -> Result:
+        assert self._evidence
+        scenario = self._plan.scenario
+        result = Result(
+            **dict(self._evidence) | vars(judge(scenario, self._evidence)),
+            id=self.folder.id,
+            scenario=scenario.name,
+            profile=self._plan.profile,
+            backend=scenario.backend,
+            ray_job_id=self._id,
+            started=self.folder.started,
+            seconds=round(self._seconds or (datetime.now(UTC) - self.folder.started).total_seconds(), 2),
+            vrepro=__version__,
+            content=self._content,
+            phases=self._phases(),
+            ray_node=self._node,
+        )
+        self.folder.finish(result)
+        return result

@@ -1,0 +1,63 @@
+"""What it takes to find a job again: a file in the folder of each run on a cluster, until it has a result."""
+
+import contextlib
+import fcntl
+import os
+from collections.abc import Iterator
+from datetime import datetime
+from pathlib import Path
+
+from vrepro.errors import InputError
+from vrepro.records import Record
+from vrepro.store.folders import RESULT_FILE, TICKET_FILE
+
+TICKET_FORMAT = 1
+
+
+class Ticket(Record):
+    format: int = TICKET_FORMAT
+    address: str
+    job_id: str
+    node: str
+    profile: str
+    content: str
+    started: datetime
+    grace: float | None
+    """Of its lease; None for a detached job."""
+
+
+def read_ticket(folder: Path) -> Ticket:
+    path = folder / TICKET_FILE
+    try:
+        ticket = Ticket.model_validate_json(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read {path}, so its job cannot be found; run the scenario again") from error
+    if ticket.format > TICKET_FORMAT:
+        raise InputError(f"{path} has format {ticket.format}, from a newer vrepro; upgrade to read it")
+    return ticket
+
+
+def uncollected(store: Path) -> list[Path]:
+    folders = (ticket.parent for ticket in sorted(store.glob(f"*/{TICKET_FILE}")))
+    return [folder for folder in folders if not (folder / RESULT_FILE).exists()]
+
+
+@contextlib.contextmanager
+def only_client_of(folder: Path) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"another vrepro is following {folder.name}; wait for it, or stop it") from None
+        except OSError:
+            pass  # NFS cannot lock a folder
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def is_followed(folder: Path) -> bool:
+    with contextlib.suppress(InputError), only_client_of(folder):
+        return False
+    return True

@@ -1,0 +1,20 @@
+"""Digests that say when two runs did the same."""
+
+from vrepro.digests import canonical_json, digest, digest_files
+from vrepro.paths import files_under
+from vrepro.scenario.files import gather_inputs, miniature_folder
+from vrepro.scenario.schema import Scenario
+from vrepro.scenario.secrets import split_secrets
+
+_NOT_CONTENT = ("about", "links", "tags", "history", "gates", "timeouts", "build", "patches", "aiter")
+
+
+def content_of(scenario: Scenario) -> str:
+    """Of what the scenario does and expects, with its scripts, data and miniature; not of its build."""
+    document = split_secrets(scenario)[0].to_document()
+    kept = Scenario.model_validate({key: value for key, value in document.items() if key not in _NOT_CONTENT})
+    portable, inputs = gather_inputs(kept)
+    parts = [canonical_json(portable.to_document()), *(inputs[name].read_bytes() for name in sorted(inputs))]
+    if miniature := miniature_folder(scenario.model):
+        parts.append(digest_files(miniature, files_under(miniature)))
+    return digest(parts)
