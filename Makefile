@@ -12,11 +12,11 @@ PYTEST_IN_VLLM := $(VREPRO) python --describe MI355X --backend bundled --set "en
 quoted = '$(subst ','\'',$(value $1))'
 option = $(if $(value $1),$2 $(call quoted,$1))
 required = $(if $(value $1),$(call quoted,$1),$(error give $1=...; `make help` shows each target's values))
-unexport SCENARIO BUILD PROFILE BACKEND ADDRESS RESULTS PATCH GOOD BAD REPO
+unexport SCENARIO BUILD PROFILE BACKEND ADDRESS RESULTS PATCH GOOD BAD REPO TAG
 RUN_OPTIONS = $(call option,PROFILE,--profile) $(call option,BACKEND,--backend) $(call option,PATCH,--patch) \
 	$(call option,ADDRESS,--address) $(call option,RESULTS,--results) $(ARGS)
 
-.PHONY: help install dev repro bisect history test test-quick test-extended lint schema
+.PHONY: help install dev repro nightly bisect history test test-quick test-extended lint schema
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1\t\2/p' Makefile | expand -t 20
@@ -26,6 +26,9 @@ dev: .venv/.dev-installed
 
 repro: install ## run one scenario: SCENARIO=... [BUILD=...] [PROFILE=...] [BACKEND=...] [PATCH=...] [ADDRESS=...]
 	@$(VREPRO) run $(call required,SCENARIO) $(call option,BUILD,--build) $(RUN_OPTIONS)
+
+nightly: install ## sweep, and say what changed: [SCENARIO=...] [TAG=...] [BUILD=...] [BACKEND=...] [ADDRESS=...] [ARGS=--bisect]
+	@$(VREPRO) sweep $(call option,SCENARIO,) $(call option,TAG,--tag) $(call option,BUILD,--build) $(RUN_OPTIONS)
 
 bisect: install ## find the culprit: SCENARIO=... GOOD=... BAD=... [REPO=...] [PROFILE=...] [BACKEND=...] [ARGS=...]
 	@$(VREPRO) bisect $(call required,SCENARIO) --good $(call required,GOOD) --bad $(call required,BAD) \

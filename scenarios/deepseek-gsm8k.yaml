@@ -16,6 +16,7 @@ flags:  # never enforce-eager: it turns all custom ops on, which hides the bug
   tensor-parallel-size: 8
 steps:
   - {name: gsm8k, eval: {task: gsm8k, fewshot: 5, concurrency: 64}}
+  - {name: drift, logprobs: {}}
 expect:
   accuracy: {min: 0.93}  # reported: 0.9477 ± 0.0061
 backends:
@@ -37,6 +38,7 @@ profiles:
           data: word_problems/generate.py
           label: generated word problems, not GSM8K
           gen_kwargs: {max_gen_toks: 64}  # an answer takes about 40; a broken model would never stop
+      - {name: drift, logprobs: {}}
     expect: {accuracy: {min: 0.90}}
   mini-gpu:
     model: mini/deepseek

@@ -35,6 +35,11 @@ profiles:
       max-num-batched-tokens: 1024
       max-model-len: 8192
       max-num-seqs: 16
+  mini-tp8:  # eight real ranks, over gloo
+    model: mini/glm
+    needs: {gpus: 0}
+    describe: MI355X
+    flags: {max-num-batched-tokens: 1024, max-model-len: 8192, max-num-seqs: 16}
   mini-gpu:
     model: mini/glm
     needs: {gpus: 1, accelerator: []}

@@ -1,5 +1,6 @@
 """What a run records. `Evidence` is what the node saw; a `Result` is that with a verdict."""
 
+from collections.abc import Iterable
 from datetime import datetime
 from typing import Any, Literal, Self
 
@@ -92,6 +93,13 @@ class BuildRecord(Record):
     image_digest: str | None = None
     """Of the container image; its id if it came from no registry."""
 
+    def __str__(self) -> str:
+        name = self.version or self.spec
+        if self.commit and self.commit[:9] not in name:
+            name += f" ({self.commit[:9]})"
+        name += ", with uncommitted changes" if self.modified else ""
+        return " + ".join([name, *self.patches])
+
 
 class Hardware(Record):
     gpu: Literal["real", "described", "none"] = "none"
@@ -160,6 +168,11 @@ class Evidence(Record):
     ignored: dict[str, str] = {}
     """Flags and variables that had no effect, as `flags.NAME` or `env.NAME`, each with why."""
 
+    @property
+    def choices(self) -> dict[str, str]:
+        """The backends and the kernels, by what they were chosen for."""
+        return self.backends | {op: "+".join(names) for op, names in self.ops.items()}
+
 
 class Phase(Record):
     name: str
@@ -201,3 +214,7 @@ class Result(Evidence):
     attempts: list[Attempt] = []
     night: Night | None = None
     """Set for the runs of a sweep."""
+
+
+def hardware_in(results: Iterable[Result]) -> list[str]:
+    return sorted({str(result.hardware) for result in results if result.hardware.device})

@@ -76,7 +76,7 @@ def test_the_largest_profile_that_fits_is_chosen(gpus, profile, monkeypatch):
 
 
 def test_a_job_asks_for_its_gpus_and_their_type():
-    request = job_request("id", load_scenario("glm-boot").resolve(), "gcs://bundle.zip", {})
+    request = job_request("id", load_scenario("glm-boot").resolve(), "gcs://bundle.zip", {}, "abc")
     assert request["entrypoint_num_gpus"] == 8
     wanted = "in(AMD-Instinct-MI350X-OAM,AMD-Instinct-MI355X-OAM)"
     assert request["entrypoint_label_selector"] == {"ray.io/accelerator-type": wanted}

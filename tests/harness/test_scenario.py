@@ -7,12 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from vrepro.errors import InputError
-from vrepro.paths import shipped_scenarios
+from vrepro.paths import shipped_paths, shipped_scenarios
 from vrepro.scenario import dump_yaml, load_scenario, parse_scenario
 from vrepro.scenario.files import gather_inputs
 from vrepro.scenario.flags import to_arguments
 from vrepro.scenario.json_schema import json_schema
-from vrepro.scenario.load import shipped_paths
 from vrepro.scenario.secrets import join_secrets, split_secrets
 
 CLEAN = """\

@@ -2,6 +2,7 @@
 
 import signal
 import sys
+from collections.abc import Callable
 
 import typer
 
@@ -11,11 +12,14 @@ from vrepro.cli.cache import clean
 from vrepro.cli.cluster import attach, doctor, jobs
 from vrepro.cli.compare import compare
 from vrepro.cli.explain import explain
+from vrepro.cli.history import baseline, history, prune, report
 from vrepro.cli.import_paste import import_paste
+from vrepro.cli.knobs import matrix, minimize
 from vrepro.cli.python import python
 from vrepro.cli.results import export, show
 from vrepro.cli.run import run
 from vrepro.cli.scenarios import check, list_scenarios, schema
+from vrepro.cli.sweep import sweep
 from vrepro.errors import ExitCode, InputError, UntestableError
 
 app = typer.Typer(
@@ -26,13 +30,16 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (run, compare, bisect, show, explain, export, check):
+command: Callable[..., None]
+for command in (run, compare, sweep, bisect, matrix, minimize, explain):
     app.command()(command)
 app.command("import")(import_paste)
+for command in (export, check):
+    app.command()(command)
 app.command("list")(list_scenarios)
+for command in (show, history, baseline, report, prune, doctor, jobs, attach, schema, clean):
+    app.command()(command)
 app.command(context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True})(python)
-for tool in (doctor, jobs, attach, schema, clean):
-    app.command()(tool)
 
 
 def _print_version(asked: bool) -> None:

@@ -38,7 +38,9 @@ class Node:
 
 
 def has_gpus_for(gpus: Gpus, needs: Needs) -> bool:
-    return not needs.gpus or (gpus.count >= needs.gpus and gpus.name in (needs.accelerator or [gpus.name]))
+    return not needs.gpus or (
+        gpus.count >= needs.gpus and (not needs.accelerator or gpus.name in needs.accelerator)
+    )
 
 
 def in_words(needs: Needs) -> str:

@@ -16,7 +16,7 @@ def _folded(summary: str, body: str) -> str:
 
 def _facts(result: Result) -> list[list[str]]:
     facts = {
-        "vLLM": figures.build_name(result.build),
+        "vLLM": str(result.build),
         "hardware": str(result.hardware),
         **figures.versions(result.build),
         "backend": "vrepro's own, in place of vLLM's" if result.backend == "bundled" else None,

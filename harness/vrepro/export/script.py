@@ -51,7 +51,7 @@ def _heading(result: Result) -> str:
     lines = [
         f"{result.scenario} ({result.profile}, {result.backend} backend): {result.verdict}",
         f"Cause: {figures.cause(result) or 'none'}",
-        f"vLLM: {figures.build_name(result.build)}",
+        f"vLLM: {result.build}",
         f"Hardware: {result.hardware}",
         *(
             [f"Run it inside {result.build.native} ({digest})."]

@@ -55,9 +55,8 @@ def _with_step_figures(evidence: Evidence) -> Metrics:
     scored = [step.metrics for step in evidence.steps if "accuracy" in step.metrics]
     lowest = min(scored, key=lambda metrics: metrics["accuracy"], default={})
     figures = {name: lowest.get(name) for name in _ACCURACY_FIELDS}
-    figures |= {
-        "throughput": step.metrics["throughput"] for step in evidence.steps if "throughput" in step.metrics
-    }
+    for step in evidence.steps:
+        figures["throughput"] = step.metrics.get("throughput", figures.get("throughput"))
     return evidence.metrics.model_copy(update=figures)
 
 

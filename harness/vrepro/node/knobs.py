@@ -18,7 +18,7 @@ _LATER_GRAPH_MODE = re.compile(
 
 def unknown_variables(names: list[str], package: Path) -> Iterator[tuple[str, str]]:
     """`VLLM_` variables that the build never names."""
-    if not (names := [name for name in names if name.startswith("VLLM_")]) or not package.is_dir():
+    if not (names := [name for name in names if re.match(r"(?i)vl+m_", name)]) or not package.is_dir():
         return
     known: set[str] = set()
     for file in (*package.glob("envs.py"), *package.rglob("*.py")):
@@ -27,7 +27,7 @@ def unknown_variables(names: list[str], package: Path) -> Iterator[tuple[str, st
             return
     for name in (name for name in names if name not in known):
         nearest = "".join(
-            f"; did you mean {near}?" for near in difflib.get_close_matches(name, known, 1, 0.8)
+            f"; did you mean {near}?" for near in difflib.get_close_matches(name.upper(), known, 1, 0.8)
         )
         yield f"env.{name}", f"this build does not know the variable{nearest}"
 
@@ -46,7 +46,8 @@ def settings_in(said: str) -> dict[str, str]:
     """From the lines in which vLLM prints its configuration, and changes it."""
     pairs = re.findall(r"[ ({]'?(\w+)(?:=|': )'?(?:<\w+\.|torch\.)?([\w.+-]+)", said)
     settings = dict(reversed(pairs))  # the outermost of a name comes first
-    return settings | {"cudagraph_mode": mode for mode in _LATER_GRAPH_MODE.findall(said)}
+    later = _LATER_GRAPH_MODE.findall(said)
+    return settings | ({"cudagraph_mode": later[-1]} if later else {})
 
 
 def overridden_flags(flags: dict[str, Any], in_effect: Mapping[str, str]) -> Iterator[tuple[str, str]]:

@@ -5,7 +5,7 @@ import os
 import sys
 import time
 
-from ray._raylet import GcsClient
+from ray._raylet import GcsClient  # type: ignore[attr-defined]
 
 if __name__ == "__main__":
     print("@ready", flush=True)

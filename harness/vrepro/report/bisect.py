@@ -1,23 +1,21 @@
 """A bisect on the terminal: its progress on standard error, and its answer."""
 
-import time
 from collections import Counter
 from statistics import fmean
-from typing import Self
 
-from rich.console import Console, Group
-from rich.live import Live
-from rich.spinner import Spinner
+from rich.console import Console
 from rich.text import Text
 
 from vrepro.diagnose.signature import printable
 from vrepro.judge.verdict import figure
-from vrepro.report.terminal import VERDICT_STYLES, console, print_rows
+from vrepro.report.figures import counted, duration, sureness
+from vrepro.report.progress import SearchProgress
+from vrepro.report.terminal import print_rows
 from vrepro.search.bisect.answer import Answer, Finding, RunRecord
 from vrepro.search.bisect.bisection import Bisection
 from vrepro.search.bisect.line import Line, short
 from vrepro.search.bisect.symptoms import measures
-from vrepro.search.driver import How, Strategy, Trial, Watcher
+from vrepro.search.driver import Strategy, Trial
 
 _STYLES = {"found": "bold green", "range": "bold yellow", "inconclusive": "bold yellow"}
 _STAGES = {"search": "", "revert": "without ", "aiter": "AITER "}
@@ -39,60 +37,21 @@ _UNCONFIRMED = {
 _MOST_FILES = 12
 
 
-def duration(seconds: float) -> str:
-    if seconds < 100:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
 def describe_line(line: Line) -> str:
     ends = f"good {short(line.builds[0])}, bad {short(line.builds[-1])}"
     return printable(
         " ".join(
-            [f"{ends}: the {line.find} is sought among {_count(len(line.changes), line.unit)}.", *line.notes]
+            [f"{ends}: the {line.find} is sought among {counted(len(line.changes), line.unit)}.", *line.notes]
         )
     )
 
 
-class BisectProgress(Watcher):
-    """A line for each run, with what remains; on a terminal also a spinner for each run under way."""
+class BisectProgress(SearchProgress):
+    """Also says what remains."""
 
     def __init__(self, width: int) -> None:
-        self._console = console(stderr=True)
+        super().__init__(short)
         self._width = width
-        self._running: list[tuple[str, float]] = []
-        self._phases: dict[str, str] = {}
-        self._seconds: list[float] = []
-        self._spinner = Spinner("dots")
-        self._live = Live(
-            console=self._console, get_renderable=self._render, transient=True, refresh_per_second=4
-        )
-
-    def _render(self) -> Group:
-        mark = self._spinner.render(time.time())
-        return Group(
-            *(
-                Text(f"  {mark} {short(key)}  {self._phases.get(key, '')}  {duration(time.time() - since)}")
-                for key, since in list(self._running)
-            )
-        )
-
-    def started(self, key: str) -> None:
-        self._running.append((key, time.time()))
-
-    def phase(self, key: str, name: str, detail: str) -> None:
-        self._phases[key] = printable(f"{name} {detail}".strip())
-
-    def _ended(self, key: str) -> None:
-        self._running.remove(next(run for run in self._running if run[0] == key))
-
-    def dropped(self, key: str, why: str) -> None:
-        self._ended(key)
-        self._console.print(f"     {short(key):<10} {printable(why)}", style="dim")
 
     def _remaining(self, search: Bisection) -> str:
         if search.is_settled():
@@ -104,41 +63,23 @@ class BisectProgress(Watcher):
         span = "..".join(dict.fromkeys(ends[::-1] if line.find == "fix" else ends))
         rounds = -(-search.chooser.runs_left() // self._width)
         left = duration(rounds * fmean(self._seconds))
-        return f"likely {span} ({_count(len(suspects), line.unit)}); about {left} left"
+        return f"likely {span} ({counted(len(suspects), line.unit)}); about {left} left"
 
-    def took(self, trial: Trial, strategy: Strategy, how: How) -> None:
-        result, remarks = trial.result, []
-        self._seconds.append(result.seconds)
-        if how == "ran":
-            self._ended(trial.key)
-        if isinstance(strategy, Bisection):
-            if (value := measures(result).get(strategy.aim.metric or "")) is not None:
-                remarks.append(figure(value))
-            elif result.failure and strategy.sign(result) != "bad":
-                remarks.append(result.failure.title[:100])
-            remarks.append(self._remaining(strategy))
-        took = duration(result.seconds) if how == "ran" else how
-        self._console.print(
-            Text.assemble(
-                f"{len(self._seconds):>4} {_STAGES[trial.stage]}{short(trial.key):<10} ",
-                (f"{result.verdict:<10}", VERDICT_STYLES[result.verdict]),
-                printable(f" {took:>8}  {'; '.join(remarks)}".rstrip()),
-            )
-        )
+    def name_of(self, trial: Trial) -> str:
+        return _STAGES[trial.stage] + short(trial.key)
 
-    def __enter__(self) -> Self:
-        if self._console.is_terminal:
-            self._live.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._live.stop()
+    def remarks(self, trial: Trial, strategy: Strategy) -> list[str]:
+        if not isinstance(strategy, Bisection):
+            return []
+        if (value := measures(trial.result).get(strategy.aim.metric or "")) is not None:
+            return [figure(value), self._remaining(strategy)]
+        is_other = strategy.sign(trial.result) != "bad"
+        return [*(super().remarks(trial, strategy) if is_other else []), self._remaining(strategy)]
 
 
 def _print_finding(output: Console, finding: Finding, project: str) -> None:
     named = f"  {project} {finding.find}: {finding.culprit}" if finding.culprit else f"  {project}"
-    # Rounded down: never more than was reached, and never a certainty.
-    sure = f", {min(int(finding.confidence * 1000), 999) / 10:g}% sure" if finding.confidence else ""
+    sure = f", {sureness(finding.confidence)} sure" if finding.confidence else ""
     headline = (finding.outcome.upper().replace("_", " "), _STYLES.get(finding.outcome, "bold red"))
     output.print(Text.assemble(headline, (printable(named), "bold"), sure))
     rows: dict[str, str | None] = {}

@@ -13,7 +13,7 @@ _DIFFERENT_IN_EVERY_RUN = ("VLLM_CACHE_ROOT", "TRITON_CACHE_DIR", "TORCHINDUCTOR
 
 def _outcome(result: Result) -> dict[str, str | None]:
     setting = {
-        "vLLM": figures.build_name(result.build),
+        "vLLM": str(result.build),
         "verdict": result.verdict,
         "cause": figures.cause(result),
     }

@@ -4,14 +4,6 @@ from vrepro.judge.verdict import figure
 from vrepro.records import BuildRecord, Check, Metrics, Result
 
 
-def build_name(build: BuildRecord) -> str:
-    name = build.version or build.spec
-    if build.commit and build.commit[:9] not in name:
-        name += f" ({build.commit[:9]})"
-    name += ", with uncommitted changes" if build.modified else ""
-    return " + ".join([name, *build.patches])
-
-
 def versions(build: BuildRecord) -> dict[str, str]:
     named = {"Python": build.python, "torch": build.torch, "Triton": build.triton}
     named |= {"transformers": build.transformers, "ROCm": build.rocm, "AITER": build.aiter}
@@ -78,3 +70,18 @@ def measured(result: Result) -> dict[str, str | None]:
         "graphs": graphs(metrics),
         "late compiles": late_compiles(metrics),
     }
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def sureness(confidence: float) -> str:
+    """Rounded down: never more than was reached, and never a certainty."""
+    return f"{min(int(confidence * 1000), 999) / 10:g}%"

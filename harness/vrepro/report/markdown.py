@@ -16,6 +16,14 @@ def plain(text: str) -> str:
     return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
 
 
+def is_link(text: str) -> bool:
+    return bool(re.fullmatch(r"https?://[^\s<>\"'`]+", text)) and text.isprintable()
+
+
+def link_or_plain(text: str) -> str:
+    return f"<{text}>" if is_link(text) else plain(text)
+
+
 def code_block(text: str, language: str = "") -> str:
     text = "\n".join(map(printable, text.strip("\n").split("\n")))
     fence = _fence_for(text, 3)

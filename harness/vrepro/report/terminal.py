@@ -26,7 +26,7 @@ def print_rows(output: Console, rows: dict[str, str | None]) -> None:
 
 
 def headline(result: Result) -> Text:
-    build = figures.build_name(result.build)
+    build = str(result.build)
     setting = f"  {result.profile}, {result.backend}, vLLM {build}, {result.seconds:.0f} s"
     verdict = (result.verdict.upper(), VERDICT_STYLES[result.verdict])
     return Text.assemble(verdict, "  ", (result.scenario, "bold"), printable(setting))
@@ -61,3 +61,10 @@ def print_summary(output: Console, result: Result, folder: Path, *, whole: bool 
     rows["evidence"] = str(folder)
     output.print(headline(result))
     print_rows(output, rows)
+
+
+def print_columns(output: Console, table: list[list[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for number, row in enumerate(table):
+        line = "  ".join(text.ljust(width) for text, width in zip(row, widths, strict=True))
+        output.print(printable(line.rstrip()), style="" if number else "bold")

@@ -1,20 +1,27 @@
 """Decides what exactly one run will be, and refuses bad input before anything starts."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from packaging.version import Version
+
 from vrepro.builds import parse_spec
 from vrepro.builds.aiter import PINNED, parse_aiter
 from vrepro.builds.patches import Patch
+from vrepro.builds.releases import list_releases
 from vrepro.builds.repositories import resolve_commit
 from vrepro.builds.spec import BuildSpec, Commit, is_url
 from vrepro.cluster.cluster import Cluster
+from vrepro.diagnose.secrets import redact
 from vrepro.errors import InputError, UntestableError
+from vrepro.process.tools import git
 from vrepro.records import Night
 from vrepro.scenario import Scenario, ScenarioFile
 from vrepro.scenario.load import FULL
 
+LATEST = "latest"
 _LARGEST_FIRST = (FULL, "mini-gpu", "mini")
 
 
@@ -47,7 +54,25 @@ def _needs_only(settings: Sequence[str]) -> list[str]:
 
 
 def exact_spec(text: str, folder: Path, cluster: Cluster) -> str:
+    """The same code tomorrow, where the spec allows: `latest` becomes a release, and a local branch a hash."""
+    if text == LATEST:
+        return max((name for name in list_releases() if not Version(name).is_prerelease), key=Version)
     return _by_hash(parse_spec(text, folder, must_exist=cluster.is_embedded))
+
+
+def pinned_spec(text: str, cluster: Cluster) -> str:
+    """As `exact_spec`, but a URL's branch becomes a hash too, so that many runs get one commit."""
+    spec = parse_spec(exact_spec(text, Path.cwd(), cluster))
+    if isinstance(spec, Commit) and is_url(spec.repo) and not re.fullmatch(r"[0-9a-f]{7,40}", spec.rev):
+        asked = ("ls-remote", "--", spec.repo, spec.rev, f"{spec.rev}^{{}}")
+        if lines := git(Path("/"), *asked, purpose=f"ask {redact(spec.repo)} for '{spec.rev}'").splitlines():
+            exact = [
+                line
+                for line in lines
+                if re.fullmatch(rf"\w+\s+(refs/\w+/)?{re.escape(spec.rev)}(\^{{}})?", line)
+            ]
+            return str(Commit(spec.repo, (exact or lines)[-1].split()[0]))  # a tag's commit comes after it
+    return str(spec)
 
 
 def _exact_aiter(text: str, folder: Path, cluster: Cluster) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from vrepro.errors import InputError
 from vrepro.records import Record
-from vrepro.store.folders import RESULT_FILE, TICKET_FILE
+from vrepro.store.folders import RESULT_FILE, TICKET_FILE, read_document
 
 TICKET_FORMAT = 1
 
@@ -27,14 +27,7 @@ class Ticket(Record):
 
 
 def read_ticket(folder: Path) -> Ticket:
-    path = folder / TICKET_FILE
-    try:
-        ticket = Ticket.model_validate_json(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise InputError(f"cannot read {path}, so its job cannot be found; run the scenario again") from error
-    if ticket.format > TICKET_FORMAT:
-        raise InputError(f"{path} has format {ticket.format}, from a newer vrepro; upgrade to read it")
-    return ticket
+    return read_document(folder / TICKET_FILE, Ticket, "its job cannot be found, so run the scenario again")
 
 
 def uncollected(store: Path) -> list[Path]:

@@ -14,7 +14,10 @@ def content_of(scenario: Scenario) -> str:
     document = split_secrets(scenario)[0].to_document()
     kept = Scenario.model_validate({key: value for key, value in document.items() if key not in _NOT_CONTENT})
     portable, inputs = gather_inputs(kept)
-    parts = [canonical_json(portable.to_document()), *(inputs[name].read_bytes() for name in sorted(inputs))]
+    parts: list[str | bytes] = [
+        canonical_json(portable.to_document()),
+        *(inputs[name].read_bytes() for name in sorted(inputs)),
+    ]
     if miniature := miniature_folder(scenario.model):
         parts.append(digest_files(miniature, files_under(miniature)))
     return digest(parts)

@@ -31,12 +31,11 @@ def _sections_in(annotation: Any) -> Iterator[type[BaseModel]]:
         yield from _sections_in(argument)
 
 
-def _keys_allowed_at(path: Sequence[int | str]) -> list[str]:
-    section: type[BaseModel] = Scenario
+def _keys_allowed_at(path: Sequence[int | str], section: type[BaseModel]) -> list[str]:
     for key in path:
         if isinstance(key, str):
             section = next(_sections_in(section.model_fields[key].annotation))
-    return [*section.model_fields, *([] if path else ["profiles", "backends"])]
+    return [*section.model_fields, *(["profiles", "backends"] if section is Scenario else [])]
 
 
 def _follow(document: Mapping, path: Sequence[int | str]) -> tuple[str, str]:
@@ -61,10 +60,10 @@ def _shown(value: Any) -> str:
     return "nothing" if value is None else repr(str(value)[:60])
 
 
-def _explain(error: Any) -> str:
+def _explain(error: Any, root: type[BaseModel]) -> str:
     kind, path, value = error["type"], error["loc"], error["input"]
     if kind == "extra_forbidden":
-        return f"unknown key; {suggestion(path[-1], _keys_allowed_at(path[:-1]))}"
+        return f"unknown key; {suggestion(path[-1], _keys_allowed_at(path[:-1], root))}"
     if kind == "missing":
         return f"the key '{path[-1]}' is missing; add it"
     if kind == "literal_error":
@@ -79,9 +78,11 @@ def _explain(error: Any) -> str:
     return f"{error['msg'].replace('Input should', 'it must')}, found {_shown(value)}"
 
 
-def describe_problems(error: ValidationError, document: Mapping) -> list[str]:
+def describe_problems(
+    error: ValidationError, document: Mapping, root: type[BaseModel] = Scenario
+) -> list[str]:
     lines = []
     for problem in error.errors()[:20]:
         place, name = _follow(document, problem["loc"])
-        lines.append(": ".join(filter(None, [place, name, _explain(problem)])))
+        lines.append(": ".join(filter(None, [place, name, _explain(problem, root)])))
     return list(dict.fromkeys(lines))

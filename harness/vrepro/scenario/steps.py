@@ -49,7 +49,10 @@ class Bench(Requests):
         """By round, warm-up first. Each has prompts of its own, or the prefix cache would answer."""
         fields = self.model_dump(include=set(Requests.model_fields)) | {"seed": None}
         stem = name if self.seed is None else self.seed
-        return {f"{stem}.{number}": Requests(**fields) for number in range(self.warmup_rounds + self.rounds)}
+        return {
+            f"{stem}.{number}": Requests.model_validate(fields)
+            for number in range(self.warmup_rounds + self.rounds)
+        }
 
 
 class Logprobs(Section):

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
-from vrepro.errors import InputError
+from vrepro.errors import InputError, UntestableError
 
 JOURNAL_FORMAT = 1
 JOURNAL_FILE = "journal.jsonl"
@@ -120,12 +120,18 @@ class Journal:
 
     def append(self, entry: Entry) -> None:
         self._entries.append(entry)
-        self._file.write(entry.model_dump_json().encode() + b"\n")
-        self._file.flush()
-        os.fsync(self._file.fileno())
+        try:
+            os.write(self._file.fileno(), entry.model_dump_json().encode() + b"\n")
+            os.fsync(self._file.fileno())
+        except OSError as error:
+            fix = "free some space; the same command goes on from here"
+            raise UntestableError(f"cannot write {self.path}: {error.strerror}; {fix}") from error
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         self._file.close()
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -8,12 +8,12 @@ import secrets
 import shutil
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from pydantic import ValidationError
 
 from vrepro.errors import InputError, UntestableError
-from vrepro.records import RESULT_FORMAT, Result
+from vrepro.records import Record, Result
 from vrepro.scenario import Scenario, dump_yaml, load_scenario
 from vrepro.scenario.files import gather_inputs
 from vrepro.scenario.secrets import split_secrets
@@ -22,6 +22,8 @@ from vrepro.text import suggestion
 RESULT_FILE = "result.json"
 SCENARIO_FILE = "scenario.yaml"
 TICKET_FILE = "job.json"
+
+Document = TypeVar("Document", bound=Record)
 
 
 def write_whole(path: Path, text: str) -> None:
@@ -81,20 +83,24 @@ class RunFolder:
         (self.path / TICKET_FILE).unlink(missing_ok=True)
 
 
-def read_result(folder: Path) -> Result:
-    path = folder / RESULT_FILE
+def read_document(path: Path, kind: type[Document], fix: str) -> Document:
+    """`kind` has a field `format`, whose default is the newest that we know. `fix` is for a damaged file."""
     try:
         document = json.loads(path.read_bytes())
-        if document["format"] > RESULT_FORMAT:
+        if document["format"] > kind.model_fields["format"].default:
             raise InputError(
                 f"{path} has format {document['format']}, from a newer vrepro; upgrade to read it"
             )
-        return Result.model_validate(document)
+        return kind.model_validate(document)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}; that run may not have finished") from error
     except (ValueError, LookupError, TypeError) as error:
         detail = error.errors()[0]["msg"] if isinstance(error, ValidationError) else str(error)
-        raise InputError(f"{path} is damaged ({detail}); run its {SCENARIO_FILE} again") from error
+        raise InputError(f"{path} is damaged ({detail}); {fix}") from error
+
+
+def read_result(folder: Path) -> Result:
+    return read_document(folder / RESULT_FILE, Result, f"run its {SCENARIO_FILE} again")
 
 
 def read_records(path: Path) -> list[dict[str, Any]]:

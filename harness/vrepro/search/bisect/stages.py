@@ -8,6 +8,7 @@ from vrepro.builds.repositories import is_ancestor, open_repository, resolve_com
 from vrepro.builds.trees import changes_native_code
 from vrepro.diagnose.secrets import redact
 from vrepro.errors import InputError, UntestableError
+from vrepro.records import hardware_in
 from vrepro.search.bisect.answer import ANSWER_FILE, Answer, Confirmation, Finding, RunRecord
 from vrepro.search.bisect.bisection import Bisection
 from vrepro.search.bisect.chooser import Sign
@@ -118,9 +119,7 @@ def _answer(question: Question, driver: Driver, earlier: Earlier, cache: Cache) 
                 answer.aiter = _into_aiter(question, search, change, aiter_line, driver)
     answer.runs = [_record(trial, search) for trial in driver.trials]
     answer.cancelled = driver.cancelled
-    answer.hardware = sorted(
-        {str(trial.result.hardware) for trial in driver.trials if trial.result.hardware.device}
-    )
+    answer.hardware = hardware_in(trial.result for trial in driver.trials)
     return answer
 
 

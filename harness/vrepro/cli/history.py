@@ -1,0 +1,143 @@
+"""`vrepro report`, `history`, `baseline` and `prune`: the commands over a whole store."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from vrepro.cli import options
+from vrepro.errors import InputError
+
+if TYPE_CHECKING:
+    from vrepro.store.index import Entry, Index
+
+OneScenario = Annotated[
+    str | None,
+    typer.Argument(metavar="[SCENARIO]", help="Only this one's.", autocompletion=options.scenario_names),
+]
+
+
+def _name_problems(problems: list[str]) -> None:
+    import sys
+
+    from vrepro.diagnose.signature import printable
+
+    for problem in problems:
+        print(printable(f"vrepro: skipped: {problem}"), file=sys.stderr)
+
+
+def _require_store(results: Path) -> None:
+    if not results.is_dir():
+        raise InputError(f"there is no folder {results}; give the store with --results")
+
+
+def _open_index(results: Path, scenario: str | None) -> "Index":
+    from vrepro.store.index import Index
+    from vrepro.text import suggestion
+
+    _require_store(results)
+    index = Index(results)
+    _name_problems(index.problems())
+    if scenario and scenario not in index.scenarios():
+        raise InputError(f"{results} holds no run of '{scenario}'; {suggestion(scenario, index.scenarios())}")
+    return index
+
+
+def _print_entries(entries: list["Entry"], as_json: bool) -> None:
+    import json
+
+    from vrepro.report.terminal import console, print_columns
+
+    if as_json:
+        return print(json.dumps([entry._asdict() for entry in entries], indent=1))
+    rows = [["run", "verdict", "build", "setting", "KV GiB", "accuracy", "tokens/s", "cause"]]
+    for entry in entries:
+        numbers = [
+            "" if value is None else f"{value:.5g}"
+            for value in (entry.kv_cache_gib, entry.accuracy, entry.throughput)
+        ]
+        setting = f"{entry.profile}, {entry.backend}, {entry.hardware}"
+        rows.append([entry.id, entry.verdict, entry.build, setting, *numbers, (entry.title or "")[:100]])
+    return print_columns(console(), rows)
+
+
+def report(
+    form: Annotated[
+        Literal["html", "markdown", "junit"],
+        typer.Option("--format", help="Write the site, or print the last sweep."),
+    ] = "html",
+    results: options.Results = options.DEFAULT_RESULTS,
+    as_json: options.Json = False,
+) -> None:
+    """Write a static site of the store, at report/index.html inside it."""
+    import json
+
+    from vrepro.report.documents import Documents
+    from vrepro.report.site.pages import junit_of, write_site
+    from vrepro.report.sweep import sweep_markdown
+
+    _require_store(results)
+    if form == "html":
+        page, problems = write_site(results)
+        _name_problems(problems)
+        return print(json.dumps({"index": str(page), "skipped": problems}) if as_json else page)
+    documents = Documents(results)
+    _name_problems(documents.problems)
+    if not documents.sweeps:
+        raise InputError(f"{results} holds no finished sweep; run `vrepro sweep` first")
+    night = list(documents.sweeps.values())[-1]
+    text = sweep_markdown(night) if form == "markdown" else junit_of(results, night)
+    return print(json.dumps({form: text}) if as_json else text.rstrip("\n"))
+
+
+def history(
+    scenario: OneScenario = None,
+    limit: Annotated[int, typer.Option(min=1, max=10**9, metavar="N", help="The newest so many.")] = 30,
+    results: options.Results = options.DEFAULT_RESULTS,
+    as_json: options.Json = False,
+) -> None:
+    """List stored runs, oldest first."""
+    _print_entries(_open_index(results, scenario).entries(scenario, limit), as_json)
+
+
+def baseline(
+    scenario: OneScenario = None,
+    run: Annotated[
+        str | None,
+        typer.Option("--accept", metavar="RUN", help="Make this run, or a scenario's last, the baseline."),
+    ] = None,
+    results: options.Results = options.DEFAULT_RESULTS,
+    as_json: options.Json = False,
+) -> None:
+    """Show the runs that sweeps compare against, or accept one."""
+    from vrepro.store.baselines import accept
+    from vrepro.store.folders import find_run, read_result
+
+    if run:
+        accept(folder := find_run(run, results), "user")
+        scenario, results = read_result(folder).scenario, folder.parent
+    baselines = _open_index(results, scenario).baselines().values()
+    _print_entries([entry for entry in baselines if scenario in (None, entry.scenario)], as_json)
+
+
+def prune(
+    days: Annotated[
+        float, typer.Option(min=0, max=36500, help="Keep what is younger than this many days.")
+    ] = 90,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
+    results: options.Results = options.DEFAULT_RESULTS,
+    as_json: options.Json = False,
+) -> None:
+    """Delete old results. Baselines and each scenario's last night are kept."""
+    import json
+
+    from vrepro.search.sweep.retention import expired, remove
+
+    _require_store(results)
+    folders = expired(results, days)
+    for folder in [] if dry_run else folders:
+        remove(folder)
+    if as_json:
+        return print(json.dumps({"removed": list(map(str, folders))}))
+    verb = "would remove" if dry_run else "removed"
+    return print("\n".join([*(f"{verb} {folder}" for folder in folders), f"{verb} {len(folders)} folders"]))

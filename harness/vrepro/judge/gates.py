@@ -1,0 +1,177 @@
+"""Whether a figure has moved between two runs by more than it may."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import fmean, median
+from typing import Any
+
+from vrepro.judge.answers import flips_between
+from vrepro.judge.intervals import timing_noise
+from vrepro.judge.verdict import figure
+from vrepro.records import LOGPROBS_FILE, QUESTIONS_FILE, Record, Result
+from vrepro.scenario.schema import Gates
+
+_MOST_FLIPS_SHOWN = 20
+_GIB_ROUNDING = 0.011  # vLLM logs two decimals
+_TIMINGS = {"throughput": "tokens/s", "first_token_ms": "ms", "per_token_ms": "ms"}
+
+
+class Flip(Record):
+    key: str
+    question: str
+    was_right: bool
+    before: str
+    after: str
+
+
+class Shift(Record):
+    metric: str
+    """As `bisect --metric` takes it."""
+    before: float
+    after: float
+    is_worse: bool
+    title: str
+    flipped: list[Flip] = []
+
+
+class Observed:
+    """A result with its records, which are read only when a gate needs them."""
+
+    def __init__(self, result: Result, read: Callable[[str], list[dict[str, Any]]]) -> None:
+        self.result, self._read = result, read
+
+    def figures(self, step: str) -> dict[str, Any]:
+        return next((record.metrics for record in self.result.steps if record.name == step), {})
+
+    @cached_property
+    def questions(self) -> dict[str, dict[str, dict[str, Any]]]:
+        """By step and key."""
+        by_step: dict[str, dict[str, dict[str, Any]]] = {}
+        for record in self._read(QUESTIONS_FILE):
+            by_step.setdefault(record["step"], {})[record["key"]] = record
+        return by_step
+
+    def answers(self, step: str) -> dict[str, bool]:
+        return {key: record["counts_as_correct"] for key, record in self.questions.get(step, {}).items()}
+
+    def logprobs(self, step: str) -> list[float]:
+        return [
+            value
+            for record in self._read(LOGPROBS_FILE)
+            if record["step"] == step
+            for value in record["logprobs"]
+        ]
+
+
+@dataclass(frozen=True)
+class Gate:
+    is_measured: Callable[[Observed], bool]
+    shift: Callable[[Observed, Observed], Shift | None]
+    """From the first run to the second, both of which measured it."""
+    is_timing: bool = False
+    has_direction: bool = True
+
+
+def _moved(metric: str, name: str, unit: str, before: float, after: float, *, is_worse: bool) -> Shift:
+    share = f" ({after / before - 1:+.1%})" if before else ""
+    verb = "fell" if after < before else "rose"
+    title = f"{name} {verb} from {figure(round(before, 2))} to {figure(round(after, 2))} {unit}{share}"
+    return Shift(metric=metric, before=before, after=after, is_worse=is_worse, title=title)
+
+
+def _kv_cache(tolerance: float) -> Gate:
+    def shift(old: Observed, new: Observed) -> Shift | None:
+        for metric, unit, least in (("kv_cache_gib", "GiB", _GIB_ROUNDING), ("kv_cache_tokens", "tokens", 0)):
+            before, after = (getattr(run.result.metrics, metric) for run in (old, new))
+            if None not in (before, after) and abs(after - before) > max(tolerance * before, least):
+                return _moved(metric, "KV cache", unit, before, after, is_worse=after < before)
+        return None
+
+    return Gate(
+        lambda run: bool(run.result.metrics.kv_cache_gib or run.result.metrics.kv_cache_tokens), shift
+    )
+
+
+def _flip(key: str, before: dict[str, Any], after: dict[str, Any]) -> Flip:
+    asked = before["question"]
+    text = (
+        next((value for value in asked.values() if isinstance(value, str)), asked)
+        if isinstance(asked, dict)
+        else asked
+    )
+    replies = {"before": str(before["reply"])[:1000], "after": str(after["reply"])[:1000]}
+    return Flip(key=key, question=str(text)[:1000], was_right=before["counts_as_correct"], **replies)
+
+
+def _accuracy(step: str) -> Gate:
+    def shift(old: Observed, new: Observed) -> Shift | None:
+        flips = flips_between(old.answers(step), new.answers(step))
+        if not (flips.fell or flips.rose):
+            return None
+        before = flips.were_right / flips.paired
+        after = before + (len(flips.gained) - len(flips.lost)) / flips.paired
+        keys = (flips.lost + flips.gained if flips.fell else flips.gained + flips.lost)[:_MOST_FLIPS_SHOWN]
+        return Shift(
+            metric="accuracy",
+            before=before,
+            after=after,
+            is_worse=flips.fell,
+            title=f"accuracy {'fell' if flips.fell else 'rose'} from {before:.3f} to {after:.3f} on "
+            f"{flips.paired} questions of {step}: {len(flips.lost)} lost, {len(flips.gained)} gained",
+            flipped=[_flip(key, old.questions[step][key], new.questions[step][key]) for key in keys],
+        )
+
+    return Gate(lambda run: "accuracy" in run.figures(step), shift)
+
+
+def _logprobs(step: str, tolerance: float) -> Gate:
+    def shift(old: Observed, new: Observed) -> Shift | None:
+        before, after = old.logprobs(step), new.logprobs(step)
+        if not (before and after):
+            return None
+        title = f"the texts of {step} have {len(after)} tokens, and had {len(before)}"
+        if len(before) == len(after):
+            # The median, since a near-tie in routing moves a few tokens a long way and means nothing.
+            if (
+                drift := median(abs(one - other) for one, other in zip(before, after, strict=True))
+            ) <= tolerance:
+                return None
+            title = f"logprobs drifted by a median of {drift:.2f} a token in {step}"
+        metric = f"{step}.mean_logprob"
+        return Shift(metric=metric, before=fmean(before), after=fmean(after), is_worse=True, title=title)
+
+    return Gate(lambda run: "mean_logprob" in run.figures(step), shift, has_direction=False)
+
+
+def _timing(step: str, name: str, tolerance: float, tonight: Observed, nights: Sequence[Observed]) -> Gate:
+    def is_measured(run: Observed) -> bool:
+        ours, theirs = tonight.result.hardware, run.result.hardware
+        return name in run.figures(step) and (
+            bool(ours.gpus) or (ours.cpu, ours.cores) == (theirs.cpu, theirs.cores)
+        )
+
+    def shift(old: Observed, new: Observed) -> Shift | None:
+        rounds = [run.figures(step)["rounds"][name] for run in (old, new)]
+        before, after = map(fmean, rounds)
+        noise = timing_noise(
+            rounds[0], rounds[1], [run.figures(step)[name] for run in nights if is_measured(run)]
+        )
+        if abs(after - before) <= max(tolerance * before, noise):
+            return None
+        is_worse = (after < before) == (name == "throughput")
+        return _moved(f"{step}.{name}", f"{name} of {step}", _TIMINGS[name], before, after, is_worse=is_worse)
+
+    return Gate(is_measured, shift, is_timing=True)
+
+
+def gates_of(tonight: Observed, limits: Gates, nights: Sequence[Observed]) -> Iterator[Gate]:
+    """`nights` are the earlier runs of its series, which show how much timings wander."""
+    yield _kv_cache(limits.kv_cache)
+    for step in tonight.result.steps:
+        if step.kind == "eval":
+            yield _accuracy(step.name)
+        elif step.kind == "logprobs":
+            yield _logprobs(step.name, limits.logprobs)
+        elif step.kind == "bench":
+            yield from (_timing(step.name, name, limits.timing, tonight, nights) for name in _TIMINGS)

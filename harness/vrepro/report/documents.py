@@ -1,0 +1,33 @@
+"""Reads what sweeps, bisects and matrices have left beside their journals."""
+
+from pathlib import Path
+from typing import TypeVar
+
+from vrepro.errors import InputError
+from vrepro.search.bisect.answer import ANSWER_FILE, Answer
+from vrepro.search.journal import SEARCHES_FOLDER
+from vrepro.search.matrix.table import MATRIX_FILE, Matrix
+from vrepro.search.sweep.summary import SWEEP_FILE, Sweep
+from vrepro.store.folders import read_document
+
+Document = TypeVar("Document", Sweep, Answer, Matrix)
+
+
+class Documents:
+    """Each kind by its folder's name; sweeps oldest first."""
+
+    def __init__(self, store: Path) -> None:
+        self._store = store
+        self.problems: list[str] = []
+        self.sweeps = dict(sorted(self._read(SWEEP_FILE, Sweep).items(), key=lambda pair: pair[1].started))
+        self.bisects = self._read(ANSWER_FILE, Answer)
+        self.matrices = self._read(MATRIX_FILE, Matrix)
+
+    def _read(self, name: str, kind: type[Document]) -> dict[str, Document]:
+        found = {}
+        for path in sorted((self._store / SEARCHES_FOLDER).glob(f"*/{name}")):
+            try:
+                found[path.parent.name] = read_document(path, kind, "delete its folder")
+            except InputError as error:
+                self.problems.append(str(error))
+        return found

@@ -1,0 +1,90 @@
+"""A search's progress on standard error: a line for each run, and on a terminal a spinner for each under way."""
+
+import time
+from collections.abc import Callable
+from typing import Self
+
+from rich.console import Group
+from rich.live import Live
+from rich.spinner import Spinner
+from rich.text import Text
+
+from vrepro.diagnose.signature import printable
+from vrepro.report.figures import duration
+from vrepro.report.terminal import VERDICT_STYLES, console
+from vrepro.search.driver import How, Strategy, Trial, Watcher
+
+
+class SearchProgress(Watcher):
+    def __init__(self, label: Callable[[str], str] = str) -> None:
+        """`label` turns a run's key into a few words."""
+        self._console, self._label = console(stderr=True), label
+        self._running: list[tuple[str, float]] = []
+        self._phases: dict[str, str] = {}
+        self._seconds: list[float] = []
+        self._spinner = Spinner("dots")
+        self._live = Live(
+            console=self._console, get_renderable=self._render, transient=True, refresh_per_second=4
+        )
+
+    def _render(self) -> Group:
+        mark = self._spinner.render(time.time())
+        return Group(
+            *(
+                Text(
+                    printable(
+                        f"  {mark} {self._label(key)}  {self._phases.get(key, '')}  {duration(time.time() - since)}"
+                    )
+                )
+                for key, since in list(self._running)
+            )
+        )
+
+    def started(self, key: str) -> None:
+        self._running.append((key, time.time()))
+        if self._console.is_terminal:
+            self._live.start()
+
+    def phase(self, key: str, name: str, detail: str) -> None:
+        if (
+            name == "queued"
+            and not self._console.is_terminal
+            and not self._phases.get(key, "").startswith(name)
+        ):
+            self._console.print(printable(f"     {self._label(key)}  queued {detail}"))
+        self._phases[key] = f"{name} {detail}".strip()
+
+    def _ended(self, key: str) -> None:
+        self._running.remove(next(run for run in self._running if run[0] == key))
+        if not self._running:
+            self._live.stop()
+
+    def dropped(self, key: str, why: str) -> None:
+        self._ended(key)
+        self._console.print(printable(f"     {self._label(key):<10} {why}"), style="dim")
+
+    def name_of(self, trial: Trial) -> str:
+        return self._label(trial.key)
+
+    def remarks(self, trial: Trial, strategy: Strategy) -> list[str]:
+        return [trial.result.failure.title[:100]] if trial.result.failure else []
+
+    def took(self, trial: Trial, strategy: Strategy, how: How) -> None:
+        result = trial.result
+        self._seconds.append(result.seconds)
+        if how == "ran":
+            self._ended(trial.key)
+        took = duration(result.seconds) if how == "ran" else how
+        self._console.print(
+            Text.assemble(
+                printable(f"{len(self._seconds):>4} {self.name_of(trial):<10} "),
+                (f"{result.verdict:<10}", VERDICT_STYLES[result.verdict]),
+                printable(f" {took:>8}  {'; '.join(self.remarks(trial, strategy))}".rstrip()),
+            )
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._live.stop()

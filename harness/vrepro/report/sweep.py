@@ -1,0 +1,128 @@
+"""A sweep in words, changes first: one outline, which the terminal, Markdown and the site all follow."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from rich.console import Console
+from rich.text import Text
+
+from vrepro.diagnose.signature import printable
+from vrepro.report import markdown
+from vrepro.report.figures import counted
+from vrepro.search.sweep.summary import Change, Remark, Sweep
+
+_CHANGES = {"new_failure": "New failures", "fixed": "Fixed", "regressed": "Regressed", "improved": "Improved"}
+_STYLES = {"bad": "bold red", "good": "bold green", "note": "bold yellow"}
+_FLIPS_IN_TEXT = 3
+
+
+@dataclass(frozen=True)
+class Group:
+    """One thing, and everywhere that it showed."""
+
+    title: str
+    remarks: list[Remark]
+
+
+@dataclass(frozen=True)
+class Section:
+    heading: str
+    tone: str
+    groups: list[Group]
+
+
+def _grouped(remarks: Sequence[Remark]) -> list[Group]:
+    groups: dict[str, Group] = {}
+    for remark in remarks:
+        # Missed expectations share a signature, but their titles hold the figures.
+        key = remark.signature if remark.signature and remark.kind != "expectation" else remark.title
+        groups.setdefault(key, Group(remark.title, [])).remarks.append(remark)
+    return list(groups.values())
+
+
+def outline(sweep: Sweep) -> list[Section]:
+    parts: list[tuple[str, str, Sequence[Remark]]] = [
+        (
+            heading,
+            "bad" if kind in ("new_failure", "regressed") else "good",
+            [one for one in sweep.changes if one.change == kind],
+        )
+        for kind, heading in _CHANGES.items()
+    ]
+    parts += [
+        ("Other backends or kernels chosen", "note", sweep.notices),
+        ("Known", "note", sweep.known),
+        ("Flaky", "note", sweep.flaky),
+        ("Could not be tested", "note", sweep.untestable),
+    ]
+    return [Section(heading, tone, _grouped(remarks)) for heading, tone, remarks in parts if remarks]
+
+
+def headline(sweep: Sweep) -> str:
+    if sweep.outcome == "untested":
+        return "Nothing could be tested"
+    counts = {kind: sum(change.change == kind for change in sweep.changes) for kind in _CHANGES}
+    words = [
+        counted(count, "new failure") if kind == "new_failure" else f"{count} {kind}"
+        for kind, count in counts.items()
+        if count
+    ]
+    rest = {"known": sweep.known, "flaky": sweep.flaky, "not tested": sweep.untestable}
+    return "; ".join(
+        [", ".join(words) or "No change", *(f"{len(found)} {name}" for name, found in rest.items() if found)]
+    )
+
+
+def where(remark: Remark) -> str:
+    since = remark.since_build if isinstance(remark, Change) else None
+    parts = [
+        remark.scenario,
+        remark.profile,
+        remark.backend,
+        f"{since} → {remark.build}" if since else remark.build,
+    ]
+    return ", ".join(parts) + f"; failed {remark.failed} of {remark.tries}" * (remark.tries > 1)
+
+
+def footnotes(sweep: Sweep) -> Iterator[str]:
+    builds = [asked if asked == spec else f"{asked} = {spec}" for asked, spec in sweep.builds.items()]
+    yield f"{counted(sum(len(cell.runs) for cell in sweep.cells), 'run')} on {', '.join(builds)}"
+    yield from (f"Hardware: {hardware}" for hardware in sweep.hardware)
+    yield from (f"Node {node} was set aside: {why}" for node, why in sweep.marked_nodes.items())
+    yield from (f"Skipped: {why}" for why in sweep.skipped)
+
+
+def _details(remark: Remark) -> Iterator[str]:
+    yield from remark.links
+    if isinstance(remark, Change):
+        yield from [f"bisect: {remark.bisect_note}"] * bool(remark.bisect_note)
+        for flip in remark.flipped[:_FLIPS_IN_TEXT]:
+            reply = " ".join(flip.after.split())
+            yield f"now {'wrong' if flip.was_right else 'right'}: {' '.join(flip.question.split())[:80]} → {reply[:80]}"
+
+
+def print_sweep(output: Console, sweep: Sweep) -> None:
+    tone = {"worse": "bad", "no_worse": "good", "untested": "note"}[sweep.outcome]
+    output.print(headline(sweep), style=_STYLES[tone])
+    for section in outline(sweep):
+        output.print(f"\n{section.heading}", style=_STYLES[section.tone])
+        for group in section.groups:
+            signature = f"  [{group.remarks[0].signature}]" * bool(group.remarks[0].signature)
+            output.print(Text.assemble(printable(f"  {group.title}"), (printable(signature), "dim")))
+            for remark in group.remarks:
+                output.print(
+                    printable("\n      ".join([f"    {where(remark)}", *_details(remark)])), style="dim"
+                )
+    output.print(printable("\n".join(["", *footnotes(sweep)])), style="dim")
+
+
+def sweep_markdown(sweep: Sweep) -> str:
+    lines = [f"## {markdown.plain(f'{sweep.started:%Y-%m-%d}: {headline(sweep)}')}"]
+    for section in outline(sweep):
+        lines += ["", f"### {section.heading}", ""]
+        for group in section.groups:
+            lines.append(f"- **{markdown.plain(group.title)}**")
+            for remark in group.remarks:
+                lines.append(f"  - {markdown.plain(where(remark))}")
+                lines += [f"    - {markdown.link_or_plain(detail)}" for detail in _details(remark)]
+    return "\n".join([*lines, "", "  \n".join(map(markdown.plain, footnotes(sweep))), ""])

@@ -1,0 +1,1 @@
+"""Shrinks a scenario while the same failure still shows."""

@@ -1,0 +1,1 @@
+"""Runs many scenarios, and says what changed since the sweeps before."""

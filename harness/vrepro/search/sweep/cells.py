@@ -1,0 +1,91 @@
+"""What a sweep is to run: each scenario on each backend and build, checked before anything starts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from vrepro.cluster.cluster import Cluster
+from vrepro.diagnose.secrets import redact
+from vrepro.errors import InputError
+from vrepro.paths import known_paths
+from vrepro.runs import Plan, plan_run
+from vrepro.scenario import ScenarioFile, load_scenario
+from vrepro.search.sweep.known import USUAL_FILE
+from vrepro.text import suggestion
+
+DEFAULT_BUILD = "default"
+
+
+@dataclass(frozen=True)
+class Cell:
+    file: ScenarioFile
+    plan: Plan
+    build: str
+    """As it was asked for."""
+
+    @property
+    def key(self) -> str:
+        return f"{self.plan.scenario.name} {self.plan.scenario.backend} {redact(self.build)}"
+
+
+@dataclass(frozen=True)
+class Choice:
+    scenarios: Sequence[str] = ()
+    tags: Sequence[str] = ()
+    builds: Sequence[str] = ()
+    backends: Sequence[str] = ()
+    profile: str | None = None
+    patches: Sequence[Path] = ()
+    settings: Sequence[str] = ()
+
+
+def _files(choice: Choice) -> tuple[list[ScenarioFile], list[str]]:
+    """And notes on those left out."""
+    names: list[str] = []
+    for name in choice.scenarios or list(map(str, known_paths().values())):
+        is_folder = name not in known_paths() and Path(name).is_dir()
+        names += sorted(map(str, Path(name).glob("*.y*ml"))) if is_folder else [name]
+    files = [load_scenario(name) for name in dict.fromkeys(names) if Path(name).name != USUAL_FILE.name]
+    tags = {tag for file in files for tag in file.resolve().tags}
+    if unknown := [tag for tag in choice.tags if tag not in tags]:
+        raise InputError(
+            f"--tag: no scenario has the tag '{unknown[0]}'; {suggestion(unknown[0], sorted(tags))}"
+        )
+    files = [file for file in files if not choice.tags or set(choice.tags) & set(file.resolve().tags)]
+    lacking = [file for file in files if choice.profile and choice.profile not in file.profiles]
+    if not files:
+        raise InputError(f"there is no scenario in {', '.join(choice.scenarios)}; they end in .yaml")
+    if choice.scenarios or lacking == files:  # asked for by name, so planning refuses them
+        return files, []
+    notes = [f"{file.document['name']} has no profile '{choice.profile}'" for file in lacking]
+    return [file for file in files if file not in lacking], notes
+
+
+def plan_cells(choice: Choice, cluster: Cluster) -> tuple[list[Cell], list[str]]:
+    """Their builds are set by `on_build`, once those are resolved."""
+    files, notes = _files(choice)
+    cells = []
+    for file in files:
+        for backend in dict.fromkeys(choice.backends or [""]):
+            plan = plan_run(
+                file,
+                cluster,
+                profile=choice.profile,
+                backend=backend,
+                patches=choice.patches,
+                settings=choice.settings,
+            )
+            cells += [
+                Cell(file, plan, build)
+                for build in dict.fromkeys(choice.builds or [plan.scenario.build or DEFAULT_BUILD])
+            ]
+    keys = [cell.key for cell in cells]
+    if twice := next((cell for cell in cells if keys.count(cell.key) > 1), None):
+        raise InputError(f"two scenarios are named '{twice.plan.scenario.name}'; rename one")
+    return cells, notes
+
+
+def on_build(plan: Plan, spec: str) -> Plan:
+    return replace(
+        plan, scenario=plan.scenario.model_copy(update={"build": None if spec == DEFAULT_BUILD else spec})
+    )

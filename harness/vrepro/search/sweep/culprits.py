@@ -1,0 +1,135 @@
+"""`sweep --bisect`: a search between the build before each change and tonight's."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from packaging.version import Version
+
+from vrepro.builds.cache import Cache
+from vrepro.builds.repositories import find_commit, is_ancestor, open_repository
+from vrepro.builds.spec import UPSTREAM, Checkout, Commit, Release, parse_spec
+from vrepro.diagnose.secrets import redact
+from vrepro.errors import InputError, UntestableError
+from vrepro.records import BuildRecord, Result
+from vrepro.runs import Runner
+from vrepro.search.bisect.bisection import Aim
+from vrepro.search.bisect.line import Find, short
+from vrepro.search.bisect.question import Question, ask
+from vrepro.search.bisect.stages import run_bisect
+from vrepro.search.driver import Budget, Watcher, default_width
+from vrepro.search.sweep.cells import Cell, Choice
+from vrepro.search.sweep.summary import Change
+from vrepro.store.folders import read_result
+
+_MOST_RUNS = 60
+
+
+def _repository(builds: tuple[BuildRecord, BuildRecord]) -> str:
+    for spec in (parse_spec(build.spec) for build in builds if build.spec != "default"):
+        if isinstance(spec, Commit | Checkout):
+            return spec.repo if isinstance(spec, Commit) else str(spec.path)
+    return UPSTREAM
+
+
+def _ends(
+    good: BuildRecord, bad: BuildRecord, repo: str | None, cache: Cache
+) -> tuple[str, str, str | None, Find]:
+    if good.id == bad.id:
+        raise InputError("the build is the same, so the machine or chance made the difference")
+    if good.modified or bad.modified or good.patches != bad.patches:
+        raise InputError("the builds differ by patches or uncommitted changes; use `vrepro compare`")
+    if not repo and all(isinstance(parse_spec(build.spec), Release) for build in (good, bad)):
+        return good.spec, bad.spec, None, "culprit" if Version(good.spec) < Version(bad.spec) else "fix"
+    if not (good.commit and bad.commit):
+        raise InputError("a build does not say which commit it is")
+    repo = repo or _repository((bad, good))
+    clone = open_repository(repo, cache, good.commit, bad.commit)
+    is_known = all(find_commit(clone, commit) for commit in (good.commit, bad.commit))
+    return (
+        good.commit,
+        bad.commit,
+        repo,
+        "fix" if is_known and is_ancestor(clone, bad.commit, good.commit) else "culprit",
+    )
+
+
+def _stopped_early(result: Result) -> bool:
+    return any(step.metrics.get("stopped_early") for step in result.steps)
+
+
+class Culprits:
+    def __init__(
+        self,
+        choice: Choice,
+        runner: Runner,
+        cache: Cache,
+        repo: str | None,
+        seconds_left: Callable[[], float],
+        watch: Callable[[Question], Watcher],
+    ) -> None:
+        self._choice, self._runner, self._cache, self._repo = choice, runner, cache, repo
+        self._seconds_left, self._watch = seconds_left, watch
+        self._searched: dict[tuple[object, ...], Change] = {}
+
+    def add_to(self, change: Change, cell: Cell) -> None:
+        """Changes that are one thing share one search: a crash in many scenarios, a figure and its limit."""
+        store = self._runner.store
+        try:
+            if not (change.since and change.run):
+                raise InputError("no earlier build is known to be good")
+            before, tonight = read_result(store / change.since), read_result(store / change.run)
+            good, bad = (before, tonight) if change.is_bad else (tonight, before)
+            missed = next((check.name for check in bad.checks if check.passed is False), "")
+            metric = change.metric or ("accuracy" if _stopped_early(bad) else None)
+            is_crash = not metric and bad.failure and bad.failure.kind != "expectation"
+            subject = change.signature if is_crash else (cell.key, (metric or missed)[: len("kv_cache")])
+            if (key := (subject, good.build.id, bad.build.id)) not in self._searched:
+                self._search(change, cell, good, bad, metric)
+                self._searched[key] = change
+        except (InputError, UntestableError) as error:
+            change.bisect_note = f"not bisected: {redact(str(error)).splitlines()[0]}"
+            return
+        for field in ("culprit", "bisect", "bisect_note"):
+            setattr(change, field, getattr(self._searched[key], field))
+
+    def _search(self, change: Change, cell: Cell, good: Result, bad: Result, metric: str | None) -> None:
+        if (seconds := self._seconds_left()) <= 0:
+            raise UntestableError("the sweep's time was up")
+        runner, cluster = self._runner, self._runner.cluster
+        good_end, bad_end, repo, find = _ends(good.build, bad.build, self._repo, self._cache)
+        question = ask(
+            cell.file,
+            cluster,
+            self._cache,
+            good=good_end,
+            bad=bad_end,
+            repo=repo,
+            find=find,
+            aim=Aim(metric),
+            profile=cell.plan.profile,
+            backend=cell.plan.scenario.backend,
+            patches=self._choice.patches,
+            settings=self._choice.settings,
+        )
+        answer = run_bisect(
+            question,
+            runner.run,
+            runner.store,
+            self._cache,
+            width=default_width(cluster, question.base),
+            budget=Budget(_MOST_RUNS, seconds, is_strict=True),
+            watcher=self._watch(question),
+            marked_nodes=cluster.marks.reasons,
+        )
+        change.bisect, change.bisect_note = Path(answer.journal).parent.name, answer.reason
+        if not answer.culprit:
+            return
+        subject = "".join(f" {commit.subject}" for commit in answer.commits[:1])
+        if change.is_bad == (find == "culprit"):
+            change.culprit, change.bisect_note = answer.culprit, f"since {short(answer.culprit)}{subject}"
+        else:  # tonight's build is the older one
+            position = [one.name for one in question.line.changes].index(answer.culprit)
+            change.culprit = question.line.builds[position + change.is_bad]
+            change.bisect_note = (
+                f"since {short(change.culprit)}, which lacks {short(answer.culprit)}{subject}"
+            )

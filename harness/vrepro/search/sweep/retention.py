@@ -1,0 +1,54 @@
+"""Removes old results, but none that a later sweep or an unfinished search would miss."""
+
+import contextlib
+import fcntl
+import shutil
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+from vrepro.runs.ticket import is_followed
+from vrepro.search.journal import JOURNAL_FILE, SEARCHES_FOLDER
+from vrepro.store.folders import RESULT_FILE, SCENARIO_FILE, TICKET_FILE, read_records
+from vrepro.store.index import Index
+
+
+def _is_running(journal: Path) -> bool:
+    with journal.open("rb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
+def expired(store: Path, days: float) -> list[Path]:
+    """Kept whatever their age: baselines, each series' last night, and what cannot be read."""
+    oldest = datetime.now(UTC) - timedelta(days=days)
+    with contextlib.closing(Index(store)) as index:
+        entries, baselines = index.entries(), index.baselines()
+    last_sweep = {
+        entry.series: entry.sweep for entry in entries if entry.sweep and entry.verdict != "untestable"
+    }
+    kept = {entry.id for entry in baselines.values()}
+    kept |= {entry.id for entry in entries if entry.sweep and entry.sweep == last_sweep.get(entry.series)}
+    folders = []
+    for journal in (store / SEARCHES_FOLDER).glob(f"*/{JOURNAL_FILE}"):
+        if journal.stat().st_mtime > oldest.timestamp() or _is_running(journal):
+            kept |= {line["run"] for line in read_records(journal) if "run" in line}
+        elif journal.parent.name not in last_sweep.values():
+            folders.append(journal.parent)
+    folders += [
+        store / entry.id for entry in entries if entry.started < oldest.isoformat() and entry.id not in kept
+    ]
+    for folder in (scenario.parent for scenario in store.glob(f"[0-9]*/{SCENARIO_FILE}")):
+        is_abandoned = not any((folder / name).exists() for name in (RESULT_FILE, TICKET_FILE))
+        if is_abandoned and folder.stat().st_mtime < oldest.timestamp() and not is_followed(folder):
+            folders.append(folder)
+    return sorted(folders)
+
+
+def remove(folder: Path) -> None:
+    (folder / RESULT_FILE).unlink(
+        missing_ok=True
+    )  # first, so that an interrupt leaves no result without its evidence
+    shutil.rmtree(folder)

@@ -1,0 +1,31 @@
+"""A run becomes a baseline by a small file in its own folder."""
+
+import json
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Literal
+
+from vrepro.errors import InputError
+from vrepro.store.folders import read_result, write_whole
+
+ACCEPTED_FILE = "accepted.json"
+
+
+def accept(folder: Path, by: Literal["user", "sweep"]) -> None:
+    if (result := read_result(folder)).verdict != "pass":
+        raise InputError(
+            f"{folder.name} did not pass ({result.verdict}), so it cannot be a baseline; "
+            "accept a run that passed, or list this failure in known-bugs.yaml"
+        )
+    at = datetime.now(UTC).isoformat(timespec="microseconds")
+    write_whole(folder / ACCEPTED_FILE, json.dumps({"at": at, "by": by}) + "\n")
+
+
+def accepted_at(folder: Path) -> str | None:
+    path = folder / ACCEPTED_FILE
+    try:
+        return str(json.loads(path.read_bytes())["at"])
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise InputError(f"{path} is damaged; delete it, and accept the run again") from error

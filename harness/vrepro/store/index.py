@@ -1,0 +1,163 @@
+"""A SQLite index of the result folders. They are the truth: it follows them, and may be deleted at will."""
+
+import contextlib
+import os
+import sqlite3
+from datetime import UTC
+from pathlib import Path
+from typing import NamedTuple
+
+from vrepro.errors import InputError
+from vrepro.records import Result
+from vrepro.store.baselines import ACCEPTED_FILE, accepted_at
+from vrepro.store.folders import RESULT_FILE, read_result
+
+INDEX_FILE = "index.sqlite"
+_LAYOUT = 1
+
+
+class Series(NamedTuple):
+    """Runs that may be compared, whatever their builds."""
+
+    scenario: str
+    profile: str
+    backend: str
+    hardware: str
+    content: str | None
+
+
+class Entry(NamedTuple):
+    id: str
+    scenario: str
+    profile: str
+    backend: str
+    hardware: str
+    content: str | None
+    started: str
+    """In UTC, so that it sorts as text."""
+    seconds: float
+    build: str
+    verdict: str
+    title: str | None
+    signature: str | None
+    kv_cache_gib: float | None
+    accuracy: float | None
+    questions: int | None
+    throughput: float | None
+    boot_seconds: float | None
+    sweep: str | None
+    asked_build: str | None
+    accepted: str | None
+
+    @property
+    def series(self) -> Series:
+        return Series(*self[1:6])
+
+
+def series_of(result: Result) -> Series:
+    return Series(result.scenario, result.profile, result.backend, result.hardware.key, result.content)
+
+
+def _entry(folder: Path) -> Entry:
+    result = read_result(folder)
+    failure, metrics, night = result.failure, result.metrics, result.night
+    scored = (step.metrics for step in result.steps if step.metrics.get("accuracy", -1) == metrics.accuracy)
+    return Entry(
+        folder.name,
+        *series_of(result),
+        started=result.started.astimezone(UTC).isoformat(timespec="microseconds"),
+        seconds=result.seconds,
+        build=str(result.build),
+        verdict=result.verdict,
+        title=failure.title if failure else None,
+        signature=failure.signature if failure else None,
+        kv_cache_gib=metrics.kv_cache_gib,
+        accuracy=metrics.accuracy,
+        questions=next(scored, {}).get("questions"),
+        throughput=metrics.throughput,
+        boot_seconds=metrics.boot_seconds,
+        sweep=night.sweep if night else None,
+        asked_build=night.build if night else None,
+        accepted=accepted_at(folder) if result.verdict == "pass" else None,
+    )
+
+
+def _stamps(store: Path) -> dict[str, str]:
+    """By run; one changes when the run's result or acceptance does. Plain strings, since Path is slow."""
+    stamps = {}
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError), os.scandir(store) as folders:
+        for folder in folders:
+            with contextlib.suppress(OSError):
+                result = os.stat(f"{folder.path}/{RESULT_FILE}")  # noqa: PTH116
+                stamps[folder.name] = f"{result.st_mtime_ns} {result.st_size}"
+                stamps[folder.name] += f" {os.stat(f'{folder.path}/{ACCEPTED_FILE}').st_mtime_ns}"  # noqa: PTH116
+    return stamps
+
+
+class Index:
+    """As the store was when this was opened."""
+
+    def __init__(self, store: Path) -> None:
+        self.store = store
+        try:
+            self._open(store / INDEX_FILE)
+        except sqlite3.Error as error:
+            if not isinstance(error, sqlite3.OperationalError):  # damaged, rather than locked or read-only
+                (store / INDEX_FILE).unlink(missing_ok=True)
+            self._open(":memory:")
+
+    def _open(self, path: Path | str) -> None:
+        self._database = database = sqlite3.connect(path, timeout=60, isolation_level=None)
+        with database:
+            database.execute("BEGIN IMMEDIATE")
+            if database.execute("PRAGMA user_version").fetchone()[0] != _LAYOUT:
+                for table in ("runs", "seen"):
+                    database.execute(f"DROP TABLE IF EXISTS {table}")
+                database.execute(f"CREATE TABLE runs ({', '.join(Entry._fields)}, PRIMARY KEY (id))")
+                database.execute("CREATE INDEX by_scenario ON runs (scenario, started)")
+                database.execute("CREATE TABLE seen (id PRIMARY KEY, stamp, problem)")
+                database.execute(f"PRAGMA user_version = {_LAYOUT}")
+            self._follow_folders()
+
+    def _follow_folders(self) -> None:
+        database, stamps = self._database, _stamps(self.store)
+        # What could not be read is tried again: a newer vrepro may be asking.
+        seen = dict(database.execute("SELECT id, IIF(problem IS NULL, stamp, '') FROM seen"))
+        for table in ("runs", "seen"):
+            outdated = ([name] for name, stamp in seen.items() if stamps.get(name) != stamp)
+            database.executemany(f"DELETE FROM {table} WHERE id = ?", outdated)
+        insert = f"INSERT INTO runs VALUES ({', '.join('?' * len(Entry._fields))})"
+        for name, stamp in stamps.items():
+            if seen.get(name) != stamp:
+                problem = None
+                try:
+                    database.execute(insert, _entry(self.store / name))
+                except InputError as error:
+                    problem = str(error)
+                database.execute("INSERT INTO seen VALUES (?, ?, ?)", (name, stamp, problem))
+
+    def problems(self) -> list[str]:
+        """Why each result that is left out could not be read."""
+        return [
+            row[0]
+            for row in self._database.execute("SELECT problem FROM seen WHERE problem NOT NULL ORDER BY id")
+        ]
+
+    def entries(self, scenario: str | None = None, limit: int = -1) -> list[Entry]:
+        """Oldest first; with a `limit`, the newest so many."""
+        where, values = ("WHERE scenario = ?", [scenario]) if scenario else ("", [])
+        rows = self._database.execute(
+            f"SELECT * FROM runs {where} ORDER BY started DESC LIMIT ?", [*values, limit]
+        )
+        return list(map(Entry._make, rows))[::-1]
+
+    def scenarios(self) -> list[str]:
+        return [row[0] for row in self._database.execute("SELECT DISTINCT scenario FROM runs ORDER BY 1")]
+
+    def baselines(self) -> dict[Series, Entry]:
+        """The run of each series that was accepted last."""
+        rows = self._database.execute("SELECT * FROM runs WHERE accepted NOT NULL ORDER BY accepted")
+        return {entry.series: entry for entry in map(Entry._make, rows)}
+
+    def close(self) -> None:
+        self._database.close()
