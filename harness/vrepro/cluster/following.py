@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import time
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +14,7 @@ from vrepro.cluster.lease import Lease
 from vrepro.node.channel import read_frame
 
 ENDED = ("SUCCEEDED", "FAILED", "STOPPED")
+SILENT = "the job was silent"
 _POLL_SECONDS = 0.2
 _UNREACHABLE_SECONDS = 60
 _PENDING_STOP_SECONDS, _STOP_SECONDS = 3, 45
@@ -33,6 +35,7 @@ class Follower:
         self._job_id = job_id
         self._on_frame = on_frame
         self._next_frame = 0
+        self._last_frame = math.inf
         self._lease = lease
         self._patience = lease.grace if lease else _UNREACHABLE_SECONDS
         self._told_to_stop: float | None = None
@@ -44,6 +47,7 @@ class Follower:
                 self.other_output = [*self.other_output[-50:], line[:500]] if line else self.other_output
             elif frame["number"] == self._next_frame:
                 self._next_frame += 1
+                self._last_frame = time.monotonic()
                 self._on_frame(frame)
 
     def catch_up(self) -> None:
@@ -86,6 +90,14 @@ class Follower:
         self._failing_since, self.status = None, job["status"]
         return job
 
+    def _give_up_if_silent(self) -> None:
+        """A job that is frozen, or whose disk is full, runs on as far as Ray can tell."""
+        if time.monotonic() - self._last_frame > self._patience:
+            self.catch_up()
+        if time.monotonic() - self._last_frame > self._patience and self._told_to_stop is None:
+            self._api.stop(self._job_id)
+            raise RayError(f"{SILENT} for {self._patience:g} s, and was stopped")
+
     def _is_past_waiting_for(self, status: str) -> bool:
         """Ray stops a job only once it has started, and on a node that is cut off, never."""
         patience = _PENDING_STOP_SECONDS if status == "PENDING" else _STOP_SECONDS
@@ -106,6 +118,7 @@ class Follower:
                         return job
                     if self._is_past_waiting_for(self.status):
                         return job | {"status": "STOPPED"}
+                    self._give_up_if_silent()
                     if self.status == "RUNNING":
                         stream = stream or asyncio.create_task(self._stream())
                 if stream and stream.done():

@@ -4,6 +4,7 @@ So no shared disk is needed, and what a dead node had seen is not lost with it.
 """
 
 import base64
+import itertools
 import json
 import threading
 import time
@@ -15,6 +16,7 @@ from vrepro.diagnose.secrets import redact
 
 _MARK = "@vrepro "
 _FLUSH_SECONDS = 0.5
+_FLUSHES_A_HEARTBEAT = 6
 _FRAME_BYTES = 1 << 20
 
 
@@ -70,9 +72,11 @@ class Channel:
             self._pending.clear()
 
     def _flush_often(self) -> None:
-        while True:
+        for count in itertools.count(1):
             time.sleep(_FLUSH_SECONDS)
             self._flush()
+            if count % _FLUSHES_A_HEARTBEAT == 0:
+                self._send(type="heartbeat")
 
 
 def read_frame(line: str) -> dict[str, Any] | None:

@@ -22,6 +22,7 @@ from vrepro.process.tree import ProcessTree
 _POLL_SECONDS = 0.1
 _QUIET_SECONDS = 0.5
 _SETTLE_SECONDS = 1.5
+_FROZEN_SECONDS = 5
 
 T = TypeVar("T")
 
@@ -45,7 +46,10 @@ class Watchdog:
         look: asyncio.Future[Cause | None] | None = None
         try:
             while not task.done() and not self._is_down():
+                before = time.monotonic()
                 await asyncio.wait([task], timeout=_POLL_SECONDS)
+                if time.monotonic() - before > _FROZEN_SECONDS:  # we stood still ourselves
+                    self.stalls.note_progress()
                 self.stalls.note_progress(self._log.last_news)
                 if look and look.done():
                     self._fail_if_stalled(look.result())

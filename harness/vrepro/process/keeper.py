@@ -47,7 +47,7 @@ def _shared_memory_of(pid: int | str) -> set[str]:
 
 
 class SharedMemory:
-    """Files that a killed process cannot remove. Ours are the new ones that our processes were seen to use."""
+    """Files that a killed process cannot remove. Ours are new ones that our processes were seen to use."""
 
     def __init__(self) -> None:
         self._others = self._listed()

@@ -10,21 +10,22 @@ from vrepro.search.minimize.reduction import Minimized
 
 
 def findings(answer: Minimized) -> Iterator[str]:
+    enough = counted(answer.enough, "run")
     if answer.outcome == "untestable":
         yield f"The scenario could not be tested: {answer.title}"
     elif not answer.scenario:
-        yield f"The scenario did not fail in {counted(answer.enough, 'run')}; for a rare failure, raise --tries."
+        yield f"The scenario did not fail in {enough}; for a rare failure, raise --tries."
     else:
         yield f"{answer.title} [{answer.signature}]"
-        yield f"It showed in {answer.failed} of the {counted(answer.enough, 'run')} that had all of this; {len(answer.runs)} in all."
+        yield f"It showed in {answer.failed} of {enough} that had all of this; {len(answer.runs)} were made."
     for name, clean in answer.needed.items():
         yield (
             f"needed: {name} (not shown in {counted(clean, 'run')} without it)"
             if clean
-            else f"not yet tried without: {name}"
+            else f"untried: {name}"
         )
-    for threshold in answer.thresholds:
-        yield f"threshold: {threshold.name} fails at {threshold.fails_at:,}, and not at {threshold.clean_at:,}"
+    for one in answer.thresholds:
+        yield f"threshold: {one.name} fails at {one.fails_at:,}, and not at {one.clean_at:,}"
     yield from [f"dropped: {', '.join(answer.dropped)}"] * bool(answer.dropped)
     if answer.outcome == "unfinished":
         yield "The budget ran out; the same command goes on from here, given more --max-runs or time."

@@ -1,4 +1,4 @@
-"""A search's progress on standard error: a line for each run, and on a terminal a spinner for each under way."""
+"""A search's progress on standard error: a line for each run, and a spinner for each that is under way."""
 
 import time
 from collections.abc import Callable
@@ -29,16 +29,11 @@ class SearchProgress(Watcher):
 
     def _render(self) -> Group:
         mark = self._spinner.render(time.time())
-        return Group(
-            *(
-                Text(
-                    printable(
-                        f"  {mark} {self._label(key)}  {self._phases.get(key, '')}  {duration(time.time() - since)}"
-                    )
-                )
-                for key, since in list(self._running)
-            )
-        )
+        rows = [
+            [f"  {mark} {self._label(key)}", self._phases.get(key, ""), duration(time.time() - since)]
+            for key, since in list(self._running)
+        ]
+        return Group(*(Text(printable("  ".join(row))) for row in rows))
 
     def started(self, key: str) -> None:
         self._running.append((key, time.time()))

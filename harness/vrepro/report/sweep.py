@@ -97,8 +97,8 @@ def _details(remark: Remark) -> Iterator[str]:
     if isinstance(remark, Change):
         yield from [f"bisect: {remark.bisect_note}"] * bool(remark.bisect_note)
         for flip in remark.flipped[:_FLIPS_IN_TEXT]:
-            reply = " ".join(flip.after.split())
-            yield f"now {'wrong' if flip.was_right else 'right'}: {' '.join(flip.question.split())[:80]} → {reply[:80]}"
+            question, reply = (" ".join(text.split())[:80] for text in (flip.question, flip.after))
+            yield f"now {'wrong' if flip.was_right else 'right'}: {question} → {reply}"
 
 
 def print_sweep(output: Console, sweep: Sweep) -> None:

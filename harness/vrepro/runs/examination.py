@@ -39,7 +39,7 @@ def _examine_node(cluster: Cluster, node: Node, scenario: Scenario) -> Examinati
         cluster.submit(job_id, scenario, Terms(task="doctor"), node)
         job = asyncio.run(follower.until_ended(lambda: time.monotonic() > deadline))
         follower.catch_up()
-        if not frames:
+        if not (frames := [frame for frame in frames if frame["type"] == "evidence"]):
             raise UntestableError((follower.other_output or [job.get("message") or job["status"]])[-1])
     except UntestableError as error:
         fix = f"see `ray job logs {job_id}`, and that the node's Ray is well"

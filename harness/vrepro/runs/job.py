@@ -12,7 +12,7 @@ from typing import Self
 
 from vrepro import __version__
 from vrepro.cluster.cluster import Cluster
-from vrepro.cluster.following import Follower, Frame
+from vrepro.cluster.following import SILENT, Follower, Frame
 from vrepro.cluster.lease import Lease
 from vrepro.cluster.nodes import Node
 from vrepro.cluster.queue import Wish
@@ -31,7 +31,7 @@ Progress = Callable[[str, str, float], object]
 
 STOPPED = "the job was stopped"
 _NO_RESULT = "the Ray job ended without a result"
-_MISHAPS = (_NO_RESULT, STOPPED, "cannot reach Ray", "Ray at ", LEASE_ENDED, UNFIT_NODE)
+_MISHAPS = (_NO_RESULT, STOPPED, SILENT, "cannot reach Ray", "Ray at ", LEASE_ENDED, UNFIT_NODE)
 # Placement groups and tasks hold GPUs that we cannot see, and a node can die under a pending job.
 _PENDING_SECONDS = 60
 

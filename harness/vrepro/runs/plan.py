@@ -54,7 +54,7 @@ def _needs_only(settings: Sequence[str]) -> list[str]:
 
 
 def exact_spec(text: str, folder: Path, cluster: Cluster) -> str:
-    """The same code tomorrow, where the spec allows: `latest` becomes a release, and a local branch a hash."""
+    """Names the same code tomorrow: `latest` becomes a release, and a local branch a hash."""
     if text == LATEST:
         return max((name for name in list_releases() if not Version(name).is_prerelease), key=Version)
     return _by_hash(parse_spec(text, folder, must_exist=cluster.is_embedded))

@@ -54,7 +54,7 @@ def grid(entries: Sequence[Entry], sweeps: Sequence[Sweep]) -> dict[tuple[str, s
 
 
 def trends(entries: Sequence[Entry], baselines: Mapping[Series, Entry]) -> list[Trend]:
-    """Of the newest content of each scenario. Where there are nights, runs by hand and by bisects are left out."""
+    """Of the newest content of each scenario. Where there are nights, other runs are left out."""
     by_series: dict[Series, list[Entry]] = defaultdict(list)
     for entry in entries:
         by_series[entry.series].append(entry)

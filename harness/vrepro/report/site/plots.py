@@ -1,4 +1,4 @@
-"""The geometry of the small plots. They are inline SVG, so that they follow the theme and link to their runs."""
+"""The geometry of the small plots: inline SVG, which follows the theme and links to the runs."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

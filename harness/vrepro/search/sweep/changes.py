@@ -35,7 +35,7 @@ class Assessment:
 
     @property
     def new_baseline(self) -> Result | None:
-        """The first pass, or a clear gain. Never a run that is merely close, or a slow slide would drag it."""
+        """The first pass, or a clear gain. Never one that is merely close: a slow slide would drag it."""
         shifts = self._against_baseline
         is_gain = bool(shifts) and not any(shift.is_worse for shift in shifts)
         is_clean = not any(_signatures(self._runs)) and not any(one.is_bad for one in self.findings.changes)
@@ -44,11 +44,13 @@ class Assessment:
     def _remark(self, run: Observed, title: str, **more: Any) -> Remark:
         result = run.result
         about = {"scenario": result.scenario, "profile": result.profile, "backend": result.backend}
-        return Remark(**about | more, build=str(result.build), run=result.id, title=title)
+        return Remark.model_validate(
+            about | more | {"build": str(result.build), "run": result.id, "title": title}
+        )
 
     def _add_change(self, kind: Kind, remark: Remark, since: Observed | None, **more: Any) -> None:
         before = {"since": since.result.id, "since_build": str(since.result.build)} if since else {}
-        self.findings.changes.append(Change(**dict(remark) | before | more, change=kind))
+        self.findings.changes.append(Change.model_validate(dict(remark) | before | more | {"change": kind}))
 
     def _is_listed(self, remark: Remark) -> bool:
         """Also gives the remark its links."""
