@@ -141,5 +141,5 @@ def test_gsm8k_answers_are_those_of_lm_eval_run_by_hand(run, tmp_path):
         subprocess.run([*command, "--log_samples", "--output_path", tmp_path / "out"], check=True, env=env)
     samples = map(json.loads, next(tmp_path.rglob("samples_*.jsonl")).read_bytes().splitlines())
     by_hand = {sample["doc_id"]: sample["resps"][0][0] for sample in samples}
-    assert len(set(by_hand.values())) == 10
+    assert len(by_hand) == 10 and len(set(by_hand.values())) >= 5  # to some, this model replies nothing
     assert {question["index"]: question["reply"] for question in done.records("questions.jsonl")} == by_hand

@@ -79,7 +79,10 @@ def test_a_job_asks_for_its_gpus_and_their_type():
     request = job_request("id", load_scenario("glm-boot").resolve(), "gcs://bundle.zip", {}, "abc")
     assert request["entrypoint_num_gpus"] == 8
     wanted = "in(AMD-Instinct-MI350X-OAM,AMD-Instinct-MI355X-OAM)"
-    assert request["entrypoint_label_selector"] == {"ray.io/accelerator-type": wanted}
+    assert request["entrypoint_label_selector"] == {
+        "ray.io/accelerator-type": wanted,
+        "ray.io/node-id": "abc",
+    }
 
 
 def test_a_comparison_takes_what_is_left_out_from_history():

@@ -13,6 +13,8 @@ from pathlib import Path
 import psutil
 
 from tests.support.command import still_alive, wait_until
+from vrepro.builds.cache import Cache
+from vrepro.builds.releases import shared_python
 from vrepro.cluster.api import RayApi, RayError
 from vrepro.cluster.embedded import ray_environment
 from vrepro.gpus import ACCELERATORS
@@ -22,7 +24,8 @@ MODELS = ("MI350X", "MI355X", "MI355X")
 _ENTER = """\
 set -e
 hostname "$1"; mount -t tmpfs -o size=400m none "$2"; mount -t tmpfs none /dev/shm; mount -t tmpfs none "$3"
-echo {} >"$2/ray_bootstrap_config.yaml"; cd "$2"; shift 3; exec "$@"
+echo {} >"$2/ray_bootstrap_config.yaml"; cd "$2"; mkdir cache; ln -s "$4" cache/environments
+shift 4; exec "$@"
 """
 
 
@@ -51,6 +54,8 @@ class Lab:
         self._undo = contextlib.ExitStack()
 
     def __enter__(self):
+        with Cache() as cache:  # the nodes cannot download vLLM's dependencies, so they borrow ours
+            self._environments = shared_python(cache).parents[2]
         with self._undo:
             self._undo.callback(shutil.rmtree, self.folder, ignore_errors=True)
             for name in ("client", "n"):
@@ -104,7 +109,14 @@ class Lab:
                 "sh",
                 "-c",
             ]
-            inside += [_ENTER, "sh", f"node-{number}", str(home), str(self.client_folder)]
+            inside += [
+                _ENTER,
+                "sh",
+                f"node-{number}",
+                str(home),
+                str(self.client_folder),
+                str(self._environments),
+            ]
             ray = [sys.executable, "-P", "-m", "ray.scripts.scripts", "start", "--disable-usage-stats"]
             output = bytearray()
             self._trees[number] = ProcessTree(
