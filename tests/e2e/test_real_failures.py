@@ -6,17 +6,23 @@
 import signal
 import socket
 import time
+from pathlib import Path
 
 import psutil
 import pytest
 
 from tests.support.command import still_alive
+from vrepro.scenario import load_scenario
 
 pytestmark = pytest.mark.slow
 extended = pytest.mark.extended
 
 
-def scenario(**flags):
+def scenario(profile=None, **flags):
+    if profile:
+        long = {"name": "long", "requests": {"output_tokens": 4000}}
+        keys = load_scenario("glm-boot").resolve(profile, ["flags.enable-logging-iteration-details=true"])
+        return keys.to_document() | {"steps": [long]}
     return {
         "name": "goes-down",
         "model": "mini/glm-dsa",
@@ -52,6 +58,14 @@ def test_a_killed_engine(start):
 def test_a_killed_worker_is_named_by_its_rank(start):
     failure = signal_mid_request(start, "Worker_TP1", signal.SIGKILL, **{"tensor-parallel-size": 2}).failure
     assert (failure["kind"], failure["ranks"]) == ("native_crash", [1])
+
+
+@extended
+def test_one_of_eight_ranks_is_named_and_leaves_no_shared_memory(start):
+    before = set(Path("/dev/shm").iterdir())
+    failure = signal_mid_request(start, "Worker_TP5", signal.SIGKILL, profile="mini-tp8").failure
+    assert (failure["kind"], failure["ranks"]) == ("native_crash", [5])
+    assert set(Path("/dev/shm").iterdir()) <= before
 
 
 @extended

@@ -52,6 +52,7 @@ def test_the_miniature_solves_its_word_problems(run, backend):
     assert done.result["ops"]["shared_expert"][0].endswith("/fused")
 
 
+@extended
 def test_accuracy_collapses_without_the_shared_expert(run):
     mutation = ("--patch", ROOT / "scenarios/patches/shared-expert-dispatch.patch")
     done = run("deepseek-gsm8k", *MINI, "--backend", "upstream", *mutation, "--set", "steps.0.eval.limit=20")

@@ -1,5 +1,6 @@
 import pytest
 
+from benchmarks.accuracy_gate import measure
 from vrepro.diagnose import make_cause
 from vrepro.judge.verdict import judge
 from vrepro.node.order import blank_evidence
@@ -74,3 +75,9 @@ def test_every_implementation_that_ran_must_fit(backend, ran, verdict):
         judged(f"backend: {backend}, expect: {{ops: {{mla: bundled/*}}}}", ops={"mla": ran}).verdict
         == verdict
     )
+
+
+def test_the_accuracy_gate_stops_on_a_collapse_and_sees_five_points():
+    assert measure(0, 100)[0] == 0
+    assert measure(0.05, 40)[0] >= 0.95
+    assert measure(0.925, 40)[2] <= 15

@@ -1,0 +1,93 @@
+"""What the `full` profiles would start on an 8-GPU node, and that the pinned vLLM's own parser takes it."""
+
+import json
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.command import vrepro
+from vrepro.builds import Build
+from vrepro.builds.cache import Cache
+from vrepro.gpus import Gpus
+from vrepro.node import hardware, launch
+from vrepro.node.server import serve_command
+from vrepro.paths import shipped_paths
+from vrepro.scenario import load_scenario
+
+AITER = {"VLLM_ROCM_USE_AITER": "1"}
+FUSION = AITER | {"VLLM_ROCM_USE_AITER_FUSION_SHARED_EXPERTS": "1"}
+GLM = (
+    "zai-org/GLM-5.3-Flash --tensor-parallel-size 8 --enable-expert-parallel --distributed-executor-backend mp "
+    "--attention-backend ROCM_AITER_MLA_SPARSE --max-num-batched-tokens 16384 --max-model-len 524288 "
+    "--max-num-seqs 512"
+)
+SERVED = {
+    "glm-boot": (GLM, AITER),
+    "glm-prefill-16k": (
+        GLM + """ --kernel-config '{"enable_jit_warmup": false}'"""
+        """ --compilation-config '{"cudagraph_mode": "FULL_AND_PIECEWISE"}'"""
+        " --enable-prefix-caching --enable-logging-iteration-details",
+        AITER | {"VLLM_USE_BREAKABLE_CUDAGRAPH": "1"},
+    ),
+    "deepseek-gsm8k": ("deepseek-ai/DeepSeek-R1 --tensor-parallel-size 8", FUSION),
+    "shared-expert-routing": ("deepseek-ai/DeepSeek-R1 --tensor-parallel-size 8", FUSION),
+    "indexer-kv-size": (
+        "deepseek-ai/DeepSeek-V4.1-Flash --load-format dummy --tensor-parallel-size 8 --max-model-len 1048576 "
+        """--max-num-seqs 16 --max-num-batched-tokens 8192 --attention-config '{"indexer_kv_dtype": "mxfp4"}'""",
+        AITER,
+    ),
+    "attention-backend-throughput": (
+        "Qwen/Qwen3-Next-80B-A3B-Instruct --tensor-parallel-size 8 --load-format dummy --dtype float16",
+        {},
+    ),
+}
+ALWAYS = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "PYTHONUNBUFFERED": "1",
+    "PYTHONFAULTHANDLER": "1",
+    "PYTHONSAFEPATH": "1",
+    "HSA_DISABLE_COREDUMP_ON_EXCEPTION": "1",
+}
+PATHS = {"PATH", "PYTHONPATH", "VREPRO_EVENTS", "VLLM_RPC_BASE_PATH", *launch.JIT_CACHES}
+PARSE = """
+import json, sys
+from vllm.entrypoints.cli.serve import ServeSubcommand
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+parser = FlexibleArgumentParser()
+ServeSubcommand().subparser_init(parser.add_subparsers(dest="subparser"))
+print("ranks", [parser.parse_args(["serve", *words]).tensor_parallel_size for words in json.loads(sys.argv[1])])
+"""
+
+
+@pytest.mark.parametrize("name", shipped_paths())
+def test_the_exact_command_and_environment(name, tmp_path, monkeypatch):
+    scenario = load_scenario(name).resolve()
+    ids = [str(number) for number in range(scenario.needs.gpus)]
+    monkeypatch.setenv("VREPRO_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("HIP_VISIBLE_DEVICES", ",".join(reversed(ids)))
+    monkeypatch.setattr(hardware, "local_gpus", lambda: Gpus(len(ids), "amd", "MI355X"))
+    monkeypatch.setattr(launch, "inherited_env", dict)
+    build = Build("current", "id", Path(sys.executable), tmp_path, native="the installed vLLM")
+    env = launch.plan_launch(scenario, build, hardware.take_grant(scenario), Cache(), tmp_path).env
+    assert scenario.needs_server == (name in SERVED)
+    command, variables = SERVED.get(name, ("", scenario.env))
+    granted = {"HIP_VISIBLE_DEVICES": ",".join(ids), "VREPRO_BACKEND": scenario.backend}
+    assert {name: value for name, value in env.items() if name not in PATHS} == ALWAYS | variables | granted
+    assert env.keys() >= PATHS and "described" not in env["PYTHONPATH"]
+    if command:
+        start = ["python", "-m", "vllm.entrypoints.cli.main", "serve"]
+        assert serve_command("python", scenario.model, scenario.flags) == [*start, *shlex.split(command)]
+
+
+@pytest.mark.slow
+def test_the_pinned_vllm_accepts_their_flags():
+    commands = json.dumps([shlex.split(command) for command, _ in SERVED.values()])
+    done = vrepro("python", "--build", "0.35.0", "--describe", "MI355X", "-c", PARSE, commands)
+    assert f"ranks {[8] * len(SERVED)}" in done.stdout, done.stderr

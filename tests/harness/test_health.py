@@ -1,0 +1,151 @@
+"""Node checks and container options, against files laid out as the amdgpu driver's are."""
+
+import asyncio
+import io
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.command import vrepro, wait_until
+from vrepro import gpus
+from vrepro.builds import Build
+from vrepro.builds.build import Container
+from vrepro.builds.cache import Cache
+from vrepro.diagnose import make_cause
+from vrepro.errors import UntestableError
+from vrepro.node import knobs
+from vrepro.node.channel import Channel
+from vrepro.node.hardware import Grant
+from vrepro.node.health import before_run, checks
+from vrepro.node.launch import plan_launch
+from vrepro.process.tree import ProcessTree
+from vrepro.records import Failure
+from vrepro.scenario import Scenario
+
+SCENARIO = Scenario(name="s", model="m", env={"HF_TOKEN": "opensesame1", "HIP_VISIBLE_DEVICES": "7"})
+GRANT = Grant(gpus.Gpus(2, "amd", "MI355X"), ("1", "2"))
+
+
+@pytest.fixture(autouse=True)
+def driver(tmp_path, monkeypatch):
+    """A CPU and three GPUs, of which the last is half full."""
+    for number, used_gib in enumerate([None, 0, 0, 144]):
+        (tmp_path / f"kfd/{number}").mkdir(parents=True)
+        properties = f"simd_count {1024 * bool(number)}\ndrm_render_minor {120 + 8 * number}\n"
+        (tmp_path / f"kfd/{number}/properties").write_text(properties)
+        (device := tmp_path / f"drm/renderD{120 + 8 * number}/device").mkdir(parents=True)
+        (device / "mem_info_vram_used").write_text(f"{(used_gib or 0) << 30}\n")
+        (device / "mem_info_vram_total").write_text(f"{288 << 30}\n")
+    monkeypatch.setattr(gpus, "_KFD_NODES", tmp_path / "kfd")
+    monkeypatch.setattr(gpus, "_DRM", tmp_path / "drm")
+    monkeypatch.setenv("VREPRO_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "models"))
+
+
+@pytest.fixture
+def launch(tmp_path):
+    def launch(**build):
+        (tmp_path / "scratch").mkdir()
+        return plan_launch(
+            SCENARIO,
+            Build("b", "b", Path(sys.executable), tmp_path, **build),
+            GRANT,
+            Cache(),
+            tmp_path / "scratch",
+        )
+
+    return launch
+
+
+def test_only_a_granted_gpu_that_is_too_full_is_an_error(tmp_path):
+    assert checks.free_gpu_memory(gpus.gpu_memory("amd", ["0", "1"]), SCENARIO).level == "ok"
+    busy = gpus.gpu_memory("amd", ["1", "2"])
+    assert checks.free_gpu_memory(busy, SCENARIO).says == "GPU 2 has 144.0 GiB in use"
+    assert (
+        checks.free_gpu_memory(
+            busy, SCENARIO.model_copy(update={"flags": {"gpu-memory-utilization": "0.3"}})
+        ).level
+        == "ok"
+    )
+    assert "--device /dev/kfd" in checks.device_files(["renderD128"], tmp_path / "dev").fix
+
+
+def test_a_lock_is_stale_only_if_nobody_holds_it(tmp_path):
+    (tmp_path / "jit/build").mkdir(parents=True)
+    with (tmp_path / "jit/build/lock_module_moe").open("w"):
+        assert checks.build_locks([tmp_path / "jit"]).level == "ok"
+    assert "lock_module_moe" in checks.build_locks([tmp_path / "jit"]).says
+
+
+def test_gpus_must_answer_after_a_fault(launch, monkeypatch):
+    planned, channel = launch(), Channel(io.BytesIO())
+    monkeypatch.setattr(before_run, "_ASK_EACH_GPU", "raise SystemExit('no device')")
+    asyncio.run(before_run.check_launch(planned, GRANT, channel))
+    before_run.note_outcome(Failure.of(make_cause("gpu_hang", "a hang"), None), GRANT)
+    with pytest.raises(UntestableError, match=r"unfit.*no device"):
+        asyncio.run(before_run.check_launch(planned, GRANT, channel))
+    monkeypatch.setattr(before_run, "_ASK_EACH_GPU", "")
+    asyncio.run(before_run.check_launch(planned, GRANT, channel))
+    assert not list(before_run.doubted_gpus().iterdir())
+
+
+def test_a_container_gets_only_the_granted_gpus_and_no_secret_on_its_command_line(launch, tmp_path):
+    env = launch(container=Container("docker", "sha256:0")).env
+    settings = json.loads(env["VREPRO_CONTAINER"])
+    devices = [
+        option.removeprefix("--device=") for option in settings["options"] if option.startswith("--device")
+    ]
+    assert (devices, env["HIP_VISIBLE_DEVICES"]) == (
+        ["/dev/kfd", "/dev/dri/renderD136", "/dev/dri/renderD144"],
+        "0,1",
+    )
+    assert f"--volume={tmp_path}/models:{tmp_path}/models:rw" in settings["options"]
+    assert {"HF_TOKEN", "TRITON_CACHE_DIR"} <= set(settings["variables"]) and "PATH" not in settings[
+        "variables"
+    ]
+    assert "opensesame" not in env["VREPRO_CONTAINER"]
+
+
+def test_doctor_names_a_fix_for_each_problem(tmp_path):
+    (tmp_path / "file").touch()
+    (tmp_path / "s.yaml").write_text("{name: s, model: /no/such/model}")
+    done = vrepro("doctor", tmp_path / "s.yaml", "--json", VREPRO_CACHE=str(tmp_path / "file/cache"))
+    problems = [one for one in json.loads(done.stdout)["nodes"][0]["findings"] if one["level"] != "ok"]
+    assert done.returncode == 1 and all(one["fix"] for one in problems)
+    assert {"cache", "model"} <= {one["check"] for one in problems if one["level"] == "error"}
+
+
+def test_a_killed_tree_leaves_no_shared_memory_but_that_of_others(tmp_path):
+    ours, theirs = (Path(f"/dev/shm/{tmp_path.name}-{id(tmp_path)}-{name}") for name in ("ours", "theirs"))
+    code = f"import time; file = open({str(ours)!r}, 'w'); print(flush=True); time.sleep(60)"
+    said = []
+    with ProcessTree([sys.executable, "-c", code], said.append):
+        theirs.touch()
+        wait_until(lambda: said, 30)
+    assert not ours.exists()
+    theirs.unlink()
+
+
+def test_knobs_without_effect(tmp_path):
+    (tmp_path / "envs.py").write_text('"VLLM_ROCM_USE_AITER": 0')
+    unknown = dict(knobs.unknown_variables(["VLLM_ROCM_USE_AITER", "VLLM_ROCM_USE_ATIER", "OTHER"], tmp_path))
+    assert (
+        list(unknown) == ["env.VLLM_ROCM_USE_ATIER"]
+        and "mean VLLM_ROCM_USE_AITER?" in unknown["env.VLLM_ROCM_USE_ATIER"]
+    )
+    said = "with config: max_seq_len=8192, seed=0, enable_prefix_caching=False, c={'cudagraph_mode': <Mode.FULL: 2>}"
+    flags = {
+        "max-model-len": "8K",
+        "seed": 0,
+        "enable-prefix-caching": True,
+        "compilation-config": {"cudagraph_mode": "full"},
+    }
+    assert list(dict(knobs.overridden_flags(flags, knobs.settings_in(said)))) == [
+        "flags.enable-prefix-caching"
+    ]
+    later = dict(
+        knobs.overridden_flags(flags, knobs.settings_in(said + "\nsetting cudagraph_mode=PIECEWISE"))
+    )
+    assert later["flags.compilation-config.cudagraph_mode"] == "vLLM overrode it with PIECEWISE"

@@ -1,0 +1,85 @@
+"""The queue, and telling a bad node from a bad build, on made-up nodes."""
+
+import itertools
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+
+from tests.support.command import wait_until
+from vrepro.cluster.marks import Marks
+from vrepro.cluster.nodes import Node, Use
+from vrepro.cluster.queue import Queue, Wish
+from vrepro.errors import UntestableError
+from vrepro.gpus import Gpus
+from vrepro.records import Failure
+from vrepro.runs.blame import Blame
+from vrepro.scenario.schema import Needs
+
+
+def node(name, model="MI355X", **used_by):
+    return Node(name, name, Gpus(8, name=model), 64, {job: Use(gpus, 1) for job, gpus in used_by.items()})
+
+
+def place(queue, job, gpus, on_wait=lambda _: None, **needs):
+    return queue.place(job, Wish(Needs(gpus=gpus, **needs)), on_wait, threading.Event())
+
+
+def test_the_tightest_node_of_the_right_kind_that_is_not_marked():
+    nodes = [node("empty"), node("half", theirs=4), node("other", "MI350X", theirs=6), node("bad", theirs=6)]
+    queue = Queue(lambda: nodes, lambda name: name == "bad")
+    with place(queue, "a", 2, accelerator="MI355X") as first, place(queue, "b", 4) as second:
+        assert (first.name, second.name) == ("half", "empty")
+    with pytest.raises(UntestableError, match="no live node"), place(queue, "c", 1, accelerator="MI300X"):
+        pass
+
+
+def test_a_small_run_does_not_starve_a_large_one_that_came_first():
+    queue, order, waits = Queue(lambda: [node("only")], lambda _: False), [], []
+
+    def run(job, gpus):
+        with place(queue, job, gpus, waits.append):
+            order.append(job)
+
+    with ThreadPoolExecutor() as pool, place(queue, "running", 4):
+        for job, gpus in (("large", 8), ("small", 1)):
+            pool.submit(run, job, gpus)
+            wait_until(lambda job=job: len(waits) == ("large", "small").index(job) + 1, 10)
+    assert (order, waits[:2]) == (["large", "small"], ["for 8×GPU; 0 ahead", "for 1×GPU; 1 ahead"])
+
+
+def blame(outcomes, nodes=("a", "b", "c")):
+    """`outcomes` gives, by node, what its runs do in turn. Returns the last result, the nodes run, the marks."""
+    cluster = SimpleNamespace(
+        workers=lambda: [node(name, "MI350X" if name == "old" else "MI355X") for name in nodes], marks=Marks()
+    )
+    turns, ran = {name: itertools.cycle(outcomes.get(name, ["pass"])) for name in nodes}, []
+
+    def run_on(among):
+        ran.append(min(among or nodes[:1]))
+        verdict, _, title = next(turns[ran[-1]]).partition(": ")
+        failure = None if verdict == "pass" else Failure.untestable(title or "the bug", None)
+        return SimpleNamespace(verdict=verdict, failure=failure, ray_node=ran[-1])
+
+    judge, needs = Blame(cluster), Needs(gpus=8)
+    result = judge.run_where_testable(run_on, needs)
+    result = judge.second_opinion(result, run_on, needs) or result
+    return result.verdict, "".join(ran), list(cluster.marks.reasons)
+
+
+def test_a_node_is_blamed_only_for_what_it_alone_always_does():
+    assert blame({"a": ["fail"]}) == ("pass", "abababab", ["a"])
+    assert blame({"a": ["fail"], "b": ["fail"]}) == ("fail", "ab", [])
+    assert blame({"a": ["fail", "pass"]}) == ("fail", "aba", [])
+    assert blame({"old": ["fail"]}, nodes=("old", "b")) == ("fail", "old", [])
+
+
+def test_an_untestable_run_moves_on_until_two_nodes_agree():
+    assert blame({"a": ["untestable: no space left"]}) == ("pass", "ab", ["a"])
+    assert blame(dict.fromkeys("abc", ["untestable: does not build"])) == ("untestable", "ab", [])
+    assert blame(dict.fromkeys("ab", ["untestable: the Ray job ended without a result"])) == (
+        "pass",
+        "abc",
+        [],
+    )

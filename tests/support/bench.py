@@ -1,0 +1,45 @@
+"""Stands in for the runner, where a test is about choosing runs and reading their results."""
+
+import json
+
+from vrepro import __version__
+from vrepro.cluster.cluster import Cluster
+from vrepro.diagnose import make_cause
+from vrepro.records import BuildRecord, Failure, Hardware, Result
+from vrepro.scenario.identity import content_of
+from vrepro.store.folders import RunFolder
+
+
+class Bench:
+    """`behaviour(plan, cancel)` gives None, a title, or fields of a result; `files` holds records by file."""
+
+    def __init__(self, store):
+        self.store, self.cluster, self.plans = store, Cluster(), []
+        self.behaviour = lambda plan, cancel: None
+
+    def run(self, plan, progress, cancel):
+        self.plans.append(plan)
+        folder, fields = RunFolder(self.store, plan.scenario), self.behaviour(plan, cancel) or {}
+        if isinstance(fields, str):
+            kind = "environment" if fields.startswith("cannot") else "python_exception"
+            fields = {"failure": Failure.of(make_cause(kind, fields, excerpt=fields), "probe")}
+        fields = {"hardware": Hardware(device="cpu"), **fields}
+        for name, records in fields.pop("files", {}).items():
+            (folder.path / name).write_text("".join(json.dumps(record) + "\n" for record in records))
+        failure, spec = fields.get("failure"), plan.scenario.build or "default"
+        result = Result(
+            **fields,
+            verdict="pass" if not failure else "untestable" if failure.kind == "environment" else "fail",
+            build=BuildRecord(spec=spec, id=spec, commit=spec.partition("@")[2] or None),
+            id=folder.id,
+            scenario=plan.scenario.name,
+            profile=plan.profile,
+            backend=plan.scenario.backend,
+            started=folder.started,
+            seconds=1,
+            vrepro=__version__,
+            content=content_of(plan.scenario),
+            night=plan.night,
+        )
+        (folder.path / "result.json").write_text(result.model_dump_json())
+        return result
