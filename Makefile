@@ -48,10 +48,11 @@ test-extended: dev ## run the tests that `make test` leaves out for time
 	$(PYTEST) -m extended $(ARGS)
 	$(PYTEST_IN_VLLM) tests/backends -m extended $(ARGS)
 
-lint: dev ## run ruff on all code, and mypy on the source
+lint: dev ## run ruff on all code, mypy on the source, and check that imports run one way
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 schema: install ## write scenarios/schema.json anew
 	$(VREPRO) schema > scenarios/schema.json

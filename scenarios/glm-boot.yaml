@@ -36,7 +36,7 @@ profiles:
       max-model-len: 8192
       max-num-seqs: 16
   mini-tp8:  # eight real ranks, over gloo
-    model: mini/glm
+    model: mini/glm-tp8
     needs: {gpus: 0}
     describe: MI355X
     flags: {max-num-batched-tokens: 1024, max-model-len: 8192, max-num-seqs: 16}

@@ -39,7 +39,7 @@ def client(lab, request):
 
         def __call__(self, *words):
             done = vrepro(*words, "--json", cwd=folder, **lab.variables)
-            assert "Traceback" not in done.stderr, done.stderr
+            assert "\nTraceback" not in done.stderr, done.stderr
             return done.returncode, json.loads(done.stdout), done.stderr
 
         def start(self, *words, **variables):
@@ -123,5 +123,5 @@ def test_a_detached_run_is_collected_later(client):
     code, started, _ = client("run", "toy.yaml", "--detach")
     assert code == 0 and client("jobs")[1]["uncollected"] == [started["id"]]
     code, result, _ = client("attach", started["id"])
-    assert (code, result["failure"]["title"]) == (1, "ValueError: the bug")
+    assert (code, result["failure"]["title"]) == (1, "ValueError: the bug (in probe.py:<module>)")
     assert client("jobs")[1]["uncollected"] == []

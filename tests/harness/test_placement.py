@@ -13,7 +13,7 @@ from vrepro.cluster.nodes import Node, Use
 from vrepro.cluster.queue import Queue, Wish
 from vrepro.errors import UntestableError
 from vrepro.gpus import Gpus
-from vrepro.records import Failure
+from vrepro.records import BuildRecord, Failure
 from vrepro.runs.blame import Blame
 from vrepro.scenario.schema import Needs
 
@@ -60,7 +60,9 @@ def blame(outcomes, nodes=("a", "b", "c")):
         ran.append(min(among or nodes[:1]))
         verdict, _, title = next(turns[ran[-1]]).partition(": ")
         failure = None if verdict == "pass" else Failure.untestable(title or "the bug", None)
-        return SimpleNamespace(verdict=verdict, failure=failure, ray_node=ran[-1])
+        return SimpleNamespace(
+            verdict=verdict, failure=failure, ray_node=ran[-1], content="c", build=BuildRecord(spec="1")
+        )
 
     judge, needs = Blame(cluster), Needs(gpus=8)
     result = judge.run_where_testable(run_on, needs)
@@ -77,8 +79,8 @@ def test_a_node_is_blamed_only_for_what_it_alone_always_does():
 
 def test_an_untestable_run_moves_on_until_two_nodes_agree():
     assert blame({"a": ["untestable: no space left"]}) == ("pass", "ab", ["a"])
-    assert blame(dict.fromkeys("abc", ["untestable: does not build"])) == ("untestable", "ab", [])
-    assert blame(dict.fromkeys("ab", ["untestable: the Ray job ended without a result"])) == (
+    assert blame(dict.fromkeys("abc", ("untestable: does not build",))) == ("untestable", "ab", [])
+    assert blame(dict.fromkeys("ab", ("untestable: the Ray job ended without a result",))) == (
         "pass",
         "abc",
         [],

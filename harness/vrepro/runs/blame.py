@@ -30,7 +30,8 @@ class Blame:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._lock = threading.Lock()
-        self._nodes_by_signature: dict[str, set[str]] = defaultdict(set)
+        self._failed_on: dict[tuple[str | None, str | None], set[str | None]] = defaultdict(set)
+        self._can_pass: set[tuple[str | None, str | None]] = set()
         self._convicted: set[tuple[str, str]] = set()
 
     def _nodes(self, needs: Needs) -> list[Node]:
@@ -61,20 +62,31 @@ class Blame:
                 self._cluster.marks.add(result.ray_node, result.failure.title, _RESTING_SECONDS)
         return last
 
-    def _is_seen_on_two_nodes(self, result: Result) -> bool:
+    def _note(self, result: Result) -> None:
         with self._lock:
-            nodes = self._nodes_by_signature[_signature(result) or ""]
-            nodes.add(result.ray_node or "")
-            return len({node for node in nodes if (node, _signature(result)) not in self._convicted}) > 1
+            if result.verdict == "pass":
+                self._can_pass.add((result.ray_node, result.content))
+            elif result.verdict == "fail":
+                self._failed_on[_signature(result), result.build.id].add(result.ray_node)
+
+    def _is_in_doubt(self, result: Result) -> bool:
+        """Not if its node has passed the scenario, or another has failed so on this build."""
+        with self._lock:
+            others = self._failed_on[_signature(result), result.build.id] - {result.ray_node}
+            is_shared = any((node, _signature(result)) not in self._convicted for node in others)
+            return not is_shared and (result.ray_node, result.content) not in self._can_pass
 
     def second_opinion(self, result: Result, run_on: RunOn, needs: Needs) -> Result | None:
         """Another node's result, if `result` is a failure that its node alone always shows."""
-        there, nodes = result.ray_node, self._nodes(needs)
-        if not (result.verdict == "fail" and result.failure and there):
+        self._note(result)
+        if not (
+            result.verdict == "fail"
+            and result.failure
+            and (there := result.ray_node)
+            and self._is_in_doubt(result)
+        ):
             return None
-        case = (there, result.failure.signature)
-        if self._is_seen_on_two_nodes(result) and case not in self._convicted:
-            return None
+        case, nodes = (there, result.failure.signature), self._nodes(needs)
         # A bug of one GPU model is no node's fault.
         model = next((node.gpus.name for node in nodes if node.name == there), None)
         alike = {node.name for node in nodes if not needs.gpus or node.gpus.name == model}
@@ -82,14 +94,15 @@ class Blame:
             return None
         for round_number in range(_RUNS_ELSEWHERE):
             elsewhere = self.run_where_testable(run_on, needs, others)
-            if elsewhere.verdict == "fail":
-                self._is_seen_on_two_nodes(elsewhere)
+            self._note(elsewhere)
             if case in self._convicted and elsewhere.verdict != "untestable":
                 return elsewhere
             if elsewhere.verdict != "pass":
                 return None
-            if round_number < _MORE_RUNS_THERE and _signature(run_on([there])) != result.failure.signature:
-                return None
+            if round_number < _MORE_RUNS_THERE:
+                self._note(again := run_on([there]))
+                if _signature(again) != result.failure.signature:
+                    return None
         self._convicted.add(case)
         self._cluster.marks.add(there, f"only this node fails, and every time: {result.failure.title}")
         return elsewhere

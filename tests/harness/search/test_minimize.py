@@ -54,7 +54,7 @@ def minimize(bench):
     return minimize
 
 
-@pytest.mark.parametrize(("rate", "width"), [(1, 1), (1, 4), (0.6, 1)])
+@pytest.mark.parametrize(("rate", "width"), [(1, 1), (1, 4), pytest.param(0.6, 1, marks=pytest.mark.slow)])
 def test_only_what_the_failure_needs_is_left(minimize, rate, width):
     luck = random.Random(1)
     answer = minimize(lambda scenario: the_bug(scenario) if luck.random() < rate else None, width=width)

@@ -1,0 +1,26 @@
+# For a runner of your own that can reach the cluster. The store lies outside the workspace, since each night
+# is held against the nights before.
+name: vrepro nightly
+on:
+  schedule:
+    - cron: "0 1 * * *"
+  workflow_dispatch:
+permissions:
+  contents: read
+jobs:
+  sweep:
+    runs-on: self-hosted
+    timeout-minutes: 420
+    env:
+      RAY_ADDRESS: ${{ vars.RAY_ADDRESS }}
+      RAY_AUTH_TOKEN: ${{ secrets.RAY_AUTH_TOKEN }}
+      VREPRO_WEBHOOK: ${{ secrets.VREPRO_WEBHOOK }}
+      VREPRO_RESULTS: /var/lib/vrepro/results
+    steps:
+      - uses: actions/checkout@v4
+      - run: make install
+      - run: .venv/bin/vrepro sweep --build latest --max-time 6h --bisect
+      - if: always()
+        run: .venv/bin/vrepro report --format markdown >>"$GITHUB_STEP_SUMMARY"
+      - if: always()
+        run: .venv/bin/vrepro prune --days 90
