@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.support.command import ROOT, shared_data, users_env, vrepro
+from tests.support.command import ROOT, shared_data, users_env
 from vrepro.process.ports import free_ports
 from vrepro.process.tree import ProcessTree
 
@@ -79,14 +79,6 @@ def test_a_reported_bug_shows_on_its_release_and_not_after_the_fix(scenario, tmp
     command = [sys.executable, "-P", ROOT / "benchmarks/history.py", scenario, "--results", tmp_path]
     done = subprocess.run(command, capture_output=True, text=True, env=users_env())
     assert done.returncode == 0, done.stdout + done.stderr
-    if scenario == "glm-boot":
-        results = {path.parent: json.loads(path.read_text()) for path in tmp_path.glob("*/result.json")}
-        [failed] = [folder for folder, result in results.items() if result["failure"]]
-        (tmp_path / "repro.sh").write_text(vrepro("export", failed).stdout)
-        env = users_env(PORT=str(free_ports(1)[0]), TMPDIR=str(tmp_path))
-        replay = subprocess.run(["bash", tmp_path / "repro.sh"], capture_output=True, text=True, env=env)
-        assert replay.returncode == 1
-        assert "has no attribute 'record_logical_topk_ready'" in replay.stdout, replay.stdout + replay.stderr
 
 
 @extended

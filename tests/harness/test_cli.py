@@ -1,10 +1,11 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
-from tests.support.command import ROOT, vrepro
+from tests.support.command import ROOT, users_env, vrepro
 from vrepro.cluster.cluster import Cluster, job_request
 from vrepro.errors import InputError
 from vrepro.gpus import Gpus, local_gpus
@@ -122,3 +123,13 @@ def test_make_hands_a_value_over_as_one_word(tmp_path):
         "0.30",
     ]
     assert not list(tmp_path.iterdir())
+
+
+def test_the_shell_completes_commands_and_scenarios():
+    def completed(line):
+        words = {"COMP_WORDS": line, "COMP_CWORD": str(line.count(" ")), "_VREPRO_COMPLETE": "complete_bash"}
+        program = Path(sys.executable).with_name("vrepro")
+        return subprocess.check_output([program], env=users_env(**words), text=True).split()
+
+    assert completed("vrepro mi") == ["minimize"]
+    assert completed("vrepro run glm-") == ["glm-boot", "glm-prefill-16k"]

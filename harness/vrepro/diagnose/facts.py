@@ -30,6 +30,7 @@ _STATEMENTS = [
         ("torch", rf"PyTorch version *: {_VERSION}"),
         ("mla_prefill", rf"Using {_BACKEND} MLA prefill backend"),
         ("moe", rf"Using '?{_BACKEND}'? (?:\w+ MoE backend|backend for \w+ MoE)"),
+        ("moe", rf"Using {_BACKEND} MoE backend"),
         ("attention", rf"Using {_BACKEND} (?:attention )?backend(?: out of| on V1| \(selected|\.?$)"),
         ("attention", rf".{{0,200}}Overriding with {_BACKEND} out of potential backends"),
     )

@@ -20,6 +20,10 @@ def miniature_folder(model: str | None) -> Path | None:
     return shipped_scenarios() / model if model and model.startswith(MINIATURE_PREFIX) else None
 
 
+def miniature_names() -> list[str]:
+    return sorted(MINIATURE_PREFIX + path.name for path in shipped_scenarios().glob("mini/*/"))
+
+
 def with_paths(scenario: Scenario, rename: Callable[[str], str]) -> Scenario:
     """The scenario with `rename` applied to each script, patch and data path."""
     document = scenario.to_document()
@@ -64,10 +68,8 @@ def located(scenario: Scenario, folder: Path, document: Mapping) -> Scenario:
     shipped, beside = miniature_folder(model), Path(os.path.realpath(folder / model))
     if os.path.exists(beside / "config.json") and beside != shipped:  # noqa: PTH110
         return scenario.model_copy(update={"model": str(beside)})
-    if shipped:
-        names = sorted(MINIATURE_PREFIX + path.name for path in shipped_scenarios().glob("mini/*/"))
-        if model not in names:
-            raise missing(model, "miniature", names)
+    if shipped and model not in miniature_names():
+        raise missing(model, "miniature", miniature_names())
     return scenario
 
 

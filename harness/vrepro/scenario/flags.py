@@ -75,10 +75,16 @@ def with_canonical_names(flags: Mapping) -> Mapping:
     return canonical
 
 
+def whole_number(value: Any) -> int | None:
+    """Also of a quoted one, as an imported command has them."""
+    return int(value) if re.fullmatch(r"[0-9]{1,18}", str(value)) else None
+
+
 def world_size(flags: dict[str, Any]) -> int:
     """How many ranks the flags ask for."""
-    sizes = (flags.get(f"{kind}-parallel-size") for kind in ("tensor", "pipeline", "data"))
-    return math.prod(size for size in sizes if isinstance(size, int))
+    return math.prod(
+        whole_number(flags.get(f"{kind}-parallel-size")) or 1 for kind in ("tensor", "pipeline", "data")
+    )
 
 
 def to_arguments(flags: dict[str, Any]) -> list[str]:

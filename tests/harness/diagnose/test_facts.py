@@ -68,3 +68,8 @@ def test_pids_map_to_global_ranks():
         said("(Worker_PP1_TP1 pid=12) ", "hello"),
     )
     assert found.process_ranks == {11: 1, 12: 3, 13: 2}
+
+
+def test_an_moe_backend_is_not_taken_for_attention():
+    log = b"INFO 01-02 03:04:05 [unquantized.py:1] Using AiterExperts MoE backend\n"
+    assert diagnose_bytes(log).facts.backends == {"moe": "AiterExperts"}

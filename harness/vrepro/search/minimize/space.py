@@ -6,7 +6,7 @@ from typing import Any
 
 from vrepro.records import Result
 from vrepro.scenario import Scenario
-from vrepro.scenario.flags import world_size
+from vrepro.scenario.flags import whole_number, world_size
 from vrepro.search.minimize.shrinker import Axis, Point
 
 _SIZES = ("max-num-batched-tokens", "max-num-seqs")
@@ -41,9 +41,9 @@ class Space:
                 self._add_traffic(step, ("steps", number, "requests"), knobs.get(("steps", number)))
         for name, value in self._document["flags"].items():
             halves = name.endswith("-parallel-size")
-            if (halves or name in _SIZES) and isinstance(value, int) and value > 1:
+            if (halves or name in _SIZES) and (size := whole_number(value) or 0) > 1:
                 axis = Axis(
-                    f"flags.{name}", value, 1, is_number=True, halves=halves, within=knobs["flags", name]
+                    f"flags.{name}", size, 1, is_number=True, halves=halves, within=knobs["flags", name]
                 )
                 self._add(axis, ("flags", name))
 

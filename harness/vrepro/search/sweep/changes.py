@@ -6,6 +6,8 @@ from typing import Any
 from vrepro.judge.gates import Gate, Observed, Shift, gates_of
 from vrepro.records import Result
 from vrepro.scenario.schema import Gates
+from vrepro.search.bisect.chooser import Sign
+from vrepro.search.bisect.symptoms import SameFailure
 from vrepro.search.sweep.known import KnownBug
 from vrepro.search.sweep.past import Past
 from vrepro.search.sweep.summary import Change, Findings, Kind, Remark
@@ -89,8 +91,9 @@ class Assessment:
                 self.findings.known.append(remark)
             if is_flaky:
                 self.findings.flaky.append(remark)
-        if not any(tonight) and (gone := [one for one in last_night if one and one not in flaky]):
-            run, failure = examples[gone[-1]]
+        for run, failure in (examples[one] for one in dict.fromkeys(last_night) if one and one not in flaky):
+            if any(SameFailure(failure).sign(now.result) != Sign.GOOD for now in self._runs):
+                continue  # it is still there, or another failure hides it
             remark = self._remark(
                 self._runs[-1], failure.title, signature=failure.signature, kind=failure.kind
             )

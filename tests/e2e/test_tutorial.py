@@ -1,0 +1,34 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.command import ROOT, users_env
+from vrepro.process.ports import free_ports
+from vrepro.scenario import load_scenario
+
+pytestmark = pytest.mark.slow
+
+THE_BUG = "has no attribute 'record_logical_topk_ready'"
+
+
+def test_the_tutorials_commands_do_what_it_says(tmp_path):
+    (tmp_path / "scenarios").symlink_to(ROOT / "scenarios")
+    env = users_env(PORT=str(free_ports(1)[0]), TMPDIR=str(tmp_path))
+    env["PATH"] = f"{Path(sys.executable).parent}:{env['PATH']}"
+    said = []
+    for block in re.findall(r"(?s)```sh\n(.*?)```", (ROOT / "docs/tutorial.md").read_text()):
+        script = re.sub(
+            r"(?m)^(.*?) +# exits (\d+)$", r'status=0; \1 || status=$?; [ "$status" = \2 ]', block
+        )
+        done = subprocess.run(
+            ["bash", "-e", "-c", script], cwd=tmp_path, env=env, capture_output=True, text=True
+        )
+        assert done.returncode == 0, block + done.stdout + done.stderr
+        said.append(done.stdout)
+    _, run, _, bisect, _, export = said
+    assert THE_BUG in run and "fix: 0.31.0" in bisect and THE_BUG in export.partition("evidence")[2]
+    assert load_scenario(str(tmp_path / "small.yaml")).resolve().flags == {}
+    assert "| verdict | fail | pass |" in (tmp_path / "table.md").read_text()
