@@ -32,7 +32,7 @@ class LeaseWatch:
         if b"@ready" in output:
             self._not_before = time.monotonic() + _FIRST_ANSWER_SECONDS
         for value in re.findall(rb"@value (\w*)\n", output):
-            if value != self._value:
+            if value and value != self._value:
                 self._value, self._renewed = value, time.monotonic()
             self._not_before = 0
 

@@ -56,6 +56,7 @@ def _plot(metric: str, entries: Sequence[Entry], baseline: float | None) -> Plot
     padding = max(0.0, _LEAST_SPAN * (max(shown) or 1) - (max(shown) - min(shown))) / 2
     low, high = max(0.0, min(shown) - padding), max(shown) + padding
     high = min(high, 1.0) if metric == "accuracy" else high
+    low = 0.0 if metric in ("throughput", "boot_seconds") else low  # these wander
 
     def y(value: float) -> float:
         return round(_BOTTOM - (value - low) / (high - low or 1) * (_BOTTOM - _TOP), 1)

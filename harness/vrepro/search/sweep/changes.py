@@ -137,8 +137,10 @@ class Assessment:
         if not (before := served[-1] if served else self._past.baseline):
             return
         old, new = before.result.choices, tonight.result.choices
-        # A run that failed may not have got as far as choosing.
-        roles = old.keys() & new.keys() if before.result.failure or tonight.result.failure else old | new
+        # Not every build logs every choice, and a run that failed may not have got as far as an op.
+        roles = old.keys() & new.keys()
+        if not (before.result.failure or tonight.result.failure):
+            roles |= {*before.result.ops, *tonight.result.ops}
         if moved := [role for role in sorted(roles) if old.get(role) != new.get(role)]:
             title = "; ".join(
                 f"{role}: {old.get(role, 'nothing')} → {new.get(role, 'nothing')}" for role in moved

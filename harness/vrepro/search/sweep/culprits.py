@@ -131,5 +131,5 @@ class Culprits:
             position = [one.name for one in question.line.changes].index(answer.culprit)
             change.culprit = question.line.builds[position + change.is_bad]
             change.bisect_note = (
-                f"since {short(change.culprit)}, which lacks {short(answer.culprit)}{subject}"
+                f"since {short(change.culprit)}, just before {short(answer.culprit)}{subject}"
             )
