@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
-import socket
+import os
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -28,15 +28,14 @@ def in_this_process(_: Function) -> Function:
     return lambda function: function()
 
 
-def on_loopback(store: Function) -> Function:
-    def listening_only_there(*args: Any, **options: Any) -> Any:
-        named = dict(zip(("host_name", "port", "world_size", "is_master"), args, strict=False)) | options
-        if named.get("is_master") and named["host_name"] == "127.0.0.1" and not named.get("master_listen_fd"):
-            with contextlib.suppress(OSError):  # torch then reports the taken port, or shares its own store
-                options["master_listen_fd"] = socket.create_server(("127.0.0.1", named["port"])).detach()
-        return store(*args, **options)
+def in_a_file(create_store: Function) -> Function:
+    def create(host: str, port: int, rank: int, world_size: int, *args: Any, **options: Any) -> Any:
+        folder = os.environ.get("VLLM_RPC_BASE_PATH")  # one run's own, so that no old file is met
+        if host != "127.0.0.1" or not folder:
+            return create_store(host, port, rank, world_size, *args, **options)
+        return torch.distributed.FileStore(f"{folder}/store-{port}", world_size)
 
-    return listening_only_there
+    return create
 
 
 def group_on_cpu(initialize: Function) -> Function:

@@ -28,9 +28,9 @@ EVERYWHERE = (
     ),
     Patch(
         "torch.distributed.rendezvous",
-        "TCPStore",
-        "adjustments:on_loopback",
-        "torch's store listens on every address, whichever it is given, and asks for no password.",
+        "_create_c10d_store",
+        "adjustments:in_a_file",
+        "torch's TCP store listens on every address with no password, and asks DNS about loopback.",
     ),
     Patch(
         "vllm.model_executor.models.registry",
