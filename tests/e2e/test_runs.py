@@ -68,6 +68,16 @@ def test_a_server_that_exits_0_fails_and_leaves_no_worker(run, stand_in):
     assert len(done.records("in_flight.jsonl")[0]["body"]["prompt"]) == 32
 
 
+def test_the_answers_so_far_outlive_the_server(run, stand_in, tmp_path):
+    questions = [{"question": "Seven?" + " " * number, "answer": "#### 7"} for number in range(8)]
+    (tmp_path / "test.jsonl").write_text("".join(json.dumps(question) + "\n" for question in questions))
+    step = {"task": "gsm8k", "fewshot": 0, "concurrency": 1, "data": str(tmp_path)}
+    done = run(misbehaving(stand_in, "dies-on-the-fourth", steps=[{"eval": step}]))
+    assert (done.exit_code, done.failure["kind"]) == (1, "native_crash")
+    assert [record["counts_as_correct"] for record in done.records("questions.jsonl")] == [True] * 3
+    assert done.result["metrics"]["accuracy_label"].endswith("(only 3 questions)")
+
+
 def test_memory_faults_are_counted_by_rank(run, stand_in):
     done = run(misbehaving(stand_in, "fault"))
     assert (done.failure["kind"], done.failure["ranks"]) == ("gpu_memory_fault", [0, 1])

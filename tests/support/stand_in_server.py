@@ -1,5 +1,6 @@
 """A small server that speaks as `vllm serve` does, for quick tests. `--misbehave HOW` picks a way to fail."""
 
+import itertools
 import json
 import os
 import signal
@@ -16,6 +17,7 @@ def flag(name, default=None):
 
 
 HOW = flag("--misbehave")
+REQUESTS = itertools.count(1)
 
 
 def wait_for_the_other_ranks():
@@ -28,6 +30,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def reply(self, status, text):
         self.send_response(status)
+        self.send_header("Content-Type", "application/json")
         self.end_headers()
         self.wfile.write(text.encode())
 
@@ -43,8 +46,10 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(400, json.dumps({"error": {"message": "the prompt is too long"}}))
         if HOW == "error-chunk":
             return self.reply(200, 'data: {"error": {"message": "engine trouble"}}\n\ndata: [DONE]\n\n')
-        if HOW == "exit-0":
+        if HOW == "exit-0" or (HOW == "dies-on-the-fourth" and next(REQUESTS) == 4):
             os._exit(0)
+        if not body.get("stream"):
+            return self.reply(200, json.dumps({"choices": [{"index": 0, "text": "#### 7"}]}))
         if HOW == "fault":
             for rank in (0, 1):
                 print(
