@@ -1,4 +1,4 @@
-"""How soon the accuracy gate sees a drop, and how rarely it cries wolf. Seeded; exits 1 on a missed target."""
+"""How soon the accuracy gate sees a drop, and how rarely it cries wolf. Seeded; exits 1 on a miss."""
 
 import argparse
 import random

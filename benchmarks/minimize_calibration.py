@@ -1,4 +1,4 @@
-"""How often `minimize` finds the 2 knobs of 12 that matter, and in how many runs. Seeded; exits 1 on a miss."""
+"""How often, and in how many runs, `minimize` finds the 2 knobs of 12. Seeded; exits 1 on a miss."""
 
 import argparse
 import random
@@ -37,7 +37,6 @@ if __name__ == "__main__":
     cases = [(rate, has_length) for has_length in (False, True) for rate in (1.0, 0.5, 0.3)]
     rows = {case: measure(*case, parser.parse_args().trials) for case in cases}
     for (rate, has_length), (right, usual, most) in rows.items():
-        print(
-            f"shows {rate:.0%}{', and a length' * has_length}: right {right:.1%}, {usual:.1f} runs, at most {most}"
-        )
+        case = f"shows {rate:.0%}" + ", and a length" * has_length
+        print(f"{case}: right {right:.1%}, {usual:.1f} runs, at most {most}")
     sys.exit(not (rows[1.0, False][0] == 1 and rows[1.0, False][2] <= 30 and rows[0.5, False][0] >= 0.95))

@@ -92,7 +92,8 @@ def test_an_image_serves_takes_a_patch_and_is_recorded(run, image, tmp_path):
         probe + "assert open(v.__file__.replace('_version.py', 'kernels.so')).read()"
     )
     (tmp_path / "fix.patch").write_text(
-        "--- a/vllm/_version.py\n+++ b/vllm/_version.py\n@@ -1 +1,2 @@\n version = '0.1.dev0+gabc1234'\n+patched = True\n"
+        "--- a/vllm/_version.py\n+++ b/vllm/_version.py\n@@ -1 +1,2 @@\n"
+        " version = '0.1.dev0+gabc1234'\n+patched = True\n"
     )
     scenario = {
         "name": "s",

@@ -19,7 +19,8 @@ from vrepro.scenario import load_scenario
 AITER = {"VLLM_ROCM_USE_AITER": "1"}
 FUSION = AITER | {"VLLM_ROCM_USE_AITER_FUSION_SHARED_EXPERTS": "1"}
 GLM = (
-    "zai-org/GLM-5.3-Flash --tensor-parallel-size 8 --enable-expert-parallel --distributed-executor-backend mp "
+    "zai-org/GLM-5.3-Flash --tensor-parallel-size 8 --enable-expert-parallel "
+    "--distributed-executor-backend mp "
     "--attention-backend ROCM_AITER_MLA_SPARSE --max-num-batched-tokens 16384 --max-model-len 524288 "
     "--max-num-seqs 512"
 )
@@ -34,8 +35,9 @@ SERVED = {
     "deepseek-gsm8k": ("deepseek-ai/DeepSeek-R1 --tensor-parallel-size 8", FUSION),
     "shared-expert-routing": ("deepseek-ai/DeepSeek-R1 --tensor-parallel-size 8", FUSION),
     "indexer-kv-size": (
-        "deepseek-ai/DeepSeek-V4.1-Flash --load-format dummy --tensor-parallel-size 8 --max-model-len 1048576 "
-        """--max-num-seqs 16 --max-num-batched-tokens 8192 --attention-config '{"indexer_kv_dtype": "mxfp4"}'""",
+        "deepseek-ai/DeepSeek-V4.1-Flash --load-format dummy --tensor-parallel-size 8 "
+        "--max-model-len 1048576 --max-num-seqs 16 --max-num-batched-tokens 8192 "
+        """--attention-config '{"indexer_kv_dtype": "mxfp4"}'""",
         AITER,
     ),
     "attention-backend-throughput": (
@@ -62,7 +64,8 @@ from vllm.entrypoints.cli.serve import ServeSubcommand
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 parser = FlexibleArgumentParser()
 ServeSubcommand().subparser_init(parser.add_subparsers(dest="subparser"))
-print("ranks", [parser.parse_args(["serve", *words]).tensor_parallel_size for words in json.loads(sys.argv[1])])
+parsed = [parser.parse_args(["serve", *words]) for words in json.loads(sys.argv[1])]
+print("ranks", [arguments.tensor_parallel_size for arguments in parsed])
 """
 
 

@@ -1,4 +1,4 @@
-"""The examples' commands, against the parsers that will read them. No Kubernetes, Slurm or CI service runs."""
+"""The examples' commands, against the parsers that read them. No Kubernetes, Slurm or CI service runs."""
 
 import os
 import re

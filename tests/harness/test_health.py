@@ -135,7 +135,8 @@ def test_knobs_without_effect(tmp_path):
         list(unknown) == ["env.VLLM_ROCM_USE_ATIER"]
         and "mean VLLM_ROCM_USE_AITER?" in unknown["env.VLLM_ROCM_USE_ATIER"]
     )
-    said = "with config: max_seq_len=8192, seed=0, enable_prefix_caching=False, c={'cudagraph_mode': <Mode.FULL: 2>}"
+    said = "with config: max_seq_len=8192, seed=0, enable_prefix_caching=False, "
+    said += "c={'cudagraph_mode': <Mode.FULL: 2>}"
     flags = {
         "max-model-len": "8K",
         "seed": 0,

@@ -50,7 +50,7 @@ def test_a_small_run_does_not_starve_a_large_one_that_came_first():
 
 
 def blame(outcomes, nodes=("a", "b", "c")):
-    """`outcomes` gives, by node, what its runs do in turn. Returns the last result, the nodes run, the marks."""
+    """`outcomes` gives, by node, what its runs do. Returns the last result, the nodes run and the marks."""
     cluster = SimpleNamespace(
         workers=lambda: [node(name, "MI350X" if name == "old" else "MI355X") for name in nodes], marks=Marks()
     )
