@@ -4,6 +4,8 @@ BIN := .venv/bin
 UV := .tools/bin/uv
 VREPRO := $(BIN)/vrepro
 PYTEST := $(BIN)/python -m pytest
+# A file's tests share a Ray or a cluster, so they stay together.
+TWO_AT_ONCE := -n 2 --dist loadfile --no-loadscope-reorder
 # The backends' tests run inside the pinned vLLM, which has no pytest of its own.
 TEST_TOOLS := $(CURDIR)/.venv/backend-test-tools
 PYTEST_IN_VLLM := $(VREPRO) python --describe MI355X --backend bundled --set "env.PYTHONPATH=$(TEST_TOOLS)" -m pytest
@@ -38,11 +40,11 @@ history: install ## reproduce the reported bugs on the releases that had them
 	@$(BIN)/python benchmarks/history.py $(ARGS)
 
 test: dev ## run the tests, on real Ray and real vLLM
-	$(PYTEST) -m "not extended" $(ARGS)
+	$(PYTEST) $(TWO_AT_ONCE) -m "not extended" $(ARGS)
 	$(PYTEST_IN_VLLM) tests/backends -m "not extended" $(ARGS)
 
 test-quick: dev ## run the tests that need neither, in under a minute
-	$(PYTEST) -m "not slow and not extended" $(ARGS)
+	$(PYTEST) $(TWO_AT_ONCE) -m "not slow and not extended" $(ARGS)
 
 test-extended: dev ## run the tests that `make test` leaves out for time
 	$(PYTEST) -m extended $(ARGS)

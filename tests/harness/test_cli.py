@@ -116,7 +116,7 @@ def test_make_hands_a_value_over_as_one_word(tmp_path):
         f"SCENARIO={hostile}",
         "BUILD=0.30",
     ]
-    assert subprocess.check_output(command, cwd=ROOT, text=True).splitlines() == [
+    assert subprocess.check_output(command, cwd=ROOT, text=True, env=users_env()).splitlines() == [
         "run",
         hostile,
         "--build",

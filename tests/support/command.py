@@ -13,12 +13,16 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 VREPRO = [sys.executable, "-m", "vrepro.cli"]
+_NOT_INHERITED = (
+    "RAY_ADDRESS",
+    "PYTHONDONTWRITEBYTECODE",
+    "MAKEFLAGS",
+    "ARGS",
+)  # the last two: `make test`'s
 
 
 def users_env(**variables):
-    inherited = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
-    inherited.pop("PYTHONDONTWRITEBYTECODE", None)
-    return inherited | variables
+    return {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED} | variables
 
 
 def vrepro(*arguments, cwd=None, stdin=None, **variables):

@@ -31,6 +31,10 @@ def _dequantized(weights: torch.Tensor, scales: torch.Tensor | None, expert: int
     return matrix * grid
 
 
+def _picks_tokens(device: torch.device) -> bool:
+    return device.type == "cpu"
+
+
 def expert_mlps(
     hidden: torch.Tensor,
     gate_up: torch.Tensor,
@@ -54,7 +58,7 @@ def expert_mlps(
     if expert_map is not None:
         ids = expert_map[ids.clamp(min=0)].masked_fill(ids < 0, -1)
     out = torch.zeros(hidden.shape, dtype=torch.float32, device=hidden.device)
-    sparse = ids.device.type == "cpu"
+    sparse = _picks_tokens(ids.device)
     experts = ids[(ids >= 0) & (ids < len(down))].unique().tolist() if sparse else range(len(down))
     for expert in experts:
         chosen = ids == expert

@@ -36,9 +36,9 @@ def test_an_unknown_scoring_is_refused():
         grouped_topk(torch.zeros(1, 4), 1, 1, 1, scoring="tanh")
 
 
-@pytest.mark.parametrize("capturing", [False, True])
-def test_experts_with_block_scaled_fp8_weights_on_one_of_two_ranks(capturing, monkeypatch):
-    monkeypatch.setattr(experts, "readable", lambda _: not capturing)
+@pytest.mark.parametrize("as_on_a_gpu", [False, True])
+def test_experts_with_block_scaled_fp8_weights_on_one_of_two_ranks(as_on_a_gpu, monkeypatch):
+    monkeypatch.setattr(experts, "_picks_tokens", lambda _: not as_on_a_gpu)
     hidden, weights, ids = torch.randn(9, 8), torch.rand(9, 3), torch.randint(-1, 6, (9, 3))
     gate_up, down = torch.randn(3, 8, 8).to(torch.float8_e4m3fn), torch.randn(3, 8, 4).to(torch.float8_e4m3fn)
     block_scales, tensor_scales = torch.rand(3, 2, 2), torch.rand(3)
