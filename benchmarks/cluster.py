@@ -81,8 +81,9 @@ def left_behind(lab: Lab, nodes: tuple[int, ...], processes: set[psutil.Process]
     """With `processes`, only those: a retry may have started others since."""
     found = []
     for node in nodes:
-        strays = [one for one in lab.strays(node) if processes is None or one in processes]
-        found += [f"node-{node}: {one.name()}" for one in strays]
+        for stray in lab.strays(node):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                found += [f"node-{node}: {stray.name()}"] * (processes is None or stray in processes)
         if lab.processes(node):
             files = lab.inside(node, "/dev/shm").glob("left-by-*")
             pids = None if processes is None else {str(one.pid) for one in processes}
@@ -153,6 +154,8 @@ def one_fault(lab: Lab, fault: str) -> Row:
     for node in NODES:
         (lab.home(node) / "go").unlink(missing_ok=True)
     is_sound = not (counts["lost"] or counts["wrong"] or left)
+    if not is_sound:
+        print(client.log.read_text()[-3000:], file=sys.stderr)
     return {
         "name": fault,
         "runs": counts.total(),

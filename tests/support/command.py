@@ -13,12 +13,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 VREPRO = [sys.executable, "-m", "vrepro.cli"]
-_NOT_INHERITED = (
-    "RAY_ADDRESS",
-    "PYTHONDONTWRITEBYTECODE",
-    "MAKEFLAGS",
-    "ARGS",
-)  # the last two: `make test`'s
+_NOT_INHERITED = ("RAY_ADDRESS", "PYTHONDONTWRITEBYTECODE", "MAKEFLAGS", "ARGS")
 
 
 def users_env(**variables):
