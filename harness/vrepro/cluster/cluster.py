@@ -22,6 +22,9 @@ from vrepro.scenario import Scenario
 from vrepro.scenario.schema import Needs
 from vrepro.scenario.secrets import split_secrets
 
+# Ray's own three seconds between SIGTERM and SIGKILL are too few for a keeper on a busy node.
+_SECONDS_TO_CLEAN_UP = 10
+
 
 class Cluster:
     """Safe to share between threads."""
@@ -96,6 +99,7 @@ class Cluster:
     def _job_variables(self, secrets: str) -> dict[str, str]:
         # Encoded, or Ray would expand anything in it that looks like a variable.
         variables = {SECRETS_VARIABLE: base64.b64encode(secrets.encode()).decode()}
+        variables["RAY_JOB_STOP_WAIT_TIME_S"] = str(_SECONDS_TO_CLEAN_UP)
         if self.is_embedded:  # our Ray has a home of its own, but the job needs the user's caches
             variables |= {"HOME": str(Path.home()), THREADS_VARIABLE: os.environ.get("OMP_NUM_THREADS", "")}
         return variables

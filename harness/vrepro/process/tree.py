@@ -16,7 +16,7 @@ import psutil
 from vrepro.errors import UntestableError
 
 _KEEPER = (sys.executable, "-I", "-S", str(Path(__file__).with_name("keeper.py")))
-_GRACE_SECONDS = 2.0  # under the three that Ray gives a stopped job
+_GRACE_SECONDS = 2.0
 
 
 class ProcessTree:
