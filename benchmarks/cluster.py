@@ -213,6 +213,7 @@ def main() -> int:
     names = parser.parse_args().only or ["faults", "queue", "scaling"]
     if reason := why_not_here():
         parser.error(reason)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the namespaces are removed
     is_sound = True
     with Lab(cpus=8) as lab:
         commit(lab.folder / "vllm", STAND_IN_SERVER)
