@@ -33,6 +33,11 @@ def ip(*words):
     subprocess.run(["ip", *words], check=True, capture_output=True)
 
 
+def _is_rays_watcher(process):
+    """A shell loop beside each job's supervisor. Cut off from the head, both last as long as the raylet."""
+    return any("while kill -s 0 " in " ".join(one.cmdline()) for one in (process, process.parent()) if one)
+
+
 def why_not_here():
     if not (shutil.which("ip") and shutil.which("unshare")):
         return "needs iproute2 and util-linux"
@@ -148,12 +153,12 @@ class Lab:
         return next((one for one in still_alive(self._daemons[number]) if one.name() == "raylet"), None)
 
     def strays(self, number):
-        """All but Ray's daemons, and the workers that its raylet keeps."""
+        """All but Ray's daemons, the workers that its raylet keeps, and their watchers."""
         found = []
         for process in set(self.processes(number)) - self._daemons[number]:
             with contextlib.suppress(psutil.Error):
                 is_rays = process.parent() in self._daemons[number] and "vrepro.node" not in process.cmdline()
-                found += [] if is_rays else [process]
+                found += [] if is_rays or _is_rays_watcher(process) else [process]
         return found
 
     def inside(self, number, path):
