@@ -48,6 +48,8 @@ def refusal(text, *arguments, **options):
         CLEAN.replace("16384", "16_384").replace("20000", "20_000").encode(),
         f"---\n{CLEAN}---\n".encode(),
         CLEAN.replace("  ", "\u00a0\u00a0").encode(),
+        CLEAN.replace("name: ", "name:\u00a0").encode(),
+        f"```yaml\r\n{CLEAN}```\r\n".encode(),
     ],
 )
 def test_a_file_as_people_save_it_reads_like_the_clean_one(data, tmp_path):

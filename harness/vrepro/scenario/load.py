@@ -1,7 +1,6 @@
 """Reading a scenario file, and resolving it for one profile."""
 
 import os
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +13,7 @@ from vrepro.scenario.files import located
 from vrepro.scenario.layers import applied, sections, with_setting
 from vrepro.scenario.problems import describe_problems
 from vrepro.scenario.schema import BACKENDS, Scenario
-from vrepro.scenario.yaml_text import Mapping, parse_yaml
+from vrepro.scenario.yaml_text import Mapping, as_typed, parse_yaml
 from vrepro.text import read_text, suggestion
 
 MAX_MEGABYTES = 1
@@ -79,9 +78,7 @@ def _backend_section(document: Mapping, settings: Sequence[str]) -> Mapping:
 
 
 def parse_scenario(text: str, source: str = "scenario", folder: Path | None = None) -> ScenarioFile:
-    # Text copied from a web page is often indented with no-break spaces.
-    text = re.sub(r"(?m)^[ \xa0]+", lambda indent: " " * len(indent[0]), text)
-    document = parse_yaml(text, source)
+    document = parse_yaml(as_typed(text), source)
     if not isinstance(document, Mapping):
         raise InputError(
             f"{source}:1: a scenario is a mapping of keys, starting with one like 'name: my-bug'"

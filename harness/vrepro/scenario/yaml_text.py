@@ -10,6 +10,7 @@ from vrepro.errors import InputError
 MAX_VALUES = 50_000
 MAX_DEPTH = 30
 _NULLS = {"", "~", "null", "Null", "NULL"}
+_LAYOUT = re.compile(r"(?m)^[ \xa0-]*+(?:[\w.-]++:[ \xa0]+)?")  # all before a line's value
 _Loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 
 
@@ -111,6 +112,13 @@ class _Reader:
                 if key not in mapping:
                     mapping.put(key, base[key], base.places[key])
         return mapping
+
+
+def as_typed(text: str) -> str:
+    """Undoes what copying from a web page adds: a Markdown fence, and no-break spaces. No line moves."""
+    if fenced := re.fullmatch(r"(?s)(\s*)```\w*[ \t]*(\n.*\n)```", text.rstrip()):
+        text = fenced[1] + fenced[2]
+    return _LAYOUT.sub(lambda layout: layout[0].replace("\xa0", " "), text)
 
 
 def parse_yaml(text: str, source: str, *, numbered: bool = True) -> Any:

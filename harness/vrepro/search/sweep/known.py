@@ -12,7 +12,7 @@ from vrepro.paths import shipped_scenarios
 from vrepro.scenario.problems import describe_problems
 from vrepro.scenario.schema import Backend
 from vrepro.scenario.values import OneOrMore, Section, Word
-from vrepro.scenario.yaml_text import Mapping, parse_yaml
+from vrepro.scenario.yaml_text import Mapping, as_typed, parse_yaml
 from vrepro.search.sweep.summary import Remark
 from vrepro.text import read_text
 
@@ -37,7 +37,7 @@ class KnownBug(Section):
     def matches(self, remark: Remark) -> bool:
         return (
             self.signature in (None, remark.signature)
-            and (self.title or "") in remark.title
+            and " ".join((self.title or "").split()) in " ".join(remark.title.split())
             and fnmatchcase(remark.scenario, self.scenario)
             and self.backend in (None, remark.backend)
         )
@@ -48,7 +48,7 @@ class KnownBugs(Section):
 
 
 def _read(path: Path) -> list[KnownBug]:
-    document = parse_yaml(read_text(path, 1), str(path)) or Mapping()
+    document = parse_yaml(as_typed(read_text(path, 1)), str(path)) or Mapping()
     if not isinstance(document, Mapping):
         raise InputError(f"{path}:1: the list of known bugs goes under the key 'bugs:'")
     try:
