@@ -13,7 +13,7 @@ from enum import Enum
 Point = tuple[int, ...]
 
 _RATES = {1.0: 0.5, 0.75: 0.1, 0.5: 0.2, 0.3: 0.15, 0.15: 0.05}  # with their prior chances
-_BY_LUCK = 0.005
+_BY_LUCK = 0.001
 _RUNS_TO_KNOW_THE_RATE = 6
 _CLOSE_ENOUGH = 0.05
 
