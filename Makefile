@@ -41,7 +41,7 @@ history: install ## reproduce the reported bugs on the releases that had them
 
 test: dev ## run the tests, on real Ray and real vLLM
 	$(PYTEST) $(TWO_AT_ONCE) -m "not extended" $(ARGS)
-	$(PYTEST_IN_VLLM) tests/backends -m "not extended" $(ARGS)
+	$(PYTEST_IN_VLLM) $(TWO_AT_ONCE) tests/backends -m "not extended" $(ARGS)
 
 test-quick: dev ## run the tests that need neither, in under a minute
 	$(PYTEST) $(TWO_AT_ONCE) -m "not slow and not extended" $(ARGS)
@@ -75,5 +75,5 @@ $(UV):
 
 .venv/.dev-installed: .venv/.installed
 	@$(UV) pip install --quiet --python .venv --editable '.[dev]'
-	@$(UV) pip install --quiet --python .venv --target "$(TEST_TOOLS)" pytest hypothesis
+	@$(UV) pip install --quiet --python .venv --target "$(TEST_TOOLS)" pytest pytest-xdist hypothesis
 	@touch $@

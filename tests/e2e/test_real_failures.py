@@ -75,6 +75,7 @@ def test_a_segfault(start):
     assert "seg" in failure["title"].lower()
 
 
+@pytest.mark.extended
 def test_a_stopped_worker(start):
     done = signal_mid_request(start, "Worker", signal.SIGSTOP, **{"distributed-executor-backend": "mp"})
     assert done.failure["kind"] == "stall"

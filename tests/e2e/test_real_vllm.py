@@ -16,7 +16,7 @@ BACKENDS = ["bundled", pytest.param("upstream", marks=extended)]
 MINI = ("--profile", "mini")
 
 
-@pytest.mark.parametrize("backend", ["bundled", "upstream"])
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_glm_boots_and_the_result_is_whole(run, backend):
     done = run("glm-boot", "--backend", backend, embedded=True)
     result = done.result
