@@ -82,8 +82,9 @@ def left_behind(lab: Lab, nodes: tuple[int, ...], processes: set[psutil.Process]
     found = []
     for node in nodes:
         for stray in lab.strays(node):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                found += [f"node-{node}: {stray.name()}"] * (processes is None or stray in processes)
+            if processes is None or stray in processes:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    found.append(f"node-{node}: {stray.name()}")
         if lab.processes(node):
             files = lab.inside(node, "/dev/shm").glob("left-by-*")
             pids = None if processes is None else {str(one.pid) for one in processes}

@@ -16,7 +16,7 @@ import psutil
 from vrepro.errors import UntestableError
 
 _KEEPER = (sys.executable, "-I", "-S", str(Path(__file__).with_name("keeper.py")))
-_GRACE_SECONDS = 2.0
+_GRACE_SECONDS = 2.0  # well under what a stopped job gets (cluster/cluster.py), to leave time for cleaning up
 
 
 class ProcessTree:
