@@ -70,14 +70,17 @@ def test_a_sweep_is_placed_by_accelerator_and_no_gpu_is_granted_twice(client):
 
 
 def test_a_parallel_bisect_sets_a_bad_node_aside(client, lab):
-    files = [{"vllm/__init__.py": f"broken = {number == 5}  # {number}"} for number in range(6)]
-    commits = [commit(lab.folder / "history", one) for one in files]
+    files = [
+        {"vllm/__init__.py": f"broken = {number >= 3}", "vllm/other.py": f"n = {number - (number >= 3)}"}
+        for number in range(6)
+    ]
+    commits = [commit(lab.folder / "history", one) for one in files]  # the culprit reverts cleanly
     # An idle cluster hands out node-0 first, so it gets a sound build at the latest in the confirming run.
     client.write("import platform, vllm\nassert not (vllm.broken or platform.node() == 'node-0'), 'the bug'")
     code, answer, _ = client(
         "bisect", "toy.yaml", "--repo", lab.folder / "history", "--good", commits[0], "--bad", commits[-1]
     )
-    assert (code, answer["culprit"], list(answer["marked_nodes"])) == (0, commits[-1], ["node-0"])
+    assert (code, answer["culprit"], list(answer["marked_nodes"])) == (0, commits[3], ["node-0"])
 
 
 def test_an_unfit_node_is_named_by_doctor_and_its_run_goes_elsewhere(client, lab):

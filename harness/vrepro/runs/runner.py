@@ -43,11 +43,10 @@ class Runner:
 
         result = self._blame.run_where_testable(run_on, needs)
         if self._doubts_nodes and (opinion := self._blame.second_opinion(result, run_on, needs)):
-            for wrong in (
-                one for one in results if one.ray_node == result.ray_node and one.verdict == "fail"
-            ):
-                self._put_down_to_its_node(wrong)
+            self._discount(results, result.ray_node, f"only node {result.ray_node} fails so")
             result = opinion
+        elif cancel.is_set() and result.verdict == "fail" and results[-1].verdict == "untestable":
+            self._discount(results, result.ray_node, "stopped before another node could confirm this")
         result.attempts = [
             Attempt(
                 id=one.id,
@@ -63,12 +62,13 @@ class Runner:
             write_result(self.store / result.id, result)
         return result
 
-    def _put_down_to_its_node(self, result: Result) -> None:
-        """So that no later search takes it for evidence."""
-        assert result.failure
-        reason = f"only node {result.ray_node} fails so: {result.failure.title}\n{result.failure.excerpt}"
-        result.verdict, result.failure = "untestable", Failure.untestable(reason, result.failure.step)
-        write_result(self.store / result.id, result)
+    def _discount(self, results: list[Result], node: str | None, why: str) -> None:
+        """Makes the failures on `node` untestable, so that no search takes them for evidence."""
+        for result in results:
+            if result.ray_node == node and result.verdict == "fail" and (failure := result.failure):
+                reason = f"{why}: {failure.title}\n{failure.excerpt}"
+                result.verdict, result.failure = "untestable", Failure.untestable(reason, failure.step)
+                write_result(self.store / result.id, result)
 
     def detach(self, plan: Plan, progress: Progress = _unseen) -> tuple[str, Ticket]:
         """Starts a job with no lease, and returns its run's id."""
