@@ -27,6 +27,7 @@ from vrepro.node.models import model_path
 from vrepro.node.server import serve_command
 from vrepro.node.steps.traffic import request_bodies
 from vrepro.process.ports import free_ports
+from vrepro.process.scratch import scratch_folder
 from vrepro.process.tree import ProcessTree
 from vrepro.scenario import Scenario, load_scenario
 
@@ -104,9 +105,9 @@ def by_hand(name: str) -> float:
     """Seconds to start the same server, send the same requests and stop it, with all set-up left out."""
     scenario, [port] = load_scenario(name).resolve("mini"), free_ports(1)
     url = f"http://127.0.0.1:{port}"
-    with Cache() as cache, tempfile.TemporaryDirectory() as scratch, httpx.Client(trust_env=False) as client:
+    with Cache() as cache, scratch_folder() as scratch, httpx.Client(trust_env=False) as client:
         build = prepare_build(None, [], cache)
-        env = plan_launch(scenario, build, take_grant(scenario), cache, Path(scratch)).env
+        env = plan_launch(scenario, build, take_grant(scenario), cache, scratch).env
         flags = scenario.flags | {"host": "127.0.0.1", "port": port}
         command = serve_command(str(build.python), model_path(scenario.model or "", build, cache), flags)
         started = time.monotonic()

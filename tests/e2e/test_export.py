@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 import subprocess
 
 import pytest
@@ -29,8 +30,10 @@ def test_an_export_sends_the_same_traffic_and_keeps_text_as_text(run, stand_in, 
 
     def replay():
         (tmp_path / "repro.sh").write_text(vrepro("export", done.folder).stdout)
-        env = users_env(PORT=str(free_ports(1)[0]), TMPDIR=str(tmp_path))
-        return subprocess.run(["bash", tmp_path / "repro.sh"], capture_output=True, text=True, env=env)
+        env = users_env(PORT=str(free_ports(1)[0]))
+        replayed = subprocess.run(["bash", tmp_path / "repro.sh"], capture_output=True, text=True, env=env)
+        shutil.rmtree(re.search(r"the files of this run are in (.*)", replayed.stdout)[1])
+        return replayed
 
     assert replay().returncode == 0
     assert (tmp_path / "traffic").read_text() == traffic

@@ -57,7 +57,7 @@ ALWAYS = {
     "PYTHONSAFEPATH": "1",
     "HSA_DISABLE_COREDUMP_ON_EXCEPTION": "1",
 }
-PATHS = {"PATH", "PYTHONPATH", "VREPRO_EVENTS", "VLLM_RPC_BASE_PATH", *launch.JIT_CACHES}
+PATHS = {"PATH", "PYTHONPATH", "TMPDIR", "VREPRO_EVENTS", "VLLM_RPC_BASE_PATH", *launch.JIT_CACHES}
 PARSE = """
 import json, sys
 from vllm.entrypoints.cli.serve import ServeSubcommand

@@ -1,4 +1,5 @@
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -16,19 +17,25 @@ THE_BUG = "has no attribute 'record_logical_topk_ready'"
 
 def test_the_tutorials_commands_do_what_it_says(tmp_path):
     (tmp_path / "scenarios").symlink_to(ROOT / "scenarios")
-    env = users_env(PORT=str(free_ports(1)[0]), TMPDIR=str(tmp_path))
+    too_long_for_sockets = tmp_path / ("t" * 110)
+    too_long_for_sockets.mkdir()
+    env = users_env(TMPDIR=str(too_long_for_sockets))
     env["PATH"] = f"{Path(sys.executable).parent}:{env['PATH']}"
     said = []
     for block in re.findall(r"(?s)```sh\n(.*?)```", (ROOT / "docs/tutorial.md").read_text()):
         script = re.sub(
             r"(?m)^(.*?) +# exits (\d+)$", r'status=0; \1 || status=$?; [ "$status" = \2 ]', block
         )
+        env["PORT"] = str(free_ports(1)[0])
         done = subprocess.run(
             ["bash", "-e", "-c", script], cwd=tmp_path, env=env, capture_output=True, text=True
         )
         assert done.returncode == 0, block + done.stdout + done.stderr
         said.append(done.stdout)
     _, run, _, bisect, _, export = said
-    assert THE_BUG in run and "fix: 0.31.0" in bisect and THE_BUG in export.partition("evidence")[2]
+    shutil.rmtree(re.search(r"the files of this run are in (.*)", export)[1])
+    assert THE_BUG in run, run
+    assert "fix: 0.31.0" in bisect, bisect
+    assert THE_BUG in export.partition("evidence")[2], export
     assert load_scenario(str(tmp_path / "small.yaml")).resolve().flags == {}
     assert "| verdict | fail | pass |" in (tmp_path / "table.md").read_text()

@@ -18,7 +18,8 @@ from vrepro.builds.releases import shared_python
 from vrepro.cluster.api import RayApi, RayError
 from vrepro.cluster.embedded import ray_environment
 from vrepro.gpus import ACCELERATORS
-from vrepro.process.tree import ProcessTree, short_temp_folder
+from vrepro.process.scratch import LONGEST_FOR_RAY, short_temp_folder
+from vrepro.process.tree import ProcessTree
 
 MODELS = ("MI350X", "MI355X", "MI355X")
 _ENTER = """\
@@ -49,7 +50,7 @@ def why_not_here():
 
 class Lab:
     def __init__(self, cpus=4):
-        self.folder, self.token, self._cpus = short_temp_folder(), secrets.token_hex(32), cpus
+        self.folder, self.token, self._cpus = short_temp_folder(LONGEST_FOR_RAY), secrets.token_hex(32), cpus
         self.client_folder = self.folder / "client"
         """No node can see it."""
         self._stem, self._subnet = f"vr{secrets.token_hex(2)}", f"10.213.{secrets.randbelow(250)}"

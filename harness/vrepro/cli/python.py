@@ -27,13 +27,13 @@ def python(
     import signal
     import subprocess
     import sys
-    import tempfile
     from pathlib import Path
 
     from vrepro.builds import prepare_build
     from vrepro.builds.cache import Cache
     from vrepro.node.hardware import take_grant
     from vrepro.node.launch import plan_launch, verify_build
+    from vrepro.process.scratch import scratch_folder
     from vrepro.scenario import parse_scenario
 
     settings = [*(settings or ()), *([f"describe={describe}"] if describe else [])]
@@ -42,10 +42,10 @@ def python(
     )
     with (
         Cache(lambda detail: print(detail, file=sys.stderr)) as cache,
-        tempfile.TemporaryDirectory() as scratch,
+        scratch_folder() as scratch,
     ):
         prepared = prepare_build(build, patches or (), cache)
-        launch = plan_launch(scenario, prepared, take_grant(scenario), cache, Path(scratch))
+        launch = plan_launch(scenario, prepared, take_grant(scenario), cache, scratch)
         verify_build(launch)
         env = launch.env | {"PYTHONPATH": launch.env["PYTHONPATH"] + os.pathsep + str(Path.cwd())}
         signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is for that Python

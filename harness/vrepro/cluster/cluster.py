@@ -18,6 +18,7 @@ from vrepro.cluster.nodes import ACCELERATOR_LABEL, NODE_LABEL, Node, has_gpus_f
 from vrepro.cluster.queue import Queue
 from vrepro.gpus import ACCELERATORS, Gpus, local_gpus
 from vrepro.node.order import LEASE_VARIABLE, ORDER_FILE, SECRETS_VARIABLE, THREADS_VARIABLE, Terms
+from vrepro.process.scratch import LONGEST_FOR_VLLM, temp_root
 from vrepro.scenario import Scenario
 from vrepro.scenario.schema import Needs
 from vrepro.scenario.secrets import split_secrets
@@ -100,8 +101,9 @@ class Cluster:
         # Encoded, or Ray would expand anything in it that looks like a variable.
         variables = {SECRETS_VARIABLE: base64.b64encode(secrets.encode()).decode()}
         variables["RAY_JOB_STOP_WAIT_TIME_S"] = str(_SECONDS_TO_CLEAN_UP)
-        if self.is_embedded:  # our Ray has a home of its own, but the job needs the user's caches
-            variables |= {"HOME": str(Path.home()), THREADS_VARIABLE: os.environ.get("OMP_NUM_THREADS", "")}
+        if self.is_embedded:  # our Ray has folders of its own, but the job needs the user's
+            variables |= {"HOME": str(Path.home()), "TMPDIR": temp_root(LONGEST_FOR_VLLM)}
+            variables[THREADS_VARIABLE] = os.environ.get("OMP_NUM_THREADS", "")
         return variables
 
     def close(self) -> None:

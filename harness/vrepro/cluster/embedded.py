@@ -10,7 +10,8 @@ from vrepro.cluster.api import RayApi, RayError
 from vrepro.cluster.nodes import ACCELERATOR_LABEL
 from vrepro.gpus import ACCELERATORS, Gpus
 from vrepro.process.ports import free_ports
-from vrepro.process.tree import ProcessTree, short_temp_folder
+from vrepro.process.scratch import LONGEST_FOR_RAY, short_temp_folder
+from vrepro.process.tree import ProcessTree
 
 _START_SECONDS = 180
 _SETTINGS = {
@@ -38,13 +39,17 @@ def ray_environment(home: Path, token: str) -> dict[str, str]:
         "PYTHONUSERBASE": str(Path.home() / ".local"),
         "XDG_CACHE_HOME": str(Path.home() / ".cache"),
     }
-    return from_real_home | inherited | _SETTINGS | {"HOME": str(home), "RAY_AUTH_TOKEN": token}
+    # The dashboard makes a socket in TMPDIR, and never removes it.
+    ours = {"HOME": str(home), "TMPDIR": str(home), "RAY_AUTH_TOKEN": token}
+    return from_real_home | inherited | _SETTINGS | ours
 
 
 def _start_command(folder: Path, dashboard_port: int, client_port: int, gpus: Gpus) -> list[str]:
     options = {
         "node-ip-address": "127.0.0.1",
         "port": 0,
+        "log-color": "false",
+        "include-dashboard": "true",  # unless asked for by name, it may fail without failing the start
         "dashboard-host": "127.0.0.1",
         "dashboard-port": dashboard_port,
         "dashboard-agent-listen-port": 0,
@@ -67,7 +72,7 @@ def _start_command(folder: Path, dashboard_port: int, client_port: int, gpus: Gp
 
 class EmbeddedRay:
     def __init__(self, gpus: Gpus) -> None:
-        self._folder = short_temp_folder()
+        self._folder = short_temp_folder(LONGEST_FOR_RAY)
         self._output = bytearray()
         self.token = secrets.token_hex(32)
         port, client_port = free_ports(2)

@@ -20,7 +20,12 @@ set -euo pipefail
 PORT="${PORT:-8000}"
 URL="http://127.0.0.1:$PORT"
 SERVER=
-cd "$(mktemp -d)"
+FOLDER=$(mktemp -d)
+if [ "$(realpath "$FOLDER" | wc -c)" -gt 66 ]; then  # vLLM's sockets go there, and a path has 107 bytes
+  rmdir "$FOLDER"
+  FOLDER=$(mktemp -d -p /tmp)
+fi
+cd "$FOLDER"
 
 finish() {
   status=$?

@@ -108,7 +108,9 @@ def _our_plugins(python_path: str) -> list[str]:
 
 def plan_launch(scenario: Scenario, build: Build, grant: Grant, cache: Cache, scratch: Path) -> Launch:
     inherited = inherited_env()
-    env = inherited | _DEFAULTS | {"VLLM_RPC_BASE_PATH": str(scratch)}
+    (scratch / "tmp").mkdir(exist_ok=True)
+    sockets = {"VLLM_RPC_BASE_PATH": str(scratch), "TMPDIR": str(scratch / "tmp")}
+    env = inherited | _DEFAULTS | sockets
     if not build.compiled:
         env.pop("PYTHONDONTWRITEBYTECODE", None)  # the cache is ours, and each process would compile anew
     env["PATH"] = os.pathsep.join([str(build.python.parent), env.get("PATH", os.defpath)])
@@ -135,7 +137,8 @@ def plan_launch(scenario: Scenario, build: Build, grant: Grant, cache: Cache, sc
         env |= {"VREPRO_DESCRIBE": grant.described, "VREPRO_DEVICE": "cuda" if grant.ids else "cpu"}
     if build.container:
         env |= visible_inside(grant)
-        ours = {*_DEFAULTS, *scenario.env, *grant.variables, *JIT_CACHES, *(env.keys() - inherited.keys())}
+        ours = {*_DEFAULTS, *sockets, *scenario.env, *grant.variables, *JIT_CACHES}
+        ours |= env.keys() - inherited.keys()
         env[RUN_VARIABLE] = container_settings(scenario, grant, env, ours, scratch, jit / "home")
     return Launch(build, env, scratch)
 

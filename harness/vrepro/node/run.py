@@ -24,7 +24,7 @@ from vrepro.node.order import Terms, blank_evidence
 from vrepro.node.server import Server
 from vrepro.node.steps import RUNNERS
 from vrepro.node.steps.context import StepContext
-from vrepro.process.tree import scratch_folder
+from vrepro.process.scratch import scratch_folder
 from vrepro.records import UNFIT_NODE, Evidence, Failure, StepRecord
 from vrepro.scenario import Scenario
 from vrepro.scenario.secrets import masked

@@ -5,9 +5,8 @@ import os
 import select
 import subprocess
 import sys
-import tempfile
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -101,20 +100,3 @@ class ProcessTree:
 
     def __exit__(self, *_: object) -> None:
         self.stop()
-
-
-def short_temp_folder() -> Path:
-    """Short enough for Unix sockets inside it, whose paths must fit in 107 bytes."""
-    root = tempfile.gettempdir()
-    return Path(tempfile.mkdtemp(prefix="vrepro-", dir=root if len(root) <= 15 else "/tmp"))
-
-
-@contextlib.contextmanager
-def scratch_folder() -> Iterator[Path]:
-    """A temporary folder that even SIGKILL does not leave behind."""
-    try:
-        folder = short_temp_folder()
-    except OSError as error:
-        raise UntestableError(f"cannot make a temporary folder ({error}); free some space") from error
-    with ProcessTree(["sleep", "infinity"], lambda _: None, removes=folder):
-        yield folder

@@ -3,7 +3,6 @@
 import os
 import platform
 import shutil
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -18,6 +17,7 @@ from vrepro.node.health.before_run import doubted_gpus
 from vrepro.node.health.checks import Finding
 from vrepro.node.launch import JIT_CACHES
 from vrepro.paths import cache_root, model_cache
+from vrepro.process.scratch import LONGEST_FOR_VLLM, temp_root
 from vrepro.process.tools import run_tool
 from vrepro.records import Record
 from vrepro.scenario import Scenario
@@ -115,7 +115,7 @@ def examine(scenario: Scenario) -> Examination:
         checks.writable("cache", cache_root(), "VREPRO_CACHE"),
         checks.writable("JIT caches", cache_root() / "jit", "VREPRO_CACHE"),
         *(checks.writable(name, Path(env[name]), name) for name in own_caches),
-        checks.writable("temporary files", Path(tempfile.gettempdir()), "TMPDIR"),
+        checks.writable("temporary files", Path(temp_root(LONGEST_FOR_VLLM)), "TMPDIR"),
         checks.build_locks(builds),
         *([_model(scenario.model, env)] if scenario.model else []),
         *_software(scenario),

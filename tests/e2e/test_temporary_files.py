@@ -1,0 +1,44 @@
+"""Batch systems set TMPDIR to long paths, and a Unix socket's path has only 107 bytes."""
+
+import re
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.support.command import users_env, vrepro
+from vrepro.process.scratch import LONGEST_FOR_VLLM
+
+pytestmark = pytest.mark.slow
+
+MAKES_SOCKETS = """
+import multiprocessing.connection, os, socket, tempfile, uuid
+multiprocessing.connection.Listener()
+folder = os.environ.get("VLLM_RPC_BASE_PATH", tempfile.gettempdir())
+socket.socket(socket.AF_UNIX).bind(f"{folder}/{uuid.uuid4()}")
+print("litter:", tempfile.mkdtemp())
+"""
+
+
+@pytest.mark.parametrize("length", [LONGEST_FOR_VLLM, 140])
+def test_sockets_fit_and_nothing_stays_however_long_tmpdir_is(run, stand_in, tmp_path, length):
+    (tmp_path / "probe.py").write_text(MAKES_SOCKETS)
+    scenario = {"name": "probe", "build": stand_in["build"], "steps": [{"script": "probe.py"}]}
+    with tempfile.TemporaryDirectory(dir="/tmp") as parent:
+        tmpdir = f"{parent}/".ljust(length, "t")
+        Path(tmpdir).mkdir()
+        done = run(scenario, embedded=True, TMPDIR=tmpdir)
+        assert done.failure is None
+        logs = "".join(log.read_text() for log in done.folder.rglob("*.log"))
+        assert (f"litter: {tmpdir}" in logs) == (length == LONGEST_FOR_VLLM)
+
+        by_hand = vrepro("python", "--build", stand_in["build"], tmp_path / "probe.py", TMPDIR=tmpdir)
+        assert by_hand.returncode == 0, by_hand.stderr
+        assert not list(Path(tmpdir).iterdir())
+
+        script, env = vrepro("export", done.folder).stdout, users_env(TMPDIR=tmpdir)
+        exported = subprocess.run(["bash", "-c", script], capture_output=True, text=True, env=env)
+        shutil.rmtree(re.search(r"the files of this run are in (.*)", exported.stdout)[1])
+        assert exported.returncode == 0, exported.stderr
