@@ -9,6 +9,9 @@ from pathlib import Path
 import pytest
 
 from tests.support.command import users_env, vrepro
+from vrepro.cluster import embedded
+from vrepro.cluster.api import RayError
+from vrepro.gpus import Gpus
 from vrepro.process.scratch import LONGEST_FOR_VLLM
 
 pytestmark = pytest.mark.slow
@@ -42,3 +45,17 @@ def test_sockets_fit_and_nothing_stays_however_long_tmpdir_is(run, stand_in, tmp
         exported = subprocess.run(["bash", "-c", script], capture_output=True, text=True, env=env)
         shutil.rmtree(re.search(r"the files of this run are in (.*)", exported.stdout)[1])
         assert exported.returncode == 0, exported.stderr
+
+
+@pytest.mark.extended  # Ray waits a minute for it
+def test_a_ray_whose_dashboard_cannot_start_says_why(tmp_path, monkeypatch):
+    too_long, usual = tmp_path / ("t" * 110), embedded.ray_environment
+    too_long.mkdir()
+    monkeypatch.setattr(embedded, "ray_environment", lambda *ours: usual(*ours) | {"TMPDIR": str(too_long)})
+    ray = embedded.EmbeddedRay(Gpus())
+    try:
+        with pytest.raises(RayError, match="path too long") as raised:
+            ray.wait_until_ready()
+    finally:
+        ray.stop()
+    assert "\x1b" not in str(raised.value)

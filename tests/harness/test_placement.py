@@ -11,11 +11,17 @@ from tests.support.command import wait_until
 from vrepro.cluster.marks import Marks
 from vrepro.cluster.nodes import Node, Use
 from vrepro.cluster.queue import Queue, Wish
+from vrepro.diagnose import make_cause
 from vrepro.errors import UntestableError
 from vrepro.gpus import Gpus
 from vrepro.records import BuildRecord, Failure
 from vrepro.runs.blame import Blame
+from vrepro.runs.job import STOPPED, Job
+from vrepro.runs.plan import Plan
+from vrepro.runs.runner import Runner
+from vrepro.scenario import parse_scenario
 from vrepro.scenario.schema import Needs
+from vrepro.store.folders import read_result
 
 
 def node(name, model="MI355X", **used_by):
@@ -85,3 +91,24 @@ def test_an_untestable_run_moves_on_until_two_nodes_agree():
         "abc",
         [],
     )
+
+
+@pytest.mark.parametrize(("is_cancelled", "verdict"), [(True, "untestable"), (False, "fail")])
+def test_a_failure_counts_unless_its_check_elsewhere_was_cancelled(
+    tmp_path, monkeypatch, is_cancelled, verdict
+):
+    def run(job, among, cancel):
+        job._node = min(among or ["a"])
+        job.give_up(STOPPED)
+        if job._node == "a":
+            job._evidence.failure = Failure.of(make_cause("python_exception", "the bug"), "idle")
+        elif is_cancelled:
+            cancel.set()
+
+    monkeypatch.setattr(Job, "run", run)
+    cluster = SimpleNamespace(workers=lambda: [node("a"), node("b")], marks=Marks())
+    plan = Plan(parse_scenario("{name: s, steps: [{idle: 0}]}").resolve(), "full")
+    result = Runner(cluster, tmp_path, doubts_nodes=True).run(plan)
+    assert (result.ray_node, [attempt.node for attempt in result.attempts]) == ("a", ["b"])
+    assert result.verdict == read_result(tmp_path / result.id).verdict == verdict
+    assert "the bug" in result.failure.title

@@ -162,7 +162,7 @@ def test_another_backend_is_noticed_without_failing_the_night(night):
 def test_known_bugs_carry_their_links_and_a_wrong_file_names_its_line(night, tmp_path):
     file = tmp_path / "known.yaml"
     file.write_bytes("\ufeffbugs:\r\n  - {title: the bug, links: 'https://example.org/1'}\r\n".encode())
-    listed = night("the bug", known=load_known_bugs([file]))
+    listed = night("the\N{NO-BREAK SPACE}bug", known=load_known_bugs([file]))
     assert (listed.outcome, listed.known[0].links) == ("no_worse", ["https://example.org/1"])
     file.write_text("bugs:\n  - {titel: the bug}\n")
     with pytest.raises(InputError, match=r"known.yaml:2.*did you mean 'title'"):
