@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 import signal
 import sys
 from pathlib import Path
@@ -148,11 +147,10 @@ def test_an_embedded_run_leaves_no_process_when_the_command_is_ended(start, stan
     started.process.send_signal(number)
     assert started.process.wait(60) == (130 if number == signal.SIGINT else -9)
     wait_until(lambda: not still_alive(processes), 30)
+    assert not ray_folder.exists()
     if number == signal.SIGINT:
         [result] = started.store.glob("*/result.json")
         assert json.loads(result.read_text())["failure"]["title"] == "interrupted"
-    else:
-        shutil.rmtree(ray_folder, ignore_errors=True)
 
 
 def test_a_cluster_without_the_gpus_or_the_token_says_so(run):
