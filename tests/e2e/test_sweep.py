@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.support.command import ROOT, vrepro
+from tests.support.command import ROOT, users_env, vrepro
 from tests.support.repositories import STAND_IN_SERVER, commit
 
 pytestmark = pytest.mark.slow
@@ -78,7 +78,8 @@ def test_a_night_hands_over_the_culprits_and_only_news_is_posted(nights, webhook
 def test_the_site_works_from_its_folder_in_light_and_dark(nights):
     store, _, _, culprits = nights
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        env = users_env(TMPDIR="/tmp")  # Chromium's socket does not fit in a long one
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), env=env)
         page, asked, backgrounds = browser.new_page(), [], set()
         page.on("request", lambda request: asked.append(request.url))
         for scheme in ("light", "dark"):
