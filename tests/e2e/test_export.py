@@ -1,13 +1,12 @@
 import json
 import re
-import shutil
 import subprocess
 
 import pytest
 import yaml
 from markdown_it import MarkdownIt
 
-from tests.support.command import users_env, vrepro
+from tests.support.command import remove_exports_folder, users_env, vrepro
 from vrepro.process.ports import free_ports
 
 pytestmark = pytest.mark.slow
@@ -32,7 +31,7 @@ def test_an_export_sends_the_same_traffic_and_keeps_text_as_text(run, stand_in, 
         (tmp_path / "repro.sh").write_text(vrepro("export", done.folder).stdout)
         env = users_env(PORT=str(free_ports(1)[0]))
         replayed = subprocess.run(["bash", tmp_path / "repro.sh"], capture_output=True, text=True, env=env)
-        shutil.rmtree(re.search(r"the files of this run are in (.*)", replayed.stdout)[1])
+        remove_exports_folder(replayed.stdout)
         return replayed
 
     assert replay().returncode == 0

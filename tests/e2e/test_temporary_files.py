@@ -1,14 +1,12 @@
 """Batch systems set TMPDIR to long paths, and a Unix socket's path has only 107 bytes."""
 
-import re
-import shutil
 import subprocess
 import tempfile
 from pathlib import Path
 
 import pytest
 
-from tests.support.command import users_env, vrepro
+from tests.support.command import remove_exports_folder, users_env, vrepro
 from vrepro.cluster import embedded
 from vrepro.cluster.api import RayError
 from vrepro.gpus import Gpus
@@ -43,7 +41,7 @@ def test_sockets_fit_and_nothing_stays_however_long_tmpdir_is(run, stand_in, tmp
 
         script, env = vrepro("export", done.folder).stdout, users_env(TMPDIR=tmpdir)
         exported = subprocess.run(["bash", "-c", script], capture_output=True, text=True, env=env)
-        shutil.rmtree(re.search(r"the files of this run are in (.*)", exported.stdout)[1])
+        remove_exports_folder(exported.stdout)
         assert exported.returncode == 0, exported.stderr
 
 

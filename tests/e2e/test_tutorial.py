@@ -1,12 +1,11 @@
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from tests.support.command import ROOT, users_env
+from tests.support.command import ROOT, remove_exports_folder, users_env
 from vrepro.process.ports import free_ports
 from vrepro.scenario import load_scenario
 
@@ -33,7 +32,7 @@ def test_the_tutorials_commands_do_what_it_says(tmp_path):
         assert done.returncode == 0, block + done.stdout + done.stderr
         said.append(done.stdout)
     _, run, _, bisect, _, export = said
-    shutil.rmtree(re.search(r"the files of this run are in (.*)", export)[1])
+    remove_exports_folder(export)
     assert THE_BUG in run, run
     assert "fix: 0.31.0" in bisect, bisect
     assert THE_BUG in export.partition("evidence")[2], export

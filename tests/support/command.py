@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shutil
 import subprocess
 import sys
 import time
@@ -25,6 +27,11 @@ def vrepro(*arguments, cwd=None, stdin=None, **variables):
     return subprocess.run(
         command, capture_output=True, text=True, cwd=cwd, input=stdin, env=users_env(**variables)
     )
+
+
+def remove_exports_folder(stdout):
+    """An exported script keeps its files for the user, and says where."""
+    shutil.rmtree(re.search(r"the files of this run are in (.*)", stdout)[1])
 
 
 @dataclass
