@@ -120,6 +120,16 @@ def test_paged_indexer_logits_read_vllms_shuffled_cache():
     assert_close(ours[:, :20], theirs[:, :20])
 
 
+def test_paged_indexer_logits_mask_the_last_chunk_and_leave_the_rest():
+    cache, table = torch.zeros(64, 1, 1, 132, dtype=torch.uint8), torch.arange(64).view(2, 32)
+    q, out = noise(2, 2, 4, 128).to(torch.float8_e4m3fn), torch.full((4, 32), 7.0)
+    aiter_indexer.deepgemm_fp8_paged_mqa_logits(
+        q, cache, torch.randn(4, 4), out, integers(3, 17), table, 32, ChunkK=8
+    )
+    for row, (seen, written) in zip(out.tolist(), [(2, 8), (3, 8), (16, 24), (17, 24)], strict=True):
+        assert row == [0] * seen + [-torch.inf] * (written - seen) + [7] * (32 - written)
+
+
 def test_aiters_prefill_top_k_counts_columns_and_vllms_counts_from_the_rows_start():
     logits, bounds = torch.tensor([[9.0, 1, 5, 9]]), (integers(1), integers(3))
     aiters, vllms = torch.empty(2, 1, 3, dtype=torch.int32)
@@ -187,3 +197,12 @@ def test_group_quantization_keeps_each_groups_own_range():
     assert torch.equal(scales, scales.log2().round().exp2())
     restored = out.float() * scales.repeat_interleave(128, dim=1)
     torch.testing.assert_close(restored, values.float(), rtol=2**-4, atol=scales.min().item())
+
+
+def test_the_quantized_activation_is_the_plain_one_within_fp8():
+    gate_up, plain = noise(3, 512), torch.empty(3, 256)
+    compiled.silu_and_mul(plain, gate_up.float())
+    out, scales = torch.empty(3, 256, dtype=torch.float8_e4m3fn), torch.empty(2, 3).T
+    compiled.silu_and_mul_per_block_quant(out, gate_up, scales, 128, None, True)
+    restored = out.float() * scales.repeat_interleave(128, dim=1)
+    torch.testing.assert_close(restored, plain, rtol=2**-4, atol=scales.max().item() * 2**-9)

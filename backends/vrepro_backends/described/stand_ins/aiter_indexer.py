@@ -6,6 +6,7 @@ import torch
 
 from vrepro_backends.events import op_ran
 from vrepro_backends.ops.indexer import indexer_logits, paged_indexer_logits, topk_per_row
+from vrepro_backends.ops.tiling import largest
 
 from . import AITER, FP8, require, stand_in
 
@@ -54,15 +55,23 @@ def deepgemm_fp8_paged_mqa_logits(
         # The cache is read in the queries' format, and Glm5Next's are not in gfx942's. Half of each is.
         q_fp8, weights = (q_fp8.float() / 2).to(FP8), weights * 2
     next_n = q_fp8.shape[1]
-    paged_indexer_logits(
+    visible = visible_keys(context_lens, next_n)
+    # AITER masks the rest of a request's last chunk of keys, and leaves what lies beyond as it was.
+    chunks = (visible.view(-1, next_n)[:, -1] + ChunkK - 1) // ChunkK
+    written = (chunks * ChunkK).repeat_interleave(next_n)
+    out = out_logits[: len(visible), : largest(written, out_logits.shape[1])]
+    logits = paged_indexer_logits(
         q_fp8.flatten(0, 1),
         kv_cache.squeeze(2),
         weights,
-        visible_keys(context_lens, next_n),
+        visible,
         kv_indices.repeat_interleave(next_n, dim=0) if next_n > 1 else kv_indices,
-        out_logits,
+        out.new_empty(out.shape),
         Preshuffle,
     )
+    keys = torch.arange(out.shape[1], device=out.device)
+    logits.masked_fill_(keys >= visible[:, None], -torch.inf)
+    out.copy_(logits.where(keys < written[:, None], out))
 
 
 @stand_in("ChunkQ")

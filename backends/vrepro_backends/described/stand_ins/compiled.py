@@ -63,6 +63,20 @@ def per_token_group_fp8_quant(
         out_scales[rows] = scales
 
 
+def silu_and_mul_per_block_quant(
+    out: torch.Tensor,
+    gate_up: torch.Tensor,
+    out_scales: torch.Tensor,
+    group_size: int,
+    largest_scale: torch.Tensor | None = None,
+    *scale_layout: bool,
+) -> None:
+    require(out.is_floating_point() and largest_scale is None, "an activation to int8 or with a capped scale")
+    highest = torch.finfo(out.dtype).max
+    values = swiglu(*gate_up.float().chunk(2, dim=-1))
+    per_token_group_fp8_quant(values, out, out_scales, group_size, 1e-10, -highest, highest, False)
+
+
 def rotary_embedding(
     positions: torch.Tensor,
     query: torch.Tensor,
@@ -120,7 +134,6 @@ _ONLY_NAMED = (
     "rms_norm_dynamic_per_token_quant",
     "rms_norm_per_block_quant",
     "rms_norm_static_fp8_quant",
-    "silu_and_mul_per_block_quant",
     "silu_and_mul_quant",
     "static_scaled_fp8_quant",
 )
@@ -144,6 +157,7 @@ OPS: dict[str, tuple[Callable[..., Any], ...]] = {
         rms_norm,
         rotary_embedding,
         silu_and_mul,
+        silu_and_mul_per_block_quant,
         silu_and_mul_with_clamp,
         top_k_per_row_prefill,
         aiter_indexer.top_k_per_row_decode.__wrapped__,  # type: ignore[attr-defined]
