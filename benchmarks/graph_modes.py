@@ -10,12 +10,12 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
+
+from likeness import is_alike, likeness
 
 from vrepro import __version__
 from vrepro.gpus import local_gpus
@@ -26,7 +26,7 @@ from vrepro.records import Evidence, Failure, Result
 from vrepro.report import figures
 from vrepro.scenario import Scenario, load_scenario
 from vrepro.scenario.steps import Step
-from vrepro.store.folders import RunFolder
+from vrepro.store.folders import RunFolder, read_records
 
 PROFILE = "mini-gpu"
 PREFILL = "glm-prefill-16k"
@@ -37,44 +37,43 @@ MUTATION = "patches=patches/workspace-regrowth.patch"
 
 
 def alone(name: str, count: int, prompt_tokens: int | list[int]) -> Step:
-    requests = {"count": count, "prompt_tokens": prompt_tokens, "output_tokens": 32, "body": {"logprobs": 0}}
+    requests = {"count": count, "prompt_tokens": prompt_tokens, "output_tokens": 32}
     return Step.model_validate({"name": name, "requests": requests})
 
 
-# A matrix product of another shape rounds otherwise, and with random weights that soon changes a token. So
-# tokens must match only where shapes do: not in a prompt that a graph pads, nor among concurrent requests.
+# Prompts that fill a piecewise graph exactly, and prompts that it pads.
 MORE_STEPS = (alone("fits-128", 4, 128), alone("fits-1024", 4, 1024), alone("padded", 8, [40, 1000]))
-SAME_SHAPES = ("prefill-cold", "fits-128", "fits-1024")
+
+
+def with_logprobs(step: Step) -> Step:
+    return step.model_copy(update={"requests": step.action.model_copy(update={"body": {"logprobs": 0}})})
 
 
 @dataclass(frozen=True)
 class Case:
     label: str
     settings: tuple[str, ...] = ()
+    like: str | None = "eager"  # the case whose replies it must give
     scenario: str = PREFILL
     should_end: str = "pass"  # or the kind of failure
-
-    @property
-    def eager_label(self) -> str:
-        return "eager-unbreakable" if NOT_BREAKABLE in self.settings else "eager"
 
 
 CASES = (
     Case("warmed", ("flags.kernel-config.enable_jit_warmup=true",)),  # the slowest, so first
-    Case("eager", EAGER),
+    Case("eager", EAGER, like=None),
     Case("full", (f"{MODE}FULL",)),
     Case("piecewise", (f"{MODE}PIECEWISE",)),
     Case("both"),
     # Turning breakable graphs off also turns custom ops off, so these have an eager run of their own.
-    Case("eager-unbreakable", (*EAGER, NOT_BREAKABLE)),
-    Case("full-unbreakable", (f"{MODE}FULL", NOT_BREAKABLE)),
-    Case("both-unbreakable", (NOT_BREAKABLE,)),
+    Case("eager-unbreakable", (*EAGER, NOT_BREAKABLE), like=None),
+    Case("full-unbreakable", (f"{MODE}FULL", NOT_BREAKABLE), like="eager-unbreakable"),
+    Case("both-unbreakable", (NOT_BREAKABLE,), like="eager-unbreakable"),
     # vLLM cannot compile this model, so it then captures nothing piecewise, which the scenario notices.
-    Case("piecewise-unbreakable", (f"{MODE}PIECEWISE", NOT_BREAKABLE), should_end="expectation"),
-    Case("mutation", (MUTATION,), should_end="gpu_memory_fault"),
+    Case("piecewise-unbreakable", (f"{MODE}PIECEWISE", NOT_BREAKABLE), like=None, should_end="expectation"),
+    Case("mutation", (MUTATION,), like=None, should_end="gpu_memory_fault"),
     Case("mutation-eager", (MUTATION, *EAGER)),
-    Case("glm-boot", scenario="glm-boot"),
-    Case("deepseek-gsm8k", scenario="deepseek-gsm8k"),
+    Case("glm-boot", like=None, scenario="glm-boot"),
+    Case("deepseek-gsm8k", like=None, scenario="deepseek-gsm8k"),
 )
 
 
@@ -97,7 +96,8 @@ def run_node(scenario: Scenario, folder: RunFolder) -> Evidence:
 def run_case(case: Case, backend: str, settings: list[str], store: Path) -> Result:
     scenario = load_scenario(case.scenario).resolve(PROFILE, [*case.settings, *settings], backend)
     if case.scenario == PREFILL:
-        scenario = scenario.model_copy(update={"steps": [*scenario.steps, *MORE_STEPS]})
+        steps = list(map(with_logprobs, [*scenario.steps, *MORE_STEPS]))
+        scenario = scenario.model_copy(update={"steps": steps})
     started, folder = time.monotonic(), RunFolder(store, scenario)
     evidence = run_node(scenario, folder)
     result = Result(
@@ -114,47 +114,20 @@ def run_case(case: Case, backend: str, settings: list[str], store: Path) -> Resu
     return result
 
 
-def replies(folder: Path) -> dict[tuple[str, int], dict[str, Any]]:
-    records = map(json.loads, (folder / "requests.jsonl").read_bytes().splitlines())
-    return {(record["step"], record["index"]): record for record in records}
-
-
-def logprob_gaps(ours: dict[str, Any], theirs: dict[str, Any]) -> Iterator[float]:
-    """Up to the first token that differs, and with it: a small gap there means that two nearly tied."""
-    for place, (one, other) in enumerate(zip(ours["logprobs"], theirs["logprobs"], strict=True)):
-        yield abs(one - other)
-        if ours["token_ids"][place] != theirs["token_ids"][place]:
-            return
-
-
-def likeness(folder: Path, eager_folder: Path) -> tuple[bool, dict[str, object]]:
-    """Whether the replies that must match do, and how many match in each group."""
-    ours = replies(folder)
-    same: dict[str, list[bool]] = {"same_shapes": [], "padded": [], "concurrent": []}
-    gaps: dict[str, list[float]] = {group: [] for group in same}
-    for (step, index), theirs in replies(eager_folder).items():
-        group = "same_shapes" if step in SAME_SHAPES else "padded" if step == "padded" else "concurrent"
-        same[group].append(
-            bool(theirs["token_ids"]) and ours[step, index]["token_ids"] == theirs["token_ids"]
-        )
-        gaps[group] += logprob_gaps(ours[step, index], theirs)
-    shares: dict[str, object] = {group: f"{sum(each)}/{len(each)}" for group, each in same.items()}
-    shares |= {f"{group}_logprob_gap": round(max(each), 4) for group, each in gaps.items() if each}
-    return all(same["same_shapes"]), shares
-
-
 def row_of(case: Case, result: Result, eager: Result | None, store: Path) -> dict[str, object]:
     ended = result.failure.kind if result.failure else "pass"
-    matches, shares = True, None
-    if case.scenario == PREFILL and ended == "pass" and eager and eager is not result and not eager.failure:
-        matches, shares = likeness(store / result.id, store / eager.id)
+    groups = None
+    if ended == "pass" and eager and not eager.failure:
+        groups = likeness(*(read_records(store / run.id / "requests.jsonl") for run in (result, eager)))
+    own_late = [name for name in result.metrics.late_kernels if name.startswith("vrepro_backends.")]
     return {
         "name": f"{result.backend}/{case.label}",
         "ended": ended,
-        "as_it_should": ended == case.should_end and matches,
-        "like_eager": shares,
+        "as_it_should": ended == case.should_end and (not groups or is_alike(groups)) and not own_late,
+        "like_eager": groups and {group: str(found) for group, found in groups.items()},
         "graphs": figures.graphs(result.metrics),
         "late_compiles": figures.late_compiles(result.metrics),
+        "own_late_kernels": own_late,
         "accuracy": result.metrics.accuracy,
         "cause": figures.cause(result),
         "run": result.id,
@@ -184,7 +157,7 @@ def main() -> int:
         results = list(pool.map(lambda pair: run_case(*pair, options.set, options.results), chosen))
     ran = {(case.label, backend): result for (case, backend), result in zip(chosen, results, strict=True)}
     rows = [
-        row_of(case, ran[case.label, backend], ran.get((case.eager_label, backend)), options.results)
+        row_of(case, ran[case.label, backend], ran.get((case.like, backend)), options.results)
         for case, backend in chosen
     ]
     if options.json:
