@@ -38,6 +38,13 @@ EVERYWHERE = (
         "adjustments:in_this_process",
         "a child process only keeps the GPU uninitialized, at the price of importing everything again.",
     ),
+    Patch(
+        "vllm.v1.worker.worker_base",
+        "WorkerWrapperBase.init_worker",
+        "shortfalls:reporting",
+        "loading a worker, its plugins and its extension can need what has no stand-in.",
+        optional=True,
+    ),
 )
 
 # Beside those, where the tensors are on a CPU.

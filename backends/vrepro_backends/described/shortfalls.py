@@ -3,7 +3,8 @@
 import contextlib
 import re
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from vrepro_backends.events import untestable
 
@@ -62,3 +63,7 @@ def reported_as_untestable() -> Iterator[None]:
         if reason := missing_stand_in(error) or needs_real_gpu(error) or own_mistake(error):
             raise untestable(reason) from error
         raise
+
+
+def reporting(method: Callable[..., Any]) -> Callable[..., Any]:
+    return reported_as_untestable()(method)

@@ -1,4 +1,5 @@
 import importlib
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -25,6 +26,15 @@ def import_missing_name():
 def test_what_the_described_gpu_lacks_is_untestable(reach, named):
     with pytest.raises(UntestableError, match=named), reported_as_untestable():
         reach()
+
+
+def test_so_is_what_loading_a_worker_needs():
+    from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+    config = MagicMock()
+    config.parallel_config.worker_cls = "aiter.no_such_module.Worker"
+    with pytest.raises(UntestableError, match=r"aiter\.no_such_module"):
+        WorkerWrapperBase(0).init_worker([{"vllm_config": config}])
 
 
 def test_the_builds_own_errors_stay_failures():
