@@ -47,7 +47,9 @@ def likeness(ours: Iterable[Reply], theirs: Iterable[Reply]) -> dict[str, Likene
     for group, steps in GROUPS.items():
         chosen = [(one, other) for one, other in pairs if one["step"] in steps]
         same = sum(one["token_ids"] == other["token_ids"] for one, other in chosen)
-        found[group] = Likeness(same, len(chosen), fmean(gap for pair in chosen for gap in _logprob_gaps(*pair)))
+        found[group] = Likeness(
+            same, len(chosen), fmean(gap for pair in chosen for gap in _logprob_gaps(*pair))
+        )
     return found
 
 

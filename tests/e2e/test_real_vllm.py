@@ -1,6 +1,7 @@
 """The shipped scenarios and the reported bugs, on real vLLM with a described GPU."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -50,6 +51,23 @@ def test_the_miniature_solves_its_word_problems(run, backend):
     assert "not GSM8K" in done.result["metrics"]["accuracy_label"]
     assert len(done.records("questions.jsonl")) == step["questions"] == 100
     assert done.result["ops"]["shared_expert"][0].endswith("/fused")
+
+
+@extended
+def test_the_miniature_still_solves_them_in_fp8_and_with_speculative_tokens(run):
+    settings = [
+        "flags.quantization=fp8_per_block",
+        "flags.quantization-config={ignore: ['re:.*q_b_proj']}",  # narrower than a block
+        "flags.speculative-config={method: ngram, num_speculative_tokens: 2}",
+        *(f"env.VLLM_ROCM_USE_AITER_{part}=0" for part in ("MOE", "LINEAR", "FUSION_SHARED_EXPERTS")),
+        "expect.ops.shared_expert=vllm/separate",
+        "steps.0.eval.limit=10",
+    ]
+    done = run("deepseek-gsm8k", *MINI, *(f"--set={setting}" for setting in settings))
+    assert (done.failure, done.result["ops"]["mla"]) == (None, ["bundled/torch"])
+    log = (done.folder / "server.log").read_text()
+    assert "TritonExperts [w=float8" in log and "TritonFp8BlockScaledMMKernel" in log
+    assert re.search(r"Accepted: [1-9]\d* tokens", log)
 
 
 @extended
