@@ -34,6 +34,16 @@ MODE = "flags.compilation-config.cudagraph_mode="
 NOT_BREAKABLE = "env.VLLM_USE_BREAKABLE_CUDAGRAPH=0"
 EAGER = (f"{MODE}NONE", "expect.graphs_captured=null")
 MUTATION = "patches=patches/workspace-regrowth.patch"
+DSA = "model=mini/glm-dsa"
+# AITER's quantized kernels have no stand-in, so vLLM's Triton ones take the weights.
+FP8 = (
+    "flags.quantization=fp8_per_block",
+    "flags.kv-cache-dtype=fp8",
+    "env.VLLM_ROCM_USE_AITER_MOE=0",
+    "env.VLLM_ROCM_USE_AITER_LINEAR=0",
+)
+DRAFTS = "flags.speculative-config={method: ngram, num_speculative_tokens: 2}"
+BACKENDS = ("bundled", "upstream")
 
 
 def alone(name: str, count: int, prompt_tokens: int | list[int]) -> Step:
@@ -56,6 +66,7 @@ class Case:
     like: str | None = "eager"  # the case whose replies it must give
     scenario: str = PREFILL
     should_end: str = "pass"  # or the kind of failure
+    backends: tuple[str, ...] = BACKENDS
 
 
 CASES = (
@@ -72,6 +83,12 @@ CASES = (
     Case("piecewise-unbreakable", (f"{MODE}PIECEWISE", NOT_BREAKABLE), like=None, should_end="expectation"),
     Case("mutation", (MUTATION,), like=None, should_end="gpu_memory_fault"),
     Case("mutation-eager", (MUTATION, *EAGER)),
+    Case("dsa-eager", (DSA, *EAGER), like=None),
+    Case("dsa", (DSA,), like="dsa-eager"),
+    Case("fp8-eager", (*FP8, *EAGER), like=None, backends=("bundled",)),
+    Case("fp8", FP8, like="fp8-eager", backends=("bundled",)),
+    Case("dsa-drafts-eager", (DSA, DRAFTS, *EAGER), like=None, backends=("bundled",)),
+    Case("dsa-drafts", (DSA, DRAFTS), like="dsa-drafts-eager", backends=("bundled",)),
     Case("glm-boot", like=None, scenario="glm-boot"),
     Case("deepseek-gsm8k", like=None, scenario="deepseek-gsm8k"),
 )
@@ -145,7 +162,7 @@ def main() -> int:
     chosen = [
         (case, backend)
         for case in CASES
-        for backend in ("bundled", "upstream")
+        for backend in case.backends
         if any(fnmatchcase(f"{backend}/{case.label}", name) for name in options.names)
     ]
     if not chosen:
