@@ -54,14 +54,26 @@ def own_mistake(error: BaseException) -> str | None:
     return f"The described GPU's {frame.f_code.co_name} does not fit this build: {error!r}"
 
 
+def uncapturable_stand_in(error: BaseException | None) -> str | None:
+    """The kernel that it stands for would not have waited for the GPU."""
+    while error is not None:  # closing the spoilt capture raises another error over it
+        if "when stream is capturing" in str(error):
+            for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+                if frame.f_globals.get("__name__", "").startswith(f"{__package__}.stand_ins."):
+                    return f"The stand-in for {frame.f_code.co_name} cannot be captured in a graph."
+        error = error.__context__
+    return None
+
+
 @contextlib.contextmanager
 def reported_as_untestable() -> Iterator[None]:
     """For a server's worker. A script that reaches for `cuda` still fails: that may be what it tests."""
     try:
         yield
     except Exception as error:
-        if reason := missing_stand_in(error) or needs_real_gpu(error) or own_mistake(error):
-            raise untestable(reason) from error
+        for shortfall in (missing_stand_in, needs_real_gpu, own_mistake, uncapturable_stand_in):
+            if reason := shortfall(error):
+                raise untestable(reason) from error
         raise
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from vrepro_backends.described.shortfalls import reported_as_untestable
-from vrepro_backends.described.stand_ins import stand_in
+from vrepro_backends.described.stand_ins import moe_ops, stand_in
 from vrepro_backends.events import UntestableError
 
 
@@ -40,6 +40,24 @@ def test_so_is_what_loading_a_worker_needs():
 def test_the_builds_own_errors_stay_failures():
     with pytest.raises(AttributeError), reported_as_untestable():
         object().record_logical_topk_ready()
+
+
+def capture(work):
+    """With the two errors of a capture that waited for the GPU, as an H200 gave them."""
+    waits = MagicMock()
+    waits.flatten.side_effect = RuntimeError("CUDA error: operation not permitted when stream is capturing")
+    with reported_as_untestable():
+        try:
+            work(waits)
+        finally:
+            raise RuntimeError("CUDA error: operation failed due to a previous error during capture")
+
+
+def test_a_spoilt_capture_is_untestable_only_if_a_stand_in_spoilt_it():
+    with pytest.raises(UntestableError, match="moe_align_block_size cannot be captured"):
+        capture(lambda ids: moe_ops.moe_align_block_size(ids, 4, 2, None, None, None))
+    with pytest.raises(RuntimeError, match="previous error"):
+        capture(lambda ids: ids.flatten())
 
 
 @stand_in("hint")

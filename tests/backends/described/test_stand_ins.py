@@ -182,6 +182,19 @@ def test_choices_are_padded_to_blocks_of_one_expert():
     assert (experts.tolist(), count.item()) == ([0, 2, 2, 3, -1], 8)
 
 
+@pytest.mark.parametrize("device", ["cpu", "meta"])  # nothing can be read from `meta`, as under capture
+def test_aligning_leaves_out_other_ranks_experts_without_reading_the_ids(device):
+    ids, held = integers([2, 0], [-1, 3], [2, 1]).to(device), integers(-1, -1, 0, 1).to(device)
+    choices, experts, count = (torch.empty(size, dtype=torch.int32, device=device) for size in (7, 4, 1))
+    moe_ops.moe_align_block_size(ids, 4, 2, choices, experts, count, held)
+    if device == "cpu":
+        assert (choices.tolist(), experts.tolist(), count.item()) == (
+            [0, 4, 3, 6, 6, 6, 6],
+            [0, 1, -1, -1],
+            4,
+        )
+
+
 def test_vllm_finds_the_parameters_that_it_looks_for():
     import aiter.mla
     from vllm.v1.attention.ops.rocm_aiter_mla_sparse import paged_mqa_logits_module

@@ -37,16 +37,19 @@ def moe_align_block_size(
     ids = topk_ids.flatten().long()
     if expert_map is not None:
         ids = expert_map[ids].long().masked_fill(ids < 0, -1)
+    # Each place looks up its choice, so that no size depends on the ids and a graph can capture this.
     sorted_ids, choices = ids.sort(stable=True)
-    sorted_ids, choices = sorted_ids[sorted_ids >= 0], choices[sorted_ids >= 0]
-    counts = sorted_ids.bincount(minlength=experts)
-    blocks = -(-counts // block_size)
-    padding = blocks * block_size - counts
-    places = torch.arange(len(choices), device=ids.device) + (padding.cumsum(0) - padding)[sorted_ids]
-    sorted_choices.fill_(len(ids))[places] = choices.to(sorted_choices.dtype)
-    owners = torch.repeat_interleave(blocks)
-    block_experts.fill_(-1)[: len(owners)] = owners
-    padded_count.fill_(len(owners) * block_size)
+    bounds = torch.searchsorted(sorted_ids, torch.arange(experts + 1, device=ids.device))
+    blocks = -(-bounds.diff() // block_size)
+    block_ends = blocks.cumsum(0)
+    places = torch.arange(len(sorted_choices), device=ids.device)
+    owners = torch.searchsorted(block_ends, places // block_size, right=True).clamp_(max=experts - 1)
+    sources = bounds[owners] + places - (block_ends - blocks)[owners] * block_size
+    sources.masked_fill_(sources >= bounds[owners + 1], len(ids))
+    sorted_choices.copy_(torch.nn.functional.pad(choices, (0, 1), value=len(ids))[sources])
+    owners = torch.searchsorted(block_ends, torch.arange(len(block_experts), device=ids.device), right=True)
+    block_experts.copy_(owners.masked_fill_(owners == experts, -1))
+    padded_count.copy_(block_ends[-1] * block_size)
 
 
 def moe_sum(
