@@ -43,6 +43,10 @@ FP8 = (
     "env.VLLM_ROCM_USE_AITER_LINEAR=0",
 )
 DRAFTS = "flags.speculative-config={method: ngram, num_speculative_tokens: 2}"
+FIXED_ROUNDING = (
+    f"env.PYTHONPATH={Path(__file__).resolve().with_name('worker_extensions')}",
+    "flags.worker-extension-cls=fixed_rounding.Extension",
+)
 BACKENDS = ("bundled", "upstream")
 
 
@@ -70,7 +74,11 @@ class Case:
 
 
 CASES = (
-    Case("warmed", ("flags.kernel-config.enable_jit_warmup=true",)),  # the slowest, so first
+    Case("warmed", ("flags.kernel-config.enable_jit_warmup=true",)),  # the slowest come first
+    Case("fp8-eager", (*FP8, *EAGER), like=None, backends=("bundled",)),
+    Case("fp8", FP8, like="fp8-eager", backends=("bundled",)),
+    Case("fixed-rounding-eager", (*FIXED_ROUNDING, *EAGER), like=None),
+    Case("fixed-rounding", FIXED_ROUNDING, like="fixed-rounding-eager"),
     Case("eager", EAGER, like=None),
     Case("full", (f"{MODE}FULL",)),
     Case("piecewise", (f"{MODE}PIECEWISE",)),
@@ -85,8 +93,6 @@ CASES = (
     Case("mutation-eager", (MUTATION, *EAGER)),
     Case("dsa-eager", (DSA, *EAGER), like=None),
     Case("dsa", (DSA,), like="dsa-eager"),
-    Case("fp8-eager", (*FP8, *EAGER), like=None, backends=("bundled",)),
-    Case("fp8", FP8, like="fp8-eager", backends=("bundled",)),
     Case("dsa-drafts-eager", (DSA, DRAFTS, *EAGER), like=None, backends=("bundled",)),
     Case("dsa-drafts", (DSA, DRAFTS), like="dsa-drafts-eager", backends=("bundled",)),
     Case("glm-boot", like=None, scenario="glm-boot"),
