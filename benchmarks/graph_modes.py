@@ -11,11 +11,11 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from likeness import is_alike, likeness
+from likeness import is_alike, likeness, replies_in
 
 from vrepro import __version__
 from vrepro.gpus import local_gpus
@@ -26,7 +26,7 @@ from vrepro.records import Evidence, Failure, Result
 from vrepro.report import figures
 from vrepro.scenario import Scenario, load_scenario
 from vrepro.scenario.steps import Step
-from vrepro.store.folders import RunFolder, read_records
+from vrepro.store.folders import RunFolder
 
 PROFILE = "mini-gpu"
 PREFILL = "glm-prefill-16k"
@@ -43,9 +43,11 @@ FP8 = (
     "env.VLLM_ROCM_USE_AITER_LINEAR=0",
 )
 DRAFTS = "flags.speculative-config={method: ngram, num_speculative_tokens: 2}"
+HERE = Path(__file__).resolve().parent
 FIXED_ROUNDING = (
-    f"env.PYTHONPATH={Path(__file__).resolve().with_name('worker_extensions')}",
+    f"env.PYTHONPATH={HERE / 'worker_extensions'}",
     "flags.worker-extension-cls=fixed_rounding.Extension",
+    "env.VLLM_SERVER_DEV_MODE=1",  # for QUEUED
 )
 BACKENDS = ("bundled", "upstream")
 
@@ -57,6 +59,9 @@ def alone(name: str, count: int, prompt_tokens: int | list[int]) -> Step:
 
 # Prompts that fill a piecewise graph exactly, and prompts that it pads.
 MORE_STEPS = (alone("fits-128", 4, 128), alone("fits-1024", 4, 1024), alone("padded", 8, [40, 1000]))
+QUEUED = Step.model_validate(
+    {"name": "queued", "script": {"path": str(HERE / "queued_requests.py"), "server": True}}
+)
 
 
 def with_logprobs(step: Step) -> Step:
@@ -71,14 +76,16 @@ class Case:
     scenario: str = PREFILL
     should_end: str = "pass"  # or the kind of failure
     backends: tuple[str, ...] = BACKENDS
+    is_exact: bool = False
+
+    def exact(self) -> "Case":
+        """With fixed rounding and fixed batches, so that no token may differ."""
+        like = self.like and f"exact-{self.like}"
+        settings = (*self.settings, *FIXED_ROUNDING)
+        return replace(self, label=f"exact-{self.label}", settings=settings, like=like, is_exact=True)
 
 
-CASES = (
-    Case("warmed", ("flags.kernel-config.enable_jit_warmup=true",)),  # the slowest come first
-    Case("fp8-eager", (*FP8, *EAGER), like=None, backends=("bundled",)),
-    Case("fp8", FP8, like="fp8-eager", backends=("bundled",)),
-    Case("fixed-rounding-eager", (*FIXED_ROUNDING, *EAGER), like=None),
-    Case("fixed-rounding", FIXED_ROUNDING, like="fixed-rounding-eager"),
+MODES = (
     Case("eager", EAGER, like=None),
     Case("full", (f"{MODE}FULL",)),
     Case("piecewise", (f"{MODE}PIECEWISE",)),
@@ -87,6 +94,13 @@ CASES = (
     Case("eager-unbreakable", (*EAGER, NOT_BREAKABLE), like=None),
     Case("full-unbreakable", (f"{MODE}FULL", NOT_BREAKABLE), like="eager-unbreakable"),
     Case("both-unbreakable", (NOT_BREAKABLE,), like="eager-unbreakable"),
+)
+CASES = (
+    Case("warmed", ("flags.kernel-config.enable_jit_warmup=true",)),  # the slowest come first
+    Case("fp8-eager", (*FP8, *EAGER), like=None, backends=("bundled",)),
+    Case("fp8", FP8, like="fp8-eager", backends=("bundled",)),
+    *(case.exact() for case in MODES),
+    *MODES,
     # vLLM cannot compile this model, so it then captures nothing piecewise, which the scenario notices.
     Case("piecewise-unbreakable", (f"{MODE}PIECEWISE", NOT_BREAKABLE), like=None, should_end="expectation"),
     Case("mutation", (MUTATION,), like=None, should_end="gpu_memory_fault"),
@@ -119,7 +133,7 @@ def run_node(scenario: Scenario, folder: RunFolder) -> Evidence:
 def run_case(case: Case, backend: str, settings: list[str], store: Path) -> Result:
     scenario = load_scenario(case.scenario).resolve(PROFILE, [*case.settings, *settings], backend)
     if case.scenario == PREFILL:
-        steps = list(map(with_logprobs, [*scenario.steps, *MORE_STEPS]))
+        steps = list(map(with_logprobs, [*scenario.steps, *MORE_STEPS])) + [QUEUED] * case.is_exact
         scenario = scenario.model_copy(update={"steps": steps})
     started, folder = time.monotonic(), RunFolder(store, scenario)
     evidence = run_node(scenario, folder)
@@ -141,12 +155,13 @@ def row_of(case: Case, result: Result, eager: Result | None, store: Path) -> dic
     ended = result.failure.kind if result.failure else "pass"
     groups = None
     if ended == "pass" and eager and not eager.failure:
-        groups = likeness(*(read_records(store / run.id / "requests.jsonl") for run in (result, eager)))
+        groups = likeness(replies_in(store / result.id), replies_in(store / eager.id))
+    is_like_eager = not groups or is_alike(groups, exact=case.is_exact)
     own_late = [name for name in result.metrics.late_kernels if name.startswith("vrepro_backends.")]
     return {
         "name": f"{result.backend}/{case.label}",
         "ended": ended,
-        "as_it_should": ended == case.should_end and (not groups or is_alike(groups)) and not own_late,
+        "as_it_should": ended == case.should_end and is_like_eager and not own_late,
         "like_eager": groups and {group: str(found) for group, found in groups.items()},
         "graphs": figures.graphs(result.metrics),
         "late_compiles": figures.late_compiles(result.metrics),

@@ -1,6 +1,6 @@
 """Replace the runs in `recorded/` with those of `benchmarks/graph_modes.py --json > TABLE`.
 
-Usage: python tests/harness/gpu_runs/keep.py TABLE RESULTS
+Usage: python -m tests.harness.gpu_runs.keep TABLE RESULTS
 """
 
 import json
@@ -9,6 +9,8 @@ import re
 import shutil
 import sys
 from pathlib import Path
+
+from benchmarks.likeness import replies_in
 
 RECORDED = Path(__file__).with_name("recorded")
 # Logs stay as they were printed, but for the folders of the machine that they came from.
@@ -26,8 +28,7 @@ def keep(row, results):
     for pattern, plain in FOLDERS:
         log = re.sub(pattern, plain, log)
     (folder / "server.log.xz").write_bytes(lzma.compress(log))
-    if (run / "requests.jsonl").exists():
-        replies = map(json.loads, (run / "requests.jsonl").read_bytes().splitlines())
+    if replies := replies_in(run):
         kept = [{key: reply[key] for key in ("step", "index", "token_ids", "logprobs")} for reply in replies]
         (folder / "replies.json.xz").write_bytes(lzma.compress(json.dumps(kept).encode()))
 

@@ -48,6 +48,27 @@ def test_each_mode_captures_its_graphs_and_answers_like_eager(backend, case, gra
     assert is_alike(likeness(replies(f"{backend}/{case}"), replies(f"{backend}/{eager}")))
 
 
+@each_backend
+@pytest.mark.parametrize("mode", ["full", "piecewise", "both", "full-unbreakable", "both-unbreakable"])
+def test_with_fixed_rounding_and_batches_no_token_differs(backend, mode):
+    graphs, eager = f"{backend}/exact-{mode}", f"{backend}/exact-eager" + "-unbreakable" * ("-" in mode)
+    assert diagnose_bytes(log(graphs)).facts.graphs and not diagnose_bytes(log(eager)).facts.graphs
+    assert is_alike(likeness(replies(graphs), replies(eager)), exact=True)
+
+
+@pytest.mark.parametrize("step", ["prefill-cold", "padded", "queued"])
+def test_one_other_token_is_not_exact(step):
+    graphs = replies("bundled/exact-both")
+    next(reply for reply in graphs if reply["step"] == step)["token_ids"][-1] += 1
+    assert not is_alike(likeness(graphs, replies("bundled/exact-eager")), exact=True)
+
+
+@pytest.mark.parametrize("case", ["fp8", "dsa-drafts"])
+def test_the_bundled_backend_answers_like_eager_in_fp8_and_with_drafts(case):
+    assert diagnose_bytes(log(f"bundled/{case}")).facts.graphs == {"piecewise": 6, "full": 4}
+    assert is_alike(likeness(replies(f"bundled/{case}"), replies(f"bundled/{case}-eager")))
+
+
 @pytest.mark.parametrize("step", ["prefill-cold", "padded", "mixed"])
 def test_replies_that_went_to_the_wrong_request_are_not_alike(step):
     eager, graphs = replies("bundled/eager"), replies("bundled/both")
