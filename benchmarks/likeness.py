@@ -57,7 +57,7 @@ def likeness(ours: Iterable[Reply], theirs: Iterable[Reply]) -> dict[str, Likene
         chosen = [(one, other) for one, other in pairs if one["step"] in steps]
         if not chosen:
             continue
-        same = sum(one["token_ids"] == other["token_ids"] for one, other in chosen)
+        same = sum(bool(one["token_ids"]) and one["token_ids"] == other["token_ids"] for one, other in chosen)
         found[group] = Likeness(
             same, len(chosen), fmean(gap for pair in chosen for gap in _logprob_gaps(*pair))
         )

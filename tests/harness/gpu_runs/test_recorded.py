@@ -63,6 +63,12 @@ def test_one_other_token_is_not_exact(step):
     assert not is_alike(likeness(graphs, replies("bundled/exact-eager")), exact=True)
 
 
+def test_two_empty_replies_do_not_match():
+    eager = replies("bundled/eager")
+    next(reply for reply in eager if reply["step"] == "prefill-cold").update(token_ids=[], logprobs=[])
+    assert not is_alike(likeness(eager, eager))
+
+
 @pytest.mark.parametrize("case", ["fp8", "dsa-drafts"])
 def test_the_bundled_backend_answers_like_eager_in_fp8_and_with_drafts(case):
     assert diagnose_bytes(log(f"bundled/{case}")).facts.graphs == {"piecewise": 6, "full": 4}
