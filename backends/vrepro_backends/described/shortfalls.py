@@ -3,8 +3,7 @@
 import contextlib
 import re
 import traceback
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 from vrepro_backends.events import untestable
 
@@ -77,5 +76,4 @@ def reported_as_untestable() -> Iterator[None]:
         raise
 
 
-def reporting(method: Callable[..., Any]) -> Callable[..., Any]:
-    return reported_as_untestable()(method)
+reporting = reported_as_untestable()  # as a decorator, for the patch table
