@@ -165,6 +165,8 @@ class Evidence(Record):
     """What vLLM says that it chose."""
     ops: dict[str, list[str]] = {}
     """The implementations that really ran, by op."""
+    replaced: list[str] = []
+    """The build's own classes and functions that the bundled backend took the place of, and did not test."""
     ignored: dict[str, str] = {}
     """Flags and variables that had no effect, as `flags.NAME` or `env.NAME`, each with why."""
 
