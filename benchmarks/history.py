@@ -21,13 +21,17 @@ class Row:
     build: str
     fails_with: str | None = None
     """What the cause must say; None for a pass."""
-    patch: str | None = None
+    patches: tuple[str, ...] = ()
 
 
+BOOT_FIX = "declare-topk-hook.patch"
 ROWS = [
     Row("glm-boot", "0.30.0", "has no attribute 'record_logical_topk_ready'"),
     Row("glm-boot", "0.31.0"),
-    Row("glm-boot", "0.30.0", patch="declare-topk-hook.patch"),
+    Row("glm-boot", "0.30.0", patches=(BOOT_FIX,)),
+    Row("glm-prefill-16k", "0.30.0", "_compute_slot_mappings_kernel", patches=(BOOT_FIX,)),
+    Row("glm-prefill-16k", "0.30.0", patches=(BOOT_FIX, "skip-tail-slot-mapping.patch")),
+    Row("glm-prefill-16k", "0.31.0"),
     Row("indexer-kv-size", "0.31.0", "kv_cache_gib"),
     Row("indexer-kv-size", "0.32.0"),
     Row("device-placement", "0.21.0", "cuda"),
@@ -41,7 +45,7 @@ ROWS = [
 
 
 def run_row(row: Row, runner: Runner) -> list[str]:
-    patches = [shipped_scenarios() / "patches" / row.patch] if row.patch else []
+    patches = [shipped_scenarios() / "patches" / name for name in row.patches]
     file = load_scenario(row.scenario)
     profile = "mini" if "mini" in file.profiles else None
     plan = plan_run(

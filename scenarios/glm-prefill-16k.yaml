@@ -2,14 +2,17 @@
 version: 1
 name: glm-prefill-16k
 about: >-
-  A 20,000-token prompt in 16,384-token chunks gives a GPU memory fault on every rank, when breakable graphs
-  are captured while cold indexer kernels compile.
-links: [https://github.com/vllm-project/vllm/issues/57227]
-tags: [headline]
+  A 20,000-token prompt in 16,384-token chunks gives a GPU memory fault on every rank. The indexer's tail
+  cache keeps one block a request, yet the slot-mapping kernel indexes its block table by position, far past
+  the end.
+links:
+  - https://github.com/vllm-project/vllm/issues/57227
+  - https://github.com/vllm-project/vllm/pull/57317
+tags: [headline, history]
 model: zai-org/GLM-5.3-Flash
 needs: {gpus: 8, accelerator: [MI350X, MI355X]}
 backend: bundled
-# Breakable graphs capture a shape when it first comes. With empty caches and no warm-up, so do the kernels.
+# The report's conditions: breakable graphs, empty caches and no warm-up. The stray load needs none of them.
 env: {VLLM_ROCM_USE_AITER: 1, VLLM_USE_BREAKABLE_CUDAGRAPH: 1}
 jit_cache: cold
 flags:
@@ -65,3 +68,9 @@ profiles:
       gpu-memory-utilization: 0.05
       # Large enough that the short prompts replay piecewise graphs, as they do with 512 sequences.
       compilation-config: {cudagraph_capture_sizes: [1, 2, 4, 16, 128, 1024]}
+history:  # 0.30.0 does not boot without the first patch
+  bad: {build: 0.30.0, backend: upstream, patches: [patches/declare-topk-hook.patch]}
+  good:
+    build: 0.30.0
+    backend: upstream
+    patches: [patches/declare-topk-hook.patch, patches/skip-tail-slot-mapping.patch]

@@ -34,6 +34,22 @@ def unchecked(what: str) -> None:
     _emit("unchecked", what=what)
 
 
+@functools.cache
+def replaced(part: str) -> None:
+    """Record that the bundled backend took the place of this class or function of the build."""
+    _emit("replaced", part=part)
+
+
+@functools.cache
+def memory_checked() -> None:
+    """Record that the memory check has had something to check."""
+    _emit("memory_checked")
+
+
+def memory_fault(title: str, excerpt: str, rank: int, files: list[str]) -> None:
+    _emit("memory_fault", title=title, excerpt=excerpt, rank=rank, files=files)
+
+
 def compiles_watched() -> None:
     """Record that a worker has warmed up, and reports each kernel that it compiles from now on."""
     _emit("compiles_watched")

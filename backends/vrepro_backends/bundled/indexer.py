@@ -17,6 +17,7 @@ from vllm.utils.torch_utils import direct_register_custom_op
 from vllm.v1.worker.workspace import current_workspace_manager
 
 from vrepro_backends.bundled.dispatch import hand_back, kernel
+from vrepro_backends.events import replaced
 from vrepro_backends.ops import index_cache
 from vrepro_backends.ops.paging import owners, slots_of
 
@@ -71,6 +72,8 @@ class Indexer:
         parallel = config.parallel_config
         if parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1:
             self._not_ours.append("the context is split over ranks")
+        if not self._not_ours:
+            replaced(self._vllms_layer.__name__)  # type: ignore[attr-defined]
         self._is_warm = False
         self._number = next(_numbers)
         _layers[self._number] = self

@@ -6,8 +6,8 @@ import torch
 import vllm.envs
 from vllm.model_executor.layers.fused_moe.router.base_router import BaseRouter
 
+from vrepro_backends import events
 from vrepro_backends.bundled.dispatch import hand_back, kernel
-from vrepro_backends.events import op_ran
 
 OP = "moe_routing"
 _FUSION = "VLLM_ROCM_USE_AITER_FUSION_SHARED_EXPERTS"
@@ -47,12 +47,12 @@ class Router(BaseRouter):
             shared_experts=self.num_fused_shared_experts,
             shared_weight=self._shared_weight,
         )
-        op_ran("experts", "vllm")
+        events.op_ran("experts", "vllm")
         if self._separate:
-            op_ran("shared_expert", "vllm/separate")
+            events.op_ran("shared_expert", "vllm/separate")
         if not self.num_fused_shared_experts:
             return weights, ids
-        op_ran("shared_expert", "bundled/fused")
+        events.op_ran("shared_expert", "bundled/fused")
         return self._once_over_ranks(weights, ids) if self._parallel.use_ep else (weights, ids)
 
     def _once_over_ranks(self, weights: torch.Tensor, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -110,11 +110,12 @@ def take_over(layer: Any) -> None:
 
     reason = _why_not_ours(layer)
     if reason is None:
+        events.replaced(type(layer.router).__name__)
         layer.router = Router(layer)
         return
     if fused and (layer.is_monolithic or not getattr(layer.router, "num_fused_shared_experts", 0)):
         raise _refuse_fusion(layer, reason)
     hand_back(OP, reason)
-    op_ran("experts", "vllm")
+    events.op_ran("experts", "vllm")
     if fused or layer.shared_experts is not None:
-        op_ran("shared_expert", "vllm/fused" if fused else "vllm/separate")
+        events.op_ran("shared_expert", "vllm/fused" if fused else "vllm/separate")

@@ -99,9 +99,12 @@ def first_config(_: Function) -> Function:
 
 
 def in_lockstep(_: Function) -> Function:
-    from .lockstep.launch import run
+    def launch(*args: Any, **kwargs: Any) -> None:
+        from .lockstep.launch import run  # not yet: Triton itself is still being imported
 
-    return run
+        run(*args, **kwargs)
+
+    return launch
 
 
 def shared_buffer(_: Function) -> Function:

@@ -67,6 +67,38 @@ ON_CPU = (
         "adjustments:with_fewer_blocks",
         "it makes an object for each of millions of blocks, and in time touches them all.",
     ),
+    Patch(
+        "triton.runtime.interpreter",
+        "InterpretedFunction.run",
+        "adjustments:in_lockstep",
+        "Triton's interpreter is slow, wrong in bfloat16, and checks no address.",
+    ),
+    Patch(
+        "triton.runtime.autotuner",
+        "Autotuner._bench",
+        "adjustments:first_config",
+        "timing a kernel needs a GPU.",
+    ),
+)
+
+# Beside those, unless the scenario turns the check off.
+MEMORY_CHECK = (
+    *(
+        Patch(
+            "torch",
+            f"{owner}.data_ptr",
+            "memory_check.allocations:remembering",
+            "a kernel may read this address from a table of pointers.",
+        )
+        for owner in ("Tensor", "UntypedStorage")
+    ),
+    Patch(
+        "vllm.v1.worker.utils",
+        "AttentionGroup.create_metadata_builders",
+        "memory_check.overwrites:watching_builders",
+        "attention metadata says which slot each token is written to.",
+        optional=True,
+    ),
 )
 
 _MHC_IN_TORCH = (
@@ -129,18 +161,6 @@ IN_WORKER = (
     Patch("torch", "mm", "matmul:batched", "16-bit products are slow on a CPU."),
     Patch("torch", "bmm", "matmul:batched", "16-bit products are slow on a CPU."),
     Patch("torch.nn.functional", "linear", "matmul:linear", "16-bit products are slow on a CPU."),
-    Patch(
-        "triton.runtime.interpreter",
-        "InterpretedFunction.run",
-        "adjustments:in_lockstep",
-        "Triton's interpreter is slow, and wrong in bfloat16.",
-    ),
-    Patch(
-        "triton.runtime.autotuner",
-        "Autotuner._bench",
-        "adjustments:first_config",
-        "timing a kernel needs a GPU.",
-    ),
     Patch(
         "vllm.v1.worker.gpu_worker",
         "Worker._scoped_allocator_max_split",

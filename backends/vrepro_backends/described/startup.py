@@ -9,7 +9,7 @@ from types import TracebackType
 
 from vrepro_backends import events
 
-from . import patches, patching, shortfalls
+from . import memory_check, patches, patching, shortfalls
 
 # What a CPU cannot do without. These win over the scenario's own values.
 REQUIRED_ON_CPU = {
@@ -73,7 +73,9 @@ def describe_gpu() -> None:
         defaults, required, own_patches = DEFAULTS_ON_CPU, REQUIRED_ON_CPU, list(patches.ON_CPU)
     unset = {name: value for name, value in (DEFAULTS | defaults).items() if name not in os.environ}
     set_environment(unset | required)
-    patching.install([*patches.EVERYWHERE, *own_patches])
+    patching.install(
+        [*patches.EVERYWHERE, *own_patches, *(patches.MEMORY_CHECK if memory_check.ENABLED else ())]
+    )
     sys.modules.update({name: module_from_spec(ModuleSpec(name, None)) for name in _NATIVE_MODULES})
 
     usual_hook = sys.excepthook

@@ -13,6 +13,7 @@ from vllm.v1.worker import gpu_worker
 from vrepro_backends import events
 
 from . import matmul, memory, patches, patching
+from .memory_check import overwrites
 from .shortfalls import reported_as_untestable
 from .startup import set_environment
 
@@ -90,7 +91,8 @@ class DescribedWorker(gpu_worker.Worker):
 
     @reported_as_untestable()
     def execute_model(self, *args: Any, **kwargs: Any) -> Any:
-        return super().execute_model(*args, **kwargs)
+        with overwrites.serving():
+            return super().execute_model(*args, **kwargs)
 
     @reported_as_untestable()
     def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:

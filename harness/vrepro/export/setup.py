@@ -31,6 +31,8 @@ def _settings(result: Result, scenario: Scenario) -> Iterator[str]:
     if described := result.hardware.described:
         device = "cuda" if result.hardware.gpus else "cpu"
         yield f"export VREPRO_DESCRIBE={shell.quote(described)} VREPRO_DEVICE={device} VLLM_HOST_IP=127.0.0.1"
+        if not scenario.memory_check:
+            yield "export VREPRO_MEMORY_CHECK=0"
         path.append("$HERE/vrepro_backends/described/site")
     if result.backend == "bundled":
         path.append("$HERE/vrepro_backends/bundled/site")

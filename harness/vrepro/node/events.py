@@ -1,23 +1,56 @@
 """Reads what `vrepro_backends.events` wrote from inside vLLM."""
 
 import json
+from collections import Counter
 from pathlib import Path
+from typing import Any
 
+from vrepro.diagnose import Cause, make_cause
 from vrepro.records import Evidence, Failure
 from vrepro.scenario.secrets import masked
+
+Event = dict[str, Any]
+
+
+def read_events(path: Path) -> list[Event]:
+    # A running server may be half-way through the last line.
+    return list(map(json.loads, path.read_bytes().split(b"\n")[:-1])) if path.exists() else []
+
+
+def _memory_faults(events: list[Event]) -> list[Event]:
+    """Those before our own scaffolding gave way: what happens after that says nothing of the build."""
+    kinds = [event["event"] for event in events]
+    trusted = events[: kinds.index("untestable")] if "untestable" in kinds else events
+    return [event for event in trusted if event["event"] == "memory_fault"]
+
+
+def memory_fault(events: list[Event]) -> Cause | None:
+    """The first that the memory check found."""
+    if not (faults := _memory_faults(events)):
+        return None
+    first = faults[0]
+    ranks = [fault["rank"] for fault in faults if fault["title"] == first["title"]]
+    return make_cause(
+        "gpu_memory_fault", first["title"], excerpt=first["excerpt"], ranks=ranks, files=first["files"]
+    )
 
 
 def apply_events(path: Path, evidence: Evidence) -> None:
     untestable = None
     late: dict[str, str] | None = None
-    for event in map(json.loads, path.read_bytes().splitlines() if path.exists() else []):
+    events, metrics = read_events(path), evidence.metrics
+    for event in events:
         match event:
             case {"event": "op", "op": op, "implementation": implementation}:
                 evidence.ops[op] = sorted({*evidence.ops.get(op, []), implementation})
+            case {"event": "replaced", "part": part}:
+                evidence.replaced = sorted({*evidence.replaced, part})
             case {"event": "unchecked", "what": what} if what not in evidence.hardware.unchecked:
                 evidence.hardware.unchecked.append(what)
             case {"event": "environment", "variables": variables}:
                 evidence.env |= masked(variables)
+            case {"event": "memory_checked"}:
+                metrics.memory_faults = metrics.memory_faults or 0
             case {"event": "compiles_watched"}:
                 late = late or {}
             case {"event": "compiled_late", "kernel": kernel, "during": during}:
@@ -26,9 +59,25 @@ def apply_events(path: Path, evidence: Evidence) -> None:
                 untestable = untestable or reason
     if late is not None:
         # The log may have told of the same kernels, but without their modules.
-        for name, during in evidence.metrics.late_kernels.items():
+        for name, during in metrics.late_kernels.items():
             if not any(known.endswith(f".{name}") for known in late):
                 late[name] = during
-        evidence.metrics.late_kernels, evidence.metrics.late_compiles = dict(sorted(late.items())), len(late)
-    if untestable:  # whatever happened after our own scaffolding gave way says nothing of the build
-        evidence.failure = Failure.untestable(untestable, evidence.failure.step if evidence.failure else None)
+        metrics.late_kernels, metrics.late_compiles = dict(sorted(late.items())), len(late)
+    step = evidence.failure.step if evidence.failure else None
+    if fault := memory_fault(events):
+        by_rank = Counter(str(event["rank"]) for event in _memory_faults(events))
+        metrics.memory_faults, metrics.memory_faults_by_rank = by_rank.total(), dict(sorted(by_rank.items()))
+        evidence.failure = Failure.of(fault, step)
+    elif untestable:
+        evidence.failure = Failure.untestable(untestable, step)
+
+
+def bundled_note(evidence: Evidence) -> str:
+    """What a run under the bundled backend does not vouch for."""
+    has_run = any(name.startswith("bundled/") for names in evidence.ops.values() for name in names)
+    if not evidence.replaced and not has_run:
+        return "Nothing of the bundled backend ran, so this run tested only the build's own code."
+    return (
+        f"The bundled backend replaced these parts of the build, which only --backend upstream tests: "
+        f"{', '.join(evidence.replaced) or 'none'}." + ("" if has_run else " None of its own ops ran.")
+    )

@@ -13,6 +13,8 @@ from vrepro.scenario import Scenario
 
 _DESCRIBED = "The AMD GPU was only described: ROCm, RCCL and the hardware are untested."
 _DECLARED = "Ray granted GPUs that this node declares but does not have."
+_CHECK_OFF = "The memory check was off, so a kernel's stray load or store went unseen."
+_CHECK_NEEDS_CPU = "The memory check runs only on a CPU; here a stray access shows only if the GPU faults."
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,13 @@ def _cpu_name() -> str:
     return match[1] if match else platform.machine()
 
 
-def hardware_of(grant: Grant) -> Hardware:
+def hardware_of(grant: Grant, *, memory_check: bool = True) -> Hardware:
+    notes = {
+        _DESCRIBED: grant.described,
+        _DECLARED: grant.declared,
+        _CHECK_OFF: grant.described and not grant.ids and not memory_check,
+        _CHECK_NEEDS_CPU: grant.described and grant.ids,
+    }
     return Hardware(
         gpu="described" if grant.described else "real" if grant.ids else "none",
         described=grant.described,
@@ -70,5 +78,5 @@ def hardware_of(grant: Grant) -> Hardware:
         cpu=_cpu_name(),
         cores=len(os.sched_getaffinity(0)),
         node=platform.node(),
-        unchecked=[_DESCRIBED] * bool(grant.described) + [_DECLARED] * bool(grant.declared),
+        unchecked=[note for note, applies in notes.items() if applies],
     )

@@ -135,6 +135,7 @@ def plan_launch(scenario: Scenario, build: Build, grant: Grant, cache: Cache, sc
         env["VLLM_PLUGINS"] = ",".join(filter(None, [env["VLLM_PLUGINS"], *_our_plugins(env["PYTHONPATH"])]))
     if grant.described:
         env |= {"VREPRO_DESCRIBE": grant.described, "VREPRO_DEVICE": "cuda" if grant.ids else "cpu"}
+        env |= {} if scenario.memory_check else {"VREPRO_MEMORY_CHECK": "0"}
     if build.container:
         env |= visible_inside(grant)
         ours = {*_DEFAULTS, *sockets, *scenario.env, *grant.variables, *JIT_CACHES}

@@ -12,7 +12,7 @@ from vrepro.builds.cache import Cache
 from vrepro.builds.conditions import meets
 from vrepro.errors import UntestableError
 from vrepro.node.channel import Channel
-from vrepro.node.events import apply_events
+from vrepro.node.events import apply_events, bundled_note, memory_fault, read_events
 from vrepro.node.failures import FailedError
 from vrepro.node.hardware import Grant, hardware_of, take_grant
 from vrepro.node.health.before_run import check_launch, check_node, note_outcome
@@ -58,6 +58,8 @@ class NodeRun:
                     f"{UNFIT_NODE}: {error}; run `vrepro doctor`", self._phase
                 )
         evidence.ignored |= replaced_variables(self._scenario, evidence.env) if evidence.env else {}
+        if self._scenario.backend == "bundled" and evidence.env:
+            evidence.hardware.unchecked.append(bundled_note(evidence))
         if self._grant:
             note_outcome(evidence.failure, self._grant)
         if failure := evidence.failure:
@@ -73,7 +75,7 @@ class NodeRun:
     async def _run(self, cleanup: contextlib.ExitStack) -> None:
         self._enter("checks")
         grant = self._grant = take_grant(self._scenario)
-        self._evidence.hardware = hardware_of(grant)
+        self._evidence.hardware = hardware_of(grant, memory_check=self._scenario.memory_check)
         scratch = cleanup.enter_context(scratch_folder())
         await check_node(self._scenario, grant, scratch, self._channel)
         self._enter("build")
@@ -145,6 +147,8 @@ class NodeRun:
             if server and sends_traffic:
                 work = _within(_with_engine_figures(work, server, context), context.timeout, "step")
             await (server.watchdog.guard(work, expect_progress=sends_traffic) if server else work)
+            if fault := memory_fault(read_events(launch.events)):  # whose error was swallowed
+                raise FailedError(fault)
             record.verdict = "pass"
         finally:
             record.seconds = round(time.monotonic() - started, 2)

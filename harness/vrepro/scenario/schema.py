@@ -107,6 +107,8 @@ class Scenario(Section):
     needs: Needs = Needs()
     describe: Literal["MI300X", "MI350X", "MI355X"] | None = None
     """The GPU to describe to vLLM when the run is granted no AMD GPU."""
+    memory_check: bool = True
+    """On a CPU, the described GPU checks each address and index of its kernels. `false` turns that off."""
     backend: Backend = "upstream"
     build: Word | None = None
     """The default build spec."""

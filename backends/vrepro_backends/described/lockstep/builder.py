@@ -1,6 +1,7 @@
 """The operations of Triton's interpreter, for many programs at a time."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,7 +10,8 @@ import numpy as np
 import triton.language as tl
 from triton.runtime.interpreter import InterpreterBuilder
 
-from . import memory
+from . import memory, origins
+from .bounds import Bounds
 from .values import Value, converted, from_bits, memory_type, to_bits
 
 # Programs × block size. Enough to hide Python's overhead, and little enough to stay in cache.
@@ -46,11 +48,21 @@ def _stretch(data: np.ndarray, shape: Sequence[int]) -> np.ndarray:
     return stretched
 
 
+def _rearranged(block: Value, move: Callable[[np.ndarray], np.ndarray]) -> Value:
+    return Value(move(block.data), block.dtype, origins.moved(block, move))
+
+
+def _combined(combine: Callable[..., np.ndarray], *blocks: Value) -> Value:
+    data = combine(*(block.data for block in blocks))
+    return Value(data, blocks[-1].dtype, origins.combined(combine, *blocks))
+
+
 class LockstepBuilder(InterpreterBuilder):
     def __init__(self) -> None:
         super().__init__()
         self.options: Any = dataclasses.replace(self.options, sanitize_overflow=False)
         self.program_ids: Sequence[np.ndarray] = ()
+        self.bounds: Bounds | None = None  # None with the memory check off
         self._overwritten: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
 
     def begin(self, programs: np.ndarray) -> None:
@@ -67,6 +79,12 @@ class LockstepBuilder(InterpreterBuilder):
 
     # Memory
 
+    def _check(self, access: str, pointers: Value, addresses: np.ndarray, mask: np.ndarray) -> None:
+        if self.bounds:
+            width = memory_type(pointers.get_element_ty()).itemsize
+            origin = addresses if pointers.origin is None else pointers.origin
+            self.bounds.check(access, addresses, origin, mask, width)
+
     def _about_to_write(self, addresses: np.ndarray, mask: np.ndarray, dtype: np.dtype) -> None:
         if len(self.program_ids[0]) > 1:
             self._overwritten.append((addresses, memory.load(addresses, mask, dtype), mask))
@@ -74,38 +92,46 @@ class LockstepBuilder(InterpreterBuilder):
     def create_masked_load(self, pointers: Value, mask: Value, other: Value | None, *hints: Any) -> Value:
         dtype = pointers.get_element_ty()
         addresses, wanted = _spread(pointers.data, mask.data)
+        self._check("load", pointers, addresses, wanted)
         loaded = from_bits(memory.load(addresses, wanted, memory_type(dtype)), dtype)
         if other is not None and not wanted.all():
             loaded.data = np.where(wanted, loaded.data, other.data)
+        if self.bounds:
+            loaded.origin = origins.of_number(loaded.data)
         return loaded
 
     def create_masked_store(self, pointers: Value, value: Value, mask: Value, *hints: Any) -> None:
         bits = to_bits(value.data, pointers.get_element_ty())
         addresses, bits, wanted = _spread(pointers.data, bits, mask.data)
+        self._check("store", pointers, addresses, wanted)
         self._about_to_write(addresses, wanted, bits.dtype)
         memory.store(addresses, bits, wanted)
 
     def _for_each_program(self, *values: Value) -> list[Value]:
         """An atomic happens once for each program, even where they all agree on its arguments."""
         shape = (len(self.program_ids[0]), *values[0].data.shape[1:])
-        return [Value(np.broadcast_to(value.data, shape).copy(), value.dtype) for value in values]
+        return [
+            Value(np.broadcast_to(value.data, shape).copy(), value.dtype, value.origin) for value in values
+        ]
 
     def create_atomic_rmw(self, op: Any, pointers: Value, value: Value, mask: Value, *order: Any) -> Value:
         if value.dtype.scalar.is_bf16():
             raise NotImplementedError("atomics on bfloat16")
         pointers, value, mask = self._for_each_program(pointers, value, mask)
+        self._check("atomic", pointers, pointers.data, mask.data)
         self._about_to_write(pointers.data, mask.data, value.data.dtype)
         return super().create_atomic_rmw(op, pointers, value, mask, *order)
 
     def create_atomic_cas(self, pointers: Value, expected: Value, value: Value, *order: Any) -> Value:
         # Locks are built from this, and a program that waits for one must not hold up its owner.
         agreed(np.arange(len(self.program_ids[0])))
+        self._check("atomic", pointers, pointers.data, np.ones(pointers.data.shape, bool))
         return super().create_atomic_cas(pointers, expected, value, *order)
 
     def create_addptr(self, pointers: Value, offset: Value) -> Value:
         width = max(1, pointers.get_element_ty().primitive_bitwidth // 8)
         steps = np.multiply(offset.data, width, dtype=np.int64, casting="unsafe")
-        return Value(pointers.data + steps.view(np.uint64), pointers.dtype)
+        return Value(pointers.data + steps.view(np.uint64), pointers.dtype, pointers.origin)
 
     # Arithmetic
 
@@ -116,28 +142,41 @@ class LockstepBuilder(InterpreterBuilder):
         return converted(np.array([value]), tl.bfloat16)
 
     def cast_impl(self, source: Value, dtype: tl.dtype) -> Value:
-        return converted(source.data, dtype.scalar)
+        result = converted(source.data, dtype.scalar)
+        if source.origin is not None and result.dtype in (tl.int64, tl.uint64):
+            result.origin = source.origin
+        return result
 
     def create_fp_to_fp(self, source: Value, dtype: tl.dtype, rounding: Any) -> Value:
         return converted(source.data, dtype.scalar)
 
     def create_bitcast(self, source: Value, dtype: tl.dtype) -> Value:
-        return from_bits(to_bits(source.data, source.dtype.scalar), dtype.scalar)
+        result = from_bits(to_bits(source.data, source.dtype.scalar), dtype.scalar)
+        result.origin = source.origin
+        return result
 
-    create_int_to_ptr = create_ptr_to_int = create_bitcast
+    create_ptr_to_int = create_bitcast
+
+    def create_int_to_ptr(self, source: Value, dtype: tl.dtype) -> Value:
+        return Value(source.data.astype(np.uint64), dtype.scalar, origins.of_pointer(source))
 
     def unary_op(self, operand: Value, op: Callable[..., np.ndarray]) -> Value:
         return Value(op(operand.data), operand.dtype)
 
     def binary_op(self, left: Value, right: Value, op: Callable[..., np.ndarray]) -> Value:
         result = op(left.data, right.data)
-        return Value(result, tl.int1) if result.dtype == np.bool_ else converted(result, left.dtype.scalar)
+        if result.dtype == np.bool_:
+            return Value(result, tl.int1)
+        value = converted(result, left.dtype.scalar)
+        if left.origin is not None or right.origin is not None:
+            value.origin = origins.of_result(op, left, right)
+        return value
 
     def ternary_op(self, first: Value, second: Value, third: Value, op: Callable[..., np.ndarray]) -> Value:
         # A scalar condition may choose between blocks.
         missing_axes = (1,) * (third.data.ndim - first.data.ndim)
-        return Value(
-            op(first.data.reshape(first.data.shape + missing_axes), second.data, third.data), third.dtype
+        return _combined(
+            functools.partial(op, first.data.reshape(first.data.shape + missing_axes)), second, third
         )
 
     def create_fabs(self, operand: Value) -> Value:
@@ -166,33 +205,38 @@ class LockstepBuilder(InterpreterBuilder):
 
     def create_splat(self, block: tl.block_type, scalar: Value) -> Value:
         shape = [int(size) for size in block.shape]
-        return self.create_broadcast(Value(scalar.data.reshape(-1, *[1] * len(shape)), scalar.dtype), shape)
+        return self.create_broadcast(
+            _rearranged(scalar, lambda data: data.reshape(-1, *[1] * len(shape))), shape
+        )
 
     def create_unsplat(self, block: Value) -> Value:
-        return Value(block.data.reshape(-1), block.dtype)
+        return _rearranged(block, np.ravel)
 
     def create_broadcast(self, block: Value, shape: Sequence[int]) -> Value:
         shape = [int(size) for size in shape]
         self._make_room(shape)
-        return Value(_stretch(block.data, shape), block.dtype)
+        return Value(_stretch(block.data, shape), block.dtype, block.origin)
 
     def create_expand_dims(self, block: Value, axis: int) -> Value:
-        return Value(block.data[(slice(None),) * (axis + 1) + (None,)], block.dtype)
+        return _rearranged(block, lambda data: data[(slice(None),) * (axis + 1) + (None,)])
 
     def create_reshape(self, block: Value, shape: Sequence[int], may_reorder: bool) -> Value:
-        return Value(block.data.reshape(len(block.data), *shape), block.dtype)
+        return _rearranged(block, lambda data: data.reshape(len(data), *shape))
 
     def create_trans(self, block: Value, order: Sequence[int]) -> Value:
-        return Value(block.data.transpose(0, *(axis + 1 for axis in order)), block.dtype)
+        return _rearranged(block, lambda data: data.transpose(0, *(axis + 1 for axis in order)))
 
     def create_cat(self, left: Value, right: Value) -> Value:
-        return Value(np.concatenate(_spread(left.data, right.data), axis=1), left.dtype)
+        return _combined(lambda *halves: np.concatenate(_spread(*halves), axis=1), left, right)
 
     def create_join(self, left: Value, right: Value) -> Value:
-        return Value(np.stack(_spread(left.data, right.data), axis=-1), left.dtype)
+        return _combined(lambda *halves: np.stack(_spread(*halves), axis=-1), left, right)
+
+    def create_split(self, block: Value) -> tuple[Value, Value]:
+        return _rearranged(block, lambda data: data[..., 0]), _rearranged(block, lambda data: data[..., 1])
 
     def create_gather(self, source: Value, indices: Value, axis: int) -> Value:
-        return Value(np.take_along_axis(source.data, indices.data, axis + 1), source.dtype)
+        return _rearranged(source, lambda data: np.take_along_axis(data, indices.data, axis + 1))
 
     def create_histogram(self, block: Value, bins: int, mask: Value | None) -> Value:
         values, wanted = _spread(block.data, np.ones(1, bool) if mask is None else mask.data)

@@ -10,16 +10,21 @@ from typing import Any
 
 import numpy as np
 import triton.language as tl
+from triton._utils import _tuple_create
 from triton.language.extra import libdevice
 from triton.runtime import interpreter
-from triton.runtime.jit import _normalize_ty
+from triton.runtime.jit import _normalize_ty, mangle_type
 
-from vrepro_backends.events import untestable
+from vrepro_backends.events import memory_checked, untestable
 
-from . import block_types, language
+from .. import memory_check
+from ..memory_check.faults import MemoryCheckError
+from . import block_types, language, origins
+from .bounds import Bounds
 from .builder import LockstepBuilder, Split
-from .values import Value
+from .values import Value, converted
 
+_INTEGERS = ("i32", "i64", "u32", "u64")
 _builder = LockstepBuilder()
 
 
@@ -79,16 +84,30 @@ def _call_from_kernel(function: interpreter.InterpretedFunction, /, *args: Any, 
 
 
 @functools.cache
-def _parameters(kernel: interpreter.InterpretedFunction) -> tuple[inspect.Signature, frozenset[str]]:
+def _parameters(kernel: interpreter.InterpretedFunction) -> tuple[inspect.Signature, dict[str, str]]:
+    """And Triton's name for each annotated type, such as `i64` or `constexpr`."""
     annotations = inspect.get_annotations(kernel.fn)
-    constants = frozenset(name for name, kind in annotations.items() if _normalize_ty(kind) == "constexpr")
-    return inspect.signature(kernel.fn), constants
+    return inspect.signature(kernel.fn), {name: _normalize_ty(kind) for name, kind in annotations.items()}
 
 
-def _argument(value: Any) -> Any:
+def _argument(name: str, value: Any, annotation: str = "") -> Any:
+    if "constexpr" in annotation:
+        return value
+    if isinstance(value, tuple):
+        return _tuple_create(value, (_argument(name, member) for member in value))
     if isinstance(value, float):
         return tl.tensor(_builder.get_fp32(value), tl.float32)
-    return interpreter._implicit_cvt(value)
+    if isinstance(value, int) and not isinstance(value, bool):
+        # The width decides where offsets wrap. Triton's own interpreter ignores the annotation.
+        dtype = tl.str_to_ty(annotation if annotation in _INTEGERS else mangle_type(value), None)
+        number = converted(np.array([value]), dtype)
+        number.origin = origins.of_number(number.data)
+        return tl.tensor(number, dtype)
+    argument = interpreter._implicit_cvt(value)
+    if _builder.bounds and hasattr(value, "data_ptr"):
+        _builder.bounds.add_argument(name, value)
+        argument.handle.origin = argument.handle.data
+    return argument
 
 
 def _run_grid(body: Callable[..., Any], arguments: dict[str, Any], grid: tuple[int, ...]) -> None:
@@ -113,21 +132,28 @@ def run(
     """Takes the place of `InterpretedFunction.run`."""
     if warmup:
         return
-    signature, constants = _parameters(kernel)
+    signature, annotations = _parameters(kernel)
     # The other keywords, such as num_warps, are for the compiler.
     bound = signature.bind(*args, **{name: kwargs[name] for name in kwargs if name in signature.parameters})
     bound.apply_defaults()
     sizes = tuple(int(size) for size in (grid(bound.arguments) if callable(grid) else grid))
+    if memory_check.ENABLED:
+        memory_checked()
+        _builder.bounds = Bounds(kernel.__name__, run.__code__)
     with _inside_kernel():
         try:
             arguments = {
-                name: value if name in constants else _argument(value)
+                name: _argument(name, value, annotations.get(name, ""))
                 for name, value in bound.arguments.items()
             }
             _run_grid(_body(kernel), arguments, sizes)
+        except MemoryCheckError:
+            raise
         except Exception as error:
             # Only a compiler could tell a broken kernel from one that an interpreter cannot run.
             raise untestable(
                 f"The Triton kernel {kernel.fn.__module__}.{kernel.__name__} cannot be interpreted "
                 f"on a CPU: {error!r}"
             ) from error
+        finally:
+            _builder.bounds = None  # it would keep the arguments alive

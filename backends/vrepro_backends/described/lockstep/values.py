@@ -21,11 +21,13 @@ _memory_types: dict[str, np.dtype] = {}
 class Value:
     """What Triton calls a handle."""
 
-    __slots__ = ("data", "dtype")
+    __slots__ = ("data", "dtype", "origin")
 
-    def __init__(self, data: np.ndarray, dtype: tl.dtype) -> None:
+    def __init__(self, data: np.ndarray, dtype: tl.dtype, origin: np.ndarray | None = None) -> None:
         self.data = data
         self.dtype = dtype
+        # For the memory check: the address that each element was derived from, or one for them all.
+        self.origin = origin
 
     def get_element_ty(self) -> tl.dtype:
         return self.dtype.scalar.element_ty

@@ -9,6 +9,7 @@ from vrepro_backends.ops.attention import ragged_attention
 from vrepro_backends.ops.paging import padded_rows, read_slots
 from vrepro_backends.ops.sparse_mla import sparse_mla
 
+from ..memory_check import indices as check
 from . import AITER, require, stand_in
 
 _SCHEDULE = (
@@ -64,9 +65,12 @@ def mla_decode_fwd(
     if q.element_size() == 1 and q_scale is not None:
         scale = scale * q_scale
     rows = min(len(q), len(kv_indptr) - 1)
+    cache = kv_buffer.view(-1, q.shape[-1])
+    slots = check.listed("mla_decode_fwd", kv_indptr[: rows + 1], kv_indices)
+    check.inside("mla_decode_fwd", "slot", slots, len(cache), kv_buffer)
     sparse_mla(
         q[:rows],
-        kv_buffer.view(-1, q.shape[-1]),
+        cache,
         padded_rows(kv_indptr[: rows + 1], kv_indices, _longest_list),
         scale,
         value_dim=o.shape[-1],
@@ -89,6 +93,9 @@ def gather_kv_b_proj(
 ) -> None:
     """Expand cached latent rows into every head's keys and values."""
     require(weight_scale is None and cache.shape[1] == 1, "gather_kv_b_proj with scaled weights or blocks")
+    check.inside(
+        "gather_kv_b_proj", "slot", check.listed("gather_kv_b_proj", kv_indptr, kv_indices), len(cache), cache
+    )
     rows = read_slots(cache, kv_indices[: len(k)])
     if rows.element_size() == 1:
         rows = (rows.float() * cache_scale).to(k.dtype)
@@ -114,6 +121,8 @@ def flash_attn_varlen_func(
     out: torch.Tensor | None = None,
 ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
     require(window_size is None or window_size[0] < 0, "flash_attn_varlen_func with a window")
+    for starts, tokens in ((cu_seqlens_q, q), (cu_seqlens_k, k), (cu_seqlens_k, v)):
+        check.ranges("flash_attn_varlen_func", "token", starts[:-1], starts[1:], tokens)
     scale = q.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale
     result, log_sum_exp = ragged_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, scale, causal)
     if out is not None:

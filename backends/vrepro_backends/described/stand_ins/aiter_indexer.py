@@ -8,6 +8,7 @@ from vrepro_backends.events import op_ran
 from vrepro_backends.ops.indexer import indexer_logits, paged_indexer_logits, topk_per_row
 from vrepro_backends.ops.tiling import largest
 
+from ..memory_check import indices as check
 from . import AITER, FP8, require, stand_in
 
 
@@ -56,8 +57,11 @@ def deepgemm_fp8_paged_mqa_logits(
         q_fp8, weights = (q_fp8.float() / 2).to(FP8), weights * 2
     next_n = q_fp8.shape[1]
     visible = visible_keys(context_lens, next_n)
+    longest = visible.view(-1, next_n)[:, -1]
+    check.blocks_to_read("deepgemm_fp8_paged_mqa_logits", kv_indices, longest, kv_cache, KVBlockSize)
+    check.room("deepgemm_fp8_paged_mqa_logits", len(visible), out_logits)
     # AITER masks the rest of a request's last chunk of keys, and leaves what lies beyond as it was.
-    chunks = (visible.view(-1, next_n)[:, -1] + ChunkK - 1) // ChunkK
+    chunks = (longest + ChunkK - 1) // ChunkK
     written = (chunks * ChunkK).repeat_interleave(next_n)
     out = out_logits[: len(visible), : largest(written, out_logits.shape[1])]
     logits = paged_indexer_logits(
@@ -84,6 +88,13 @@ def deepgemm_fp8_paged_mqa_logits_stage1(
         deepgemm_fp8_paged_mqa_logits(queries, kv_cache, weight, out, *pages, KVBlockSize=kv_cache.shape[1])
 
 
+def check_top_k(
+    kernel: str, logits: torch.Tensor, starts: torch.Tensor, ends: torch.Tensor, out: torch.Tensor, rows: int
+) -> None:
+    check.room(kernel, rows, out)
+    check.ranges(kernel, "column", starts[:rows], ends[:rows], logits, axis=1)
+
+
 @stand_in("stable")
 def top_k_per_row_prefill(
     logits: torch.Tensor,
@@ -98,6 +109,7 @@ def top_k_per_row_prefill(
 ) -> None:
     """Gives columns of `logits`, where vLLM's op of this name counts from each row's start."""
     require(values is None, "top_k_per_row_prefill with values")
+    check_top_k("top_k_per_row_prefill", logits, starts, ends, indices, rows)
     best = topk_per_row(logits, starts, ends, indices[:rows, :k])
     best += starts[:rows, None] * (best >= 0)
 
@@ -114,4 +126,5 @@ def top_k_per_row_decode(
     k: int = 2048,
 ) -> None:
     ends = visible_keys(seq_lens, next_n)[:rows]
+    check_top_k("top_k_per_row_decode", logits, torch.zeros_like(ends), ends, indices, rows)
     topk_per_row(logits, torch.zeros_like(ends), ends, indices[:rows, :k])

@@ -10,6 +10,7 @@ from vrepro_backends.events import op_ran
 from vrepro_backends.ops import routing
 from vrepro_backends.ops.experts import expert_mlps, swiglu
 
+from ..memory_check import indices as check
 from . import AITER, require, stand_in
 
 ActivationType = enum.IntEnum("ActivationType", "No Silu Gelu Swiglu", start=-1)
@@ -102,6 +103,9 @@ def fused_moe(
     plain_swiglu = activation == ActivationType.Silu and gate_mode == GateMode.SEPARATED.value
     require(plain_swiglu, "fused_moe with this activation")
     op_ran("experts", AITER)
+    # vLLM routes padding to the expert -1.
+    experts = w1 if expert_mask is None else expert_mask
+    check.inside("fused_moe", "expert", topk_ids.masked_fill(topk_ids == -1, 0), len(experts), experts)
     # The mask marks this rank's experts, whose weights lie in the same order.
     places = None if expert_mask is None else (expert_mask.cumsum(0) - 1).masked_fill(expert_mask == 0, -1)
     return expert_mlps(

@@ -4,6 +4,7 @@ import torch
 
 from vrepro_backends.ops.paging import as_bits, read_slots, to_fp8, writable, write_slots
 
+from ..memory_check import indices as check
 from . import FP8, require
 
 _UNQUANTIZED = ("auto", "float16", "bfloat16")
@@ -27,7 +28,9 @@ def concat_and_cache_mla(
     scale: torch.Tensor,
     scale_is_one: bool = False,
 ) -> None:
-    write_slots(as_bits(cache), slots, _stored(torch.cat([latent, rotary], dim=-1), cache_dtype, scale))
+    rows = torch.cat([latent, rotary], dim=-1)
+    check.slots_to_write("concat_and_cache_mla", slots, rows, cache, cache.shape[1])
+    write_slots(as_bits(cache), slots, _stored(rows, cache_dtype, scale))
 
 
 def concat_mla_q(latent: torch.Tensor, rotary: torch.Tensor, out: torch.Tensor) -> None:
@@ -45,8 +48,9 @@ def reshape_and_cache_flash(
     k_scale: torch.Tensor,
     v_scale: torch.Tensor,
 ) -> None:
-    write_slots(as_bits(key_cache), slots, _stored(key, cache_dtype, k_scale))
-    write_slots(as_bits(value_cache), slots, _stored(value, cache_dtype, v_scale))
+    for cache, rows, scale in ((key_cache, key, k_scale), (value_cache, value, v_scale)):
+        check.slots_to_write("reshape_and_cache_flash", slots, rows, cache, cache.shape[1])
+        write_slots(as_bits(cache), slots, _stored(rows, cache_dtype, scale))
 
 
 def reshape_and_cache(
@@ -63,13 +67,18 @@ def reshape_and_cache(
     """Keys lie as `[blocks, heads, D / x, block_size, x]`, values as `[blocks, heads, D, block_size]`."""
     require(not interleaved_values, "an interleaved value cache")
     for cache, rows, scale in ((key_cache, key, k_scale), (value_cache, value, v_scale)):
+        check.slots_to_write("reshape_and_cache", slots, rows, cache, cache.shape[3])
         by_token = as_bits(cache).movedim(3, 1)
         rows, places = writable(_stored(rows[: len(slots)], cache_dtype, scale), slots)
         by_token[places // cache.shape[3], places % cache.shape[3]] = rows.reshape(-1, *by_token.shape[2:])
 
 
 def _gathered(
-    cache: torch.Tensor, block_table: torch.Tensor, starts: torch.Tensor, offsets: torch.Tensor | None
+    kernel: str,
+    cache: torch.Tensor,
+    block_table: torch.Tensor,
+    starts: torch.Tensor,
+    offsets: torch.Tensor | None,
 ) -> torch.Tensor:
     """Each sequence's cached rows from its offset on, laid end to end as `starts` says."""
     sequences = torch.repeat_interleave(starts.diff().long())
@@ -77,7 +86,10 @@ def _gathered(
     if offsets is not None:
         positions += offsets[sequences]
     block_size = cache.shape[1]
+    check.inside(kernel, "row", sequences, len(block_table), block_table)
+    check.inside(kernel, "column", positions // block_size, block_table.shape[1], block_table)
     blocks = block_table[sequences, positions // block_size].long()
+    check.inside(kernel, "block", blocks, len(cache), cache)
     return read_slots(cache, blocks * block_size + positions % block_size)
 
 
@@ -89,7 +101,8 @@ def cp_gather_cache(
     sequences: int,
     offsets: torch.Tensor | None = None,
 ) -> None:
-    rows = _gathered(cache, block_table, starts[: sequences + 1], offsets)
+    rows = _gathered("cp_gather_cache", cache, block_table, starts[: sequences + 1], offsets)
+    check.room("cp_gather_cache", len(rows), out)
     out[: len(rows)] = rows.view(out.dtype)
 
 
@@ -104,5 +117,6 @@ def gather_and_maybe_dequant_cache(
     scale: torch.Tensor,
     offsets: torch.Tensor | None = None,
 ) -> None:
-    rows = _gathered(cache, block_table, starts, offsets)[:tokens]
+    rows = _gathered("gather_and_maybe_dequant_cache", cache, block_table, starts, offsets)[:tokens]
+    check.room("gather_and_maybe_dequant_cache", len(rows), out)
     out[: len(rows)] = rows.view(FP8).float() * scale if is_fp8(cache_dtype) else rows

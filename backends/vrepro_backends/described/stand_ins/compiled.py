@@ -10,6 +10,7 @@ from vrepro_backends.ops.experts import swiglu
 from vrepro_backends.ops.indexer import topk_per_row
 from vrepro_backends.ops.tiling import spans, tile_floats
 
+from ..memory_check import indices as check
 from . import aiter_indexer, cache_ops, moe_ops, require, stand_in
 from .rotary import rotated
 
@@ -85,6 +86,7 @@ def rotary_embedding(
     cos_sin_cache: torch.Tensor,
     is_neox: bool,
 ) -> None:
+    check.inside("rotary_embedding", "position", positions, len(cos_sin_cache), cos_sin_cache)
     for tensor in (query,) if key is None else (query, key):
         heads = tensor.view(positions.numel(), -1, head_size)
         heads.copy_(rotated(heads, cos_sin_cache[positions.flatten()], interleaved=not is_neox))
@@ -100,6 +102,7 @@ def top_k_per_row_prefill(
     stride1: int,
     k: int,
 ) -> None:
+    aiter_indexer.check_top_k("top_k_per_row_prefill", logits, starts, ends, indices, rows)
     topk_per_row(logits, starts, ends, indices[:rows, :k])
 
 

@@ -5,6 +5,7 @@ import torch
 from vrepro_backends.events import op_ran
 from vrepro_backends.ops.routing import grouped_topk
 
+from ..memory_check import indices as check
 from . import TORCH, require
 
 
@@ -50,6 +51,9 @@ def moe_align_block_size(
     owners = torch.searchsorted(block_ends, torch.arange(len(block_experts), device=ids.device), right=True)
     block_experts.copy_(owners.masked_fill_(owners == experts, -1))
     padded_count.copy_(block_ends[-1] * block_size)
+    check.ranges(
+        "moe_align_block_size", "entry", torch.zeros_like(padded_count), padded_count, sorted_choices
+    )
 
 
 def moe_sum(
@@ -60,6 +64,8 @@ def moe_sum(
 ) -> None:
     op_ran("experts", "vllm")
     if topk_ids is not None:
+        if expert_map is not None:
+            check.inside("moe_sum", "expert", topk_ids.clamp(min=0), len(expert_map), expert_map)
         places = topk_ids if expert_map is None else expert_map[topk_ids].masked_fill(topk_ids < 0, -1)
         outputs = outputs.masked_fill(places[..., None] < 0, 0)
     out.copy_(outputs.sum(dim=1, dtype=torch.float32))

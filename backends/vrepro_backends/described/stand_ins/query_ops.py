@@ -9,6 +9,7 @@ from vrepro_backends.ops.index_cache import quantize
 from vrepro_backends.ops.key_pools import hadamard
 from vrepro_backends.ops.tiling import spans, tile_floats
 
+from ..memory_check import indices as check
 from . import FP8, stand_in
 from .rotary import rotated
 
@@ -55,6 +56,8 @@ def rotate_queries(
     index_rope_interleave: bool = False,
 ) -> tuple[torch.Tensor | None, torch.Tensor | None, torch.Tensor]:
     """The indexer's queries in fp8, its weights with their scales folded in, and attention's queries."""
+    for table in (cos_sin, index_cos_sin) if has_indexer else (cos_sin,):
+        check.inside("fused_q", "position", positions, len(table), table)
     turned = q_pe.new_empty(q_pe.shape)
     for rows in spans(len(positions), _TOKENS_AT_ONCE):
         turned[rows] = rotated(q_pe[rows], cos_sin[positions[rows]], interleaved=True)

@@ -11,6 +11,7 @@ from vrepro_backends.ops.attention import attend
 from vrepro_backends.ops.paging import as_bits, padded_rows, read_slots
 from vrepro_backends.ops.sparse_mla import sparse_mla
 
+from ..memory_check import indices as check
 from . import FP8, TORCH, require, stand_in
 from .cache_ops import is_fp8
 
@@ -58,6 +59,9 @@ def chunked_prefill_paged_decode(
             return rows.view(FP8).float() * scale
         return rows.to(torch.float32, memory_format=torch.contiguous_format)
 
+    kernel = "chunked_prefill_paged_decode"
+    check.ranges(kernel, "token", query_start_loc[:-1], query_start_loc[1:], query)
+    check.blocks_to_read(kernel, block_table, seq_lens, value_cache, value_cache.shape[-1])
     bounds = itertools.pairwise(query_start_loc.tolist())
     for (start, stop), length, table in zip(bounds, seq_lens.tolist(), block_table, strict=False):
         blocks = table[: -(-length // value_cache.shape[-1])]
@@ -84,7 +88,9 @@ def rocm_sparse_attn(
     require(not is_fp8(kv_cache_dtype), "Triton sparse attention over a quantized cache")
     assert ragged_indices is not None and ragged_indptr is not None
     op_ran("sparse_mla", TORCH)
+    check.listed("rocm_sparse_attn", ragged_indptr[: len(q) + 1], ragged_indices)
     slots = padded_rows(ragged_indptr[: len(q) + 1], ragged_indices)
+    slots.masked_fill_(slots >= len(kv), -1)  # vLLM's kernel skips a slot outside the cache, on either side
     sparse_mla(q, kv.squeeze(1), slots, scale, value_dim=output.shape[-1], out=output)
 
 
@@ -106,6 +112,7 @@ def decode_attention_fwd(
     v_scale: torch.Tensor | None = None,
 ) -> None:
     op_ran("mla", TORCH)
+    check.blocks_to_read("decode_attention_fwd", block_table, seq_lens, key_cache, block_size)
     for row, length in enumerate(seq_lens.tolist()):
         positions = torch.arange(length, device=q.device)
         slots = block_table[row, positions // block_size].long() * block_size + positions % block_size

@@ -1,0 +1,9 @@
+"""Finds the memory faults that come from a wrong index, which a CPU computes just as a GPU does.
+
+`lockstep.bounds` checks Triton kernels against `allocations`, stand-ins check their own `indices`,
+and `overwrites` watches which token each cache slot holds. All of them report through `faults`.
+"""
+
+import os
+
+ENABLED = os.environ.get("VREPRO_MEMORY_CHECK") != "0" and os.environ.get("VREPRO_DEVICE") != "cuda"
