@@ -42,7 +42,7 @@ def bisect(
     parallel: options.Parallel = None,
     fresh: options.Fresh = False,
     profile: options.Profile = None,
-    backend: options.Backend = None,
+    backend: options.SearchBackend = None,
     patches: options.Patches = None,
     aiter: options.Aiter = None,
     aiter_repo: options.AiterRepo = None,

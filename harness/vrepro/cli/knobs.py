@@ -97,7 +97,7 @@ def minimize(
     parallel: options.Parallel = None,
     build: options.Build = None,
     profile: options.Profile = None,
-    backend: options.Backend = None,
+    backend: options.SearchBackend = None,
     patches: options.Patches = None,
     settings: options.Settings = None,
     address: options.Address = None,
@@ -115,24 +115,30 @@ def minimize(
     from vrepro.diagnose.signature import printable
     from vrepro.report.minimize import findings, minimized_yaml
     from vrepro.report.progress import SearchProgress
-    from vrepro.runs import Runner, plan_run
+    from vrepro.runs import Plan, Runner, plan_run
     from vrepro.scenario import load_scenario
+    from vrepro.search.backends import also_tries_upstream
     from vrepro.search.driver import Budget, default_width
     from vrepro.search.minimize.reduction import Reduction, run_minimize
 
     file, budget = load_scenario(scenario), Budget(max_runs, seconds_of(max_time))
     with Cluster(address) as cluster:
-        plan = plan_run(
-            file,
-            cluster,
-            profile=profile,
-            backend=backend,
-            build=build,
-            patches=patches or (),
-            settings=settings or (),
-        )
+
+        def under(backend: str | None) -> Plan:
+            return plan_run(
+                file,
+                cluster,
+                profile=profile,
+                backend=backend,
+                build=build,
+                patches=patches or (),
+                settings=settings or (),
+            )
+
+        plan = under(backend)
+        upstream = under("upstream") if also_tries_upstream(plan, backend, settings or ()) else None
         announce(plan)
-        reduction, width = Reduction(plan, tries), parallel or default_width(cluster, plan)
+        reduction, width = Reduction(plan, tries, upstream), parallel or default_width(cluster, plan)
         with SearchProgress(reduction.describe) as progress:
             answer = run_minimize(
                 reduction, Runner(cluster, results), width=width, budget=budget, watcher=progress

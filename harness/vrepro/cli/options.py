@@ -50,6 +50,14 @@ Backend = Annotated[
         metavar="NAME", help="'bundled' or 'upstream'.", autocompletion=lambda: ["bundled", "upstream"]
     ),
 ]
+SearchBackend = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME",
+        help="'bundled' or 'upstream'. By default the scenario's, then upstream if bundled shows nothing.",
+        autocompletion=lambda: ["bundled", "upstream"],
+    ),
+]
 Patches = Annotated[list[Path] | None, typer.Option("--patch", help="Apply to a copy of the build.")]
 Aiter = Annotated[
     str | None, typer.Option(metavar="REV", help="Use this revision of AITER; 'pinned' is the build's pin.")

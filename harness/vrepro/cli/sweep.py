@@ -27,7 +27,12 @@ def sweep(
         list[str] | None, typer.Option("--build", metavar="SPEC", help="Also 'latest'. May be repeated.")
     ] = None,
     backends: Annotated[
-        list[str] | None, typer.Option("--backend", metavar="NAME", help="May be repeated.")
+        list[str] | None,
+        typer.Option(
+            "--backend",
+            metavar="NAME",
+            help="May be repeated. By default, a bundled scenario runs under both.",
+        ),
     ] = None,
     profile: options.Profile = None,
     patches: options.Patches = None,

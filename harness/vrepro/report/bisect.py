@@ -99,8 +99,10 @@ def _print_finding(output: Console, finding: Finding, project: str) -> None:
 def _run_table(runs: list[RunRecord]) -> str:
     """One row a build, in the order of their first runs."""
     by_build: dict[str, list[RunRecord]] = {}
+    has_both_backends = len({run.backend for run in runs}) > 1
     for run in runs:
-        by_build.setdefault(_STAGES[run.stage] + short(run.build), []).append(run)
+        name = _STAGES[run.stage] + short(run.build)
+        by_build.setdefault(f"{name}, {run.backend}" if has_both_backends else name, []).append(run)
     width = max(map(len, by_build), default=0)
     rows = [f"{'build':<{width}}  bad  good  skip    time"]
     for name, its_runs in by_build.items():
@@ -115,6 +117,8 @@ def _run_table(runs: list[RunRecord]) -> str:
 
 def print_answer(output: Console, answer: Answer) -> None:
     _print_finding(output, answer, "vLLM")
+    if answer.other_backends:
+        print_rows(output, {"backend": f"{answer.backend}; the search went on from bundled to upstream"})
     confirmation = answer.confirmation or ""
     revert = _CONFIRMATIONS.get((confirmation, answer.find)) or _UNCONFIRMED.get(confirmation)
     print_rows(output, {"revert": revert})
@@ -126,6 +130,7 @@ def print_answer(output: Console, answer: Answer) -> None:
     totals += [f"{answer.cancelled} more cancelled"] * bool(answer.cancelled)
     rows = {
         "scenario": f"{answer.scenario}, {answer.profile}, {answer.backend}",
+        **{f"under {backend}": other.reason for backend, other in answer.other_backends.items()},
         "symptom": answer.symptom,
         "runs": "\n".join(["; ".join(totals), _run_table(answer.runs)]),
         "hardware": "\n".join(answer.hardware),

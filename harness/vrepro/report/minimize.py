@@ -13,11 +13,15 @@ def findings(answer: Minimized) -> Iterator[str]:
     enough = counted(answer.enough, "run")
     if answer.outcome == "untestable":
         yield f"The scenario could not be tested: {answer.title}"
-    elif not answer.scenario:
+    elif answer.outcome == "not_reproduced":
         yield f"The scenario did not fail in {enough}; for a rare failure, raise --tries."
+    elif not answer.scenario:
+        yield f"The scenario has not failed in {enough} so far."
     else:
         yield f"{answer.title} [{answer.signature}]"
         yield f"It showed in {answer.failed} of {enough} that had all of this; {len(answer.runs)} were made."
+    if answer.under_bundled:
+        yield f"backend: upstream, where the search went on. Under bundled: {answer.under_bundled}"
     for name, clean in answer.needed.items():
         yield (
             f"needed: {name} (not shown in {counted(clean, 'run')} without it)"

@@ -58,6 +58,10 @@ class SearchProgress(Watcher):
         self._ended(key)
         self._console.print(printable(f"     {self._label(key):<10} {why}"), style="dim")
 
+    def switched_to_upstream(self, why: str) -> None:
+        self._console.print(printable(f"Under the bundled backend: {why}"))
+        self._console.print("Going on under upstream; --backend upstream starts there.", style="bold")
+
     def name_of(self, trial: Trial) -> str:
         return self._label(trial.key)
 

@@ -73,6 +73,8 @@ class Watcher:
 
     def took(self, trial: Trial, strategy: Strategy, how: How) -> None: ...
 
+    def switched_to_upstream(self, why: str) -> None: ...
+
 
 def default_width(cluster: Cluster, plan: Plan) -> int:
     return max(1, min(cluster.room_for(plan.scenario.needs), _WIDEST))
@@ -104,6 +106,12 @@ class Driver:
         self._began = time.monotonic()
         self._running: dict[Future[Result], tuple[str, threading.Event]] = {}
         self._mishaps = 0
+        self._stage_suffix = ""
+
+    def switch_to_upstream(self, why: str) -> None:
+        """The stages that follow share the budget, but are journalled apart from the bundled backend's."""
+        self._stage_suffix = ":upstream"
+        self._watcher.switched_to_upstream(why)
 
     def drive(self, stage: str, strategy: Strategy, look_up: Iterable[str] = ()) -> None:
         """Until the strategy is settled or the budget is spent.
@@ -127,7 +135,7 @@ class Driver:
         self.ran_out |= not strategy.is_settled()
 
     def _replay(self, stage: str, strategy: Strategy) -> None:
-        for entry, ended_since in self.journal.runs(stage):
+        for entry, ended_since in self.journal.runs(stage + self._stage_suffix):
             with contextlib.suppress(InputError):  # a result that is gone or damaged is run again
                 result = read_result(self._store / entry.run)
                 # Whoever asks a finished search again may have mended what kept a build from running.
@@ -136,9 +144,8 @@ class Driver:
 
     def _take(self, trial: Trial, strategy: Strategy, how: How) -> None:
         if how != "replayed":
-            self.journal.append(
-                Ran(stage=trial.stage, key=trial.key, run=trial.result.id, reused=trial.reused)
-            )
+            stage = trial.stage + self._stage_suffix
+            self.journal.append(Ran(stage=stage, key=trial.key, run=trial.result.id, reused=trial.reused))
         self.trials.append(trial)
         strategy.take(trial.key, trial.result)
         self._watcher.took(trial, strategy, how)

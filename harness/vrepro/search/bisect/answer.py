@@ -45,6 +45,7 @@ class RunRecord(Record):
     """Of the metric searched for."""
     seconds: float
     reused: bool = False
+    backend: str | None = None
 
 
 class Finding(Record):
@@ -70,6 +71,9 @@ class Answer(Finding):
     scenario: str
     profile: str
     backend: str
+    """The one that the finding holds for."""
+    other_backends: dict[str, Finding] = {}
+    """What the search came to under the other backend, if it went on from `bundled` to `upstream`."""
     symptom: str | None = None
     signature: str | None = None
     threshold: float | None = None

@@ -17,6 +17,7 @@ from vrepro.gpus import ACCELERATORS
 from vrepro.records import Result
 from vrepro.runs import Plan, plan_run
 from vrepro.scenario import ScenarioFile
+from vrepro.search.backends import also_tries_upstream
 from vrepro.search.bisect.bisection import Aim
 from vrepro.search.bisect.history import line_between
 from vrepro.search.bisect.line import Change, Find, Line
@@ -38,6 +39,8 @@ class Question:
     """The GPU models that its runs may get."""
     carried: tuple[str, ...] = ()
     """Those of the base's patches that a commit goes without if they do not apply: it needs no such fix."""
+    upstream: "Question | None" = None
+    """The same under the upstream backend, to go on with if the bundled one gives no answer."""
 
     @property
     def compiled(self) -> bool:
@@ -138,16 +141,24 @@ def ask(
     settings: Sequence[str] = (),
 ) -> Question:
     """`cache` holds a clone of a repository given by URL, and must stay open during the search."""
-    base = plan_run(
-        file,
-        cluster,
-        profile=profile,
-        backend=backend,
-        build=PINNED_RELEASE,  # each run gets its own
-        patches=patches,
-        aiter=aiter_option(aiter, aiter_repo),
-        settings=settings,
-    )
+
+    def under(backend: str | None) -> Plan:
+        return plan_run(
+            file,
+            cluster,
+            profile=profile,
+            backend=backend,
+            build=PINNED_RELEASE,  # each run gets its own
+            patches=patches,
+            aiter=aiter_option(aiter, aiter_repo),
+            settings=settings,
+        )
+
+    base = under(backend)
     devices = _devices(base, cluster)
     line, carried = line_between(good, bad, repo, find, cache), tuple(str(path.resolve()) for path in patches)
-    return _with_only_what_runs(Question(base, line, aim or Aim(), devices, carried))
+    question = Question(base, line, aim or Aim(), devices, carried)
+    if also_tries_upstream(base, backend, settings):
+        upstream = _with_only_what_runs(replace(question, base=under("upstream")))
+        question = replace(question, upstream=upstream)
+    return _with_only_what_runs(question)

@@ -83,11 +83,13 @@ def _record(trial: Trial, search: Bisection) -> RunRecord:
         value=measures(result).get(search.aim.metric or ""),
         seconds=result.seconds,
         reused=trial.reused,
+        backend=result.backend,
     )
 
 
 def _answer(question: Question, driver: Driver, earlier: Earlier, cache: Cache) -> Answer:
-    line, scenario = question.line, question.base.scenario
+    """Under one backend."""
+    line, scenario, first_trial = question.line, question.base.scenario, len(driver.trials)
     search = Bisection(line, question.plan, question.aim, question.native_cost)
     known = [build for build in line.builds if redact(line.spec(build)) in earlier.builds]
     driver.drive("search", search, known)
@@ -102,7 +104,7 @@ def _answer(question: Question, driver: Driver, earlier: Earlier, cache: Cache) 
         threshold=symptom.value if isinstance(symptom, Threshold) else None,
         journal=str(driver.journal.path),
     )
-    tried = {trial.key for trial in driver.trials}
+    tried = {trial.key for trial in driver.trials[first_trial:]}
     for patch in question.carried if line.clone else ():
         count = sum(patch in question.plan(build).scenario.patches for build in tried)
         answer.notes.append(f"{Path(patch).name} applied to {count} of the {len(tried)} commits run.")
@@ -117,9 +119,27 @@ def _answer(question: Question, driver: Driver, earlier: Earlier, cache: Cache) 
                 answer.notes.append(f"AITER's commits were not searched: {redact(str(error))}")
             else:
                 answer.aiter = _into_aiter(question, search, change, aiter_line, driver)
-    answer.runs = [_record(trial, search) for trial in driver.trials]
-    answer.cancelled = driver.cancelled
-    answer.hardware = hardware_in(trial.result for trial in driver.trials)
+    answer.runs = [_record(trial, search) for trial in driver.trials[first_trial:]]
+    return answer
+
+
+def _is_unanswered(answer: Answer) -> bool:
+    """Whether the failure did not show at the bad end, or an end could not be tested."""
+    is_reversed = answer.outcome == "bad_at_good" and not answer.symptom
+    return answer.outcome in ("not_reproduced", "inconclusive") or is_reversed
+
+
+def _answer_under_either(question: Question, driver: Driver, earlier: Earlier, cache: Cache) -> Answer:
+    first = _answer(question, driver, earlier, cache)
+    if not question.upstream or driver.ran_out or not _is_unanswered(first):
+        return first
+    driver.switch_to_upstream(first.reason)
+    second = _answer(question.upstream, driver, earlier, cache)
+    # A failure that only the bundled backend shows is not to be reported as absent.
+    is_bundleds_own = first.symptom and not second.symptom and not driver.ran_out
+    answer, other = (first, second) if is_bundleds_own else (second, first)
+    answer.other_backends = {other.backend: Finding.model_validate(other.model_dump())}
+    answer.runs = [*first.runs, *second.runs]
     return answer
 
 
@@ -141,7 +161,9 @@ def run_bisect(
     with Journal(store, question.name, asked, fresh=fresh) as journal:
         earlier = Earlier(store, name, question.counts)
         driver = Driver(run, store, journal, earlier, width=width, budget=budget, watcher=watcher)
-        answer = _answer(question, driver, earlier, cache)
+        answer = _answer_under_either(question, driver, earlier, cache)
+        answer.cancelled = driver.cancelled
+        answer.hardware = hardware_in(trial.result for trial in driver.trials)
         answer.marked_nodes = dict(marked_nodes or {})
         write_whole(journal.folder / ANSWER_FILE, answer.model_dump_json(indent=1) + "\n")
         if not driver.ran_out:

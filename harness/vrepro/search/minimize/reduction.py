@@ -31,6 +31,10 @@ class Threshold(Record):
 class Minimized(Record):
     format: int = MINIMIZE_FORMAT
     outcome: Literal["minimal", "unfinished", "not_reproduced", "untestable"]
+    backend: str | None = None
+    """The one that the outcome holds for."""
+    under_bundled: str | None = None
+    """Why the search went on from the bundled backend to `upstream`, if it did."""
     title: str | None = None
     signature: str | None = None
     scenario: dict[str, Any] | None = None
@@ -50,9 +54,10 @@ class Minimized(Record):
 class Reduction:
     """A key is JSON: the axes that differ from the start, with their values."""
 
-    def __init__(self, base: Plan, tries: int) -> None:
+    def __init__(self, base: Plan, tries: int, upstream: Plan | None = None) -> None:
+        """`upstream` is the plan to go on with if `base` does not fail."""
         self.failure: Failure | None = None
-        self._base, self._tries = base, tries
+        self._base, self._tries, self._upstream = base, tries, upstream
         self._early: list[Result] = []
         """Runs of the whole scenario, until one fails."""
         self._found: tuple[Space, Shrinker] | None = None
@@ -108,6 +113,18 @@ class Reduction:
         if self._found:
             return self._found[1].choose() is None
         return self._is_untestable or len(self._early) >= self._tries
+
+    def switch_to_upstream(self) -> str | None:
+        """Starts again with the upstream plan if the base has been given up on, and then says why."""
+        if not self._upstream or self._found or not self.is_settled():
+            return None
+        if self._is_untestable:
+            why = f"The scenario could not be tested: {self.answer().title}"
+        else:
+            passes = sum(result.verdict == "pass" for result in self._early)
+            why = f"The scenario passed {passes} of {len(self._early)} runs."
+        self._base, self._upstream, self._early = self._upstream, None, []
+        return why
 
     def describe(self, key: str) -> str:
         """A run's scenario in a few words."""
@@ -178,7 +195,11 @@ def run_minimize(
     with Journal(runner.store, name, asked, fresh=True) as journal:
         driver = Driver(runner.run, runner.store, journal, None, width=width, budget=budget, watcher=watcher)
         driver.drive("minimize", reduction)
+        if under_bundled := reduction.switch_to_upstream():
+            driver.switch_to_upstream(under_bundled)
+            driver.drive("minimize", reduction)
         answer, results = reduction.answer(), [trial.result for trial in driver.trials]
+        answer.backend, answer.under_bundled = reduction.plan(WHOLE).scenario.backend, under_bundled
         answer.runs, answer.journal = [result.id for result in results], str(journal.path)
         answer.hardware = hardware_in(results)
         write_whole(journal.folder / MINIMIZE_FILE, answer.model_dump_json(indent=1) + "\n")

@@ -10,6 +10,7 @@ from vrepro.errors import InputError
 from vrepro.paths import known_paths
 from vrepro.runs import Plan, plan_run
 from vrepro.scenario import ScenarioFile, load_scenario
+from vrepro.search.backends import also_tries_upstream
 from vrepro.search.sweep.known import USUAL_FILE
 from vrepro.text import suggestion
 
@@ -61,24 +62,34 @@ def _files(choice: Choice) -> tuple[list[ScenarioFile], list[str]]:
     return [file for file in files if file not in lacking], notes
 
 
+def _plans(file: ScenarioFile, choice: Choice, cluster: Cluster) -> list[Plan]:
+    """One for each backend."""
+
+    def under(backend: str | None) -> Plan:
+        return plan_run(
+            file,
+            cluster,
+            profile=choice.profile,
+            backend=backend,
+            patches=choice.patches,
+            settings=choice.settings,
+        )
+
+    if choice.backends:
+        return [under(backend) for backend in dict.fromkeys(choice.backends)]
+    own = under(None)
+    return [own, under("upstream")] if also_tries_upstream(own, None, choice.settings) else [own]
+
+
 def plan_cells(choice: Choice, cluster: Cluster) -> tuple[list[Cell], list[str]]:
     """Their builds are set by `on_build`, once those are resolved."""
     files, notes = _files(choice)
-    cells = []
-    for file in files:
-        for backend in dict.fromkeys(choice.backends or [""]):
-            plan = plan_run(
-                file,
-                cluster,
-                profile=choice.profile,
-                backend=backend,
-                patches=choice.patches,
-                settings=choice.settings,
-            )
-            cells += [
-                Cell(file, plan, build)
-                for build in dict.fromkeys(choice.builds or [plan.scenario.build or DEFAULT_BUILD])
-            ]
+    cells = [
+        Cell(file, plan, build)
+        for file in files
+        for plan in _plans(file, choice, cluster)
+        for build in dict.fromkeys(choice.builds or [plan.scenario.build or DEFAULT_BUILD])
+    ]
     keys = [cell.key for cell in cells]
     if twice := next((cell for cell in cells if keys.count(cell.key) > 1), None):
         raise InputError(f"two scenarios are named '{twice.plan.scenario.name}'; rename one")

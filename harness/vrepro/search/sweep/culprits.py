@@ -72,7 +72,7 @@ class Culprits:
         self._searched: dict[tuple[object, ...], Change] = {}
 
     def add_to(self, change: Change, cell: Cell) -> None:
-        """Changes that are one thing share one search: a crash in many scenarios, a figure and its limit."""
+        """Under one backend, a crash in many scenarios shares one search, as do a metric and its limit."""
         store = self._runner.store
         try:
             if not (change.since and change.run):
@@ -83,7 +83,7 @@ class Culprits:
             metric = change.metric or ("accuracy" if _stopped_early(bad) else None)
             is_crash = not metric and bad.failure and bad.failure.kind != "expectation"
             subject = change.signature if is_crash else (cell.key, (metric or missed)[: len("kv_cache")])
-            if (key := (subject, good.build.id, bad.build.id)) not in self._searched:
+            if (key := (subject, change.backend, good.build.id, bad.build.id)) not in self._searched:
                 self._search(change, cell, good, bad, metric)
                 self._searched[key] = change
         except (InputError, UntestableError) as error:
