@@ -163,9 +163,11 @@ def test_variables_vary_along_the_range(history, bisect, tmp_path):
 
 @pytest.mark.extended
 def test_make_bisect_names_the_release_that_broke_block_size_validation(tmp_path, ray_address):
-    values = {"SCENARIO": "block-size-validation", "GOOD": "0.17.1", "BAD": "0.18.1", "BACKEND": "upstream"}
+    values = {"SCENARIO": "block-size-validation", "GOOD": "0.17.1", "BAD": "0.18.1"}
     values |= {"PROFILE": "mini", "ADDRESS": ray_address, "RESULTS": tmp_path, "ARGS": "--json"}
     command = ["make", "--silent", "--old-file=install", "bisect", *(f"{k}={v}" for k, v in values.items())]
     done = subprocess.run(command, cwd=ROOT, env=users_env(), capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout)["culprit"] == "0.18.0"
+    answer = json.loads(done.stdout)
+    assert (answer["culprit"], answer["backend"]) == ("0.18.0", "upstream")
+    assert list(answer["other_backends"]) == ["bundled"]
