@@ -196,6 +196,21 @@ class Night(Record):
     """As it was asked for, such as `latest`."""
 
 
+class FaultLocation(Record):
+    """What one rerun of a memory fault, with serialized launches, showed."""
+
+    outcome: Literal["reproduced", "in_graph_replay", "not_reproduced", "other_failure", "untestable"]
+    rerun: str
+    """The rerun's id. Its folder lies inside the first run's."""
+    kernel: str | None = None
+    stack: list[str] = []
+    """The lines of the Python stack at the launch, innermost call last."""
+    title: str | None = None
+    """What ended the rerun, if that was not a memory fault."""
+    other_build: str | None = None
+    """Set if the rerun's code differed from the first run's, as a checkout's can."""
+
+
 class Result(Evidence):
     format: int = RESULT_FORMAT
     id: str
@@ -216,6 +231,17 @@ class Result(Evidence):
     attempts: list[Attempt] = []
     night: Night | None = None
     """Set for the runs of a sweep."""
+    fault_location: FaultLocation | None = None
+    """Set once a memory fault has been rerun with serialized launches."""
+
+    @property
+    def has_memory_fault(self) -> bool:
+        return self.failure is not None and self.failure.kind == "gpu_memory_fault"
+
+    @property
+    def has_fault_on_real_gpus(self) -> bool:
+        """A real GPU reports a fault late, and seldom with its kernel."""
+        return self.has_memory_fault and self.hardware.gpus > 0
 
 
 def hardware_in(results: Iterable[Result]) -> list[str]:

@@ -15,6 +15,7 @@ from vrepro.cli.explain import explain
 from vrepro.cli.history import baseline, history, prune, report
 from vrepro.cli.import_paste import import_paste
 from vrepro.cli.knobs import matrix, minimize
+from vrepro.cli.locate import locate
 from vrepro.cli.python import python
 from vrepro.cli.results import export, show
 from vrepro.cli.run import run
@@ -31,7 +32,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 command: Callable[..., None]
-for command in (run, compare, sweep, bisect, matrix, minimize, explain):
+for command in (run, compare, sweep, bisect, matrix, minimize, locate, explain):
     app.command()(command)
 app.command("import")(import_paste)
 for command in (export, check):

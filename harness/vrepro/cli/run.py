@@ -22,6 +22,12 @@ def run(
     detach: Annotated[
         bool, typer.Option("--detach", help="Leave the job on the cluster, for `vrepro attach` to collect.")
     ] = False,
+    locate_fault: Annotated[
+        bool,
+        typer.Option(
+            "--locate-fault", help="After a memory fault on real GPUs, rerun once to name its kernel."
+        ),
+    ] = False,
     address: options.Address = None,
     results: options.Results = options.DEFAULT_RESULTS,
     as_json: options.Json = False,
@@ -32,7 +38,7 @@ def run(
     from collections import Counter
 
     from vrepro.builds.aiter import aiter_option
-    from vrepro.cli.running import EXIT_CODES, announce, deciding_run, run_with_progress
+    from vrepro.cli.running import EXIT_CODES, announce, deciding_run, locate_with_progress, run_with_progress
     from vrepro.cluster.cluster import Cluster
     from vrepro.errors import InputError
     from vrepro.report.live import LiveProgress
@@ -42,6 +48,8 @@ def run(
 
     if detach and (not address or repeat > 1):
         raise InputError("--detach leaves one run on a cluster; give --address, and no --repeat")
+    if detach and locate_fault:
+        raise InputError("--locate-fault cannot follow a detached run; use `vrepro locate` after `attach`")
     file, output, runs = load_scenario(scenario), console(stderr=as_json), []
     with Cluster(address) as cluster:
         plan = plan_run(
@@ -64,8 +72,11 @@ def run(
             return
         for number in range(1, repeat + 1):
             announce(plan, f"[{number}/{repeat}] " if repeat > 1 else "")
-            runs.append(run_with_progress(runner, plan))
-            print_summary(output, runs[-1], results / runs[-1].id)
+            runs.append(result := run_with_progress(runner, plan))
+            if locate_fault and result.has_fault_on_real_gpus:
+                locate_with_progress(cluster, results / result.id, result, plan)
+                locate_fault = False  # one rerun serves all repeats
+            print_summary(output, result, results / result.id)
     deciding = deciding_run(runs)
     document = deciding.model_dump(mode="json")
     if repeat > 1:

@@ -2,13 +2,16 @@
 
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
+from vrepro.cluster.cluster import Cluster
 from vrepro.errors import ExitCode, InputError
-from vrepro.records import Result
+from vrepro.records import FaultLocation, Result
 from vrepro.report.live import LiveProgress
 from vrepro.runs import Plan, Runner
+from vrepro.runs.fault_rerun import locate_fault
 from vrepro.scenario.values import Duration
 
 EXIT_CODES = {"pass": ExitCode.PASSED, "fail": ExitCode.FAILED, "untestable": ExitCode.UNTESTABLE}
@@ -37,3 +40,9 @@ def announce(plan: Plan, note: str = "") -> None:
 def run_with_progress(runner: Runner, plan: Plan) -> Result:
     with LiveProgress() as progress:
         return runner.run(plan, progress)
+
+
+def locate_with_progress(cluster: Cluster, folder: Path, result: Result, plan: Plan) -> FaultLocation:
+    print(f"{result.scenario}: rerunning the memory fault once, with serialized launches", file=sys.stderr)
+    with LiveProgress() as progress:
+        return locate_fault(cluster, folder, result, plan, progress)

@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from vrepro.diagnose.facts import FactSheet
+from vrepro.diagnose.launches import Launches
 from vrepro.diagnose.line_patterns import LineMatch, match_line, match_note
 from vrepro.diagnose.model import Facts
 from vrepro.diagnose.patterns import ILLEGAL_ACCESS
@@ -55,6 +56,7 @@ class Evidence:
         self.sightings: dict[object, dict[object, Sighting]] = {}  # by sort, so that no flood evicts another
         self.notes: dict[str, tuple[int, str]] = {}  # details printed apart from their failure
         self.crash_stack: list[str] = []
+        self.launches = Launches()
         self._carried_on: dict[bytes, int] = {}  # each writer's last INFO line; under b"", anyone's
         self._sheet = FactSheet()
         self._open: dict[Stream, Traceback] = {}
@@ -125,6 +127,11 @@ class Evidence:
         if self._unanswered:
             self._sight_traceback(self._unanswered, Standing.REQUEST)
 
+    def tracebacks(self) -> list[Traceback]:
+        """In the log's order."""
+        sighted = (sighting.what for sort in self.sightings.values() for sighting in sort.values())
+        return sorted((what for what in sighted if isinstance(what, Traceback)), key=lambda what: what.line)
+
     def facts(self) -> Facts:
         facts = self._sheet.facts()
         facts.process_ranks = self.ranks.by_pid()
@@ -143,6 +150,8 @@ class Evidence:
     def _read_bare(self, text: str) -> None:
         self.pulse.read(text, self.line)
         self._sheet.read("", text)
+        if not self.fatal:
+            self.launches.read(text)
         if note := match_note(text):
             name, value = note
             if name not in self.notes or (self.notes[name][0] < self.pulse.alive and not self.fatal):

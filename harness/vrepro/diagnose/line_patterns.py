@@ -213,7 +213,7 @@ _LOGGED_ROWS = [row for row in LINE_ROWS if row.logged]
 _NOTES = [
     (name, re.compile(pattern))
     for name, pattern in (
-        ("kernel", r"(?:Kernel Name ?: |ShaderName : |Memory Fault Error \[.{0,200}kernel: )([\w:.]{1,200})"),
+        ("kernel", r"(?:Kernel Name ?: |Memory Fault Error \[.{0,200}kernel: )([\w:.]{1,200})"),
         ("compiler", r"Pipeline failed while executing \[(.{1,200})\]"),
         ("compiler", r"(?::\d+|\)|clang\+*|lld): (?:fatal )?error: (?!Failures have been)(.{1,160})"),
         ("collective", r"NCCL WARN (?!Missing|NUMA|Could not|NET/IB : No)(.{1,160})"),

@@ -35,15 +35,19 @@ class LogReader:
         """Whether the log proves that the server is dead or dying. The cause may still be on its way."""
         return self._evidence.fatal
 
+    def evidence(self) -> Evidence:
+        """What has been collected so far, as if the log ended here."""
+        evidence = copy.deepcopy(self._evidence)  # finishing must not disturb what is still being written
+        self._read(self._splitter.rest(), evidence)
+        evidence.finish()
+        return evidence
+
     def diagnosis(self, failed: bool = False) -> Diagnosis:
         """What the log shows so far. With `failed`, doubtful evidence counts: something did go wrong."""
-        evidence = copy.deepcopy(self._evidence)  # finishing must not disturb what is still being written
-        rest = self._splitter.rest()
-        self._read(rest, evidence)
-        evidence.finish()
+        evidence = self.evidence()
         cause = verdict.first_cause(evidence, failed)
         if cause is None and failed and not evidence.pulse.is_server:
-            line = clip((self._last_block + rest).rstrip().rpartition(b"\n")[2])
+            line = clip((self._last_block + self._splitter.rest()).rstrip().rpartition(b"\n")[2])
             layout = self._prefixes.layout(line)
             if layout.level in ("", "E", "C"):
                 cause = verdict.last_words(line[layout.text :].decode(errors="replace"))

@@ -168,6 +168,9 @@ def _with_note(finding: Finding, evidence: Evidence) -> Finding:
             )
         # Compilers run in parallel and NCCL warns only when asked, so these stay out of the signature.
         return replace(finding, title=f"{finding.title}: {detail}")
+    elif finding.note == "kernel" and (launches := evidence.launches.newest_first):
+        # Launches run ahead of the GPU unless they are serialized, so this stays out of the signature.
+        return replace(finding, title=f"{finding.title} (last launched: {launches[0].kernel})")
     return finding
 
 

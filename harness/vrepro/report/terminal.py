@@ -1,5 +1,6 @@
 """The summary of a run. Text from logs and scenarios is never read as markup or control codes."""
 
+import shlex
 from pathlib import Path
 
 from rich.console import Console
@@ -8,10 +9,12 @@ from rich.text import Text
 from vrepro.diagnose.signature import printable
 from vrepro.records import Result
 from vrepro.report import figures
+from vrepro.report.fault_location import rerun_outcome
 
 VERDICT_STYLES = {"pass": "bold green", "fail": "bold red", "untestable": "bold yellow"}
 _MARKS = {True: "ok", False: "MISSED", None: "unknown"}
 _LABEL_WIDTH = 15
+_STACK_LINES = 12
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -32,6 +35,21 @@ def headline(result: Result) -> Text:
     return Text.assemble(verdict, "  ", (result.scenario, "bold"), printable(setting))
 
 
+def _fault_rows(result: Result, folder: Path, whole: bool) -> dict[str, str | None]:
+    rows: dict[str, str | None] = {}
+    if location := result.fault_location:
+        rows = {
+            "kernel": location.kernel,
+            "Python stack": "\n".join(location.stack if whole else location.stack[-_STACK_LINES:]),
+            "rerun": f"{rerun_outcome(location)}\n{folder / location.rerun}",
+        }
+    if result.has_fault_on_real_gpus and (not location or location.outcome == "untestable"):
+        address = " --address ADDRESS" if result.ray_node else ""
+        command = f"vrepro locate {shlex.quote(str(folder))}{address}"
+        rows["next"] = f"`{command}` reruns it once with serialized launches, to name the kernel"
+    return rows
+
+
 def print_summary(output: Console, result: Result, folder: Path, *, whole: bool = False) -> None:
     failure = result.failure
     rows: dict[str, str | None] = {"cause": figures.cause(result)}
@@ -39,6 +57,7 @@ def print_summary(output: Console, result: Result, folder: Path, *, whole: bool 
         rows["signature"] = failure.signature
     if failure:
         rows[""] = "\n".join(failure.excerpt.splitlines()[0 if whole else -8 :])
+    rows |= _fault_rows(result, folder, whole)
     rows |= figures.measured(result)
     held = sum(check.passed is True for check in result.checks)
     shown = [check for check in result.checks if whole or check.passed is False]

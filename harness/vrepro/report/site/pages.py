@@ -17,6 +17,7 @@ from vrepro.errors import InputError
 from vrepro.paths import files_under
 from vrepro.report import figures, markdown, matrix, sweep
 from vrepro.report.documents import Documents
+from vrepro.report.fault_location import rerun_outcome
 from vrepro.report.junit import junit_xml
 from vrepro.report.site import overview, plots
 from vrepro.search.bisect.line import short
@@ -44,6 +45,7 @@ def _environment() -> jinja2.Environment:
         undefined=jinja2.StrictUndefined,
     )
     environment.globals |= {"figures": figures, "sweep_words": sweep, "matrix_words": matrix, "size": plots}
+    environment.globals["rerun_outcome"] = rerun_outcome
     environment.filters |= {"page": lambda name: quote(_page_name(name)), "short": short, "shell": shlex.join}
     environment.filters["build"] = lambda spec: re.split("[@/:]", spec)[-1][:9]
     environment.tests["link"] = markdown.is_link
