@@ -62,6 +62,7 @@ def test_one_rerun_names_the_kernel_and_stays_out_of_the_history(command, tmp_pa
     assert location["kernel"] in (tmp_path / f"results/report/runs/{first['id']}.html").read_text()
 
 
+@pytest.mark.extended
 def test_a_stored_fault_that_does_not_come_back_keeps_its_verdict(command):
     _, first, _ = command("run", "stray.yaml", "--set=steps.0.script.args=[race]")
     code, located, said = command("locate", "stray")
