@@ -29,6 +29,9 @@ def test_glm_boots_and_the_result_is_whole(run, backend):
     assert result["backends"]["attention"]
     assert result["ops"]["sparse_mla"][0].startswith("bundled/") == (backend == "bundled")
     assert len(done.records("requests.jsonl")[0]["token_ids"]) == 8
+    replaced = {"ROCM_AITER_MLA_SPARSE", "SparseAttnIndexerKpool"} if backend == "bundled" else set()
+    assert replaced <= set(result["replaced"]) and bool(replaced) == bool(result["replaced"])
+    assert any("ROCM_AITER_MLA_SPARSE" in note for note in result["hardware"]["unchecked"]) == bool(replaced)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -85,6 +88,7 @@ def test_accuracy_collapses_without_the_shared_expert(run):
         *(
             pytest.param(name, marks=extended)
             for name in (
+                "glm-prefill-16k",
                 "indexer-kv-size",
                 "device-placement",
                 "block-size-validation",

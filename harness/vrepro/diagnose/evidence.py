@@ -215,7 +215,8 @@ class Evidence:
         elif stands is not Standing.HARMLESS:
             self._sight_traceback(traceback, stands)
             if len(self._runtime_faults) < _MOST_WRITERS and any(
-                ILLEGAL_ACCESS.search(raised.message[0]) for raised in traceback.chain
+                ILLEGAL_ACCESS.search(raised.message[0]) or raised.name.endswith("MemoryCheckError")
+                for raised in traceback.chain
             ):
                 self._runtime_faults.add(traceback.writer)
 

@@ -170,6 +170,7 @@ _MEMORY = [
 ]
 
 _GPU = [
+    Row("gpu_memory_fault", r"\bMemoryCheckError: ([^\n]+)", "{1}"),  # from the described GPU
     # The runtime reports these at some later call, so where they surface says nothing about the bug.
     Row(
         "gpu_memory_fault",
