@@ -41,6 +41,37 @@ def replaced(part: str) -> None:
 
 
 @functools.cache
+def deviation(what: str) -> None:
+    """Record a way in which the run differs from one on a real GPU, such as a guess, as a sentence."""
+    _emit("deviation", what=what)
+
+
+@functools.cache
+def skipped(kind: str, name: str) -> None:
+    """Record that a dry run left out the kernel `name`. `kind` is a plural, such as "Triton kernels"."""
+    _emit("skipped", kind=kind, name=name)
+
+
+@functools.cache
+def patched(name: str, reason: str) -> None:
+    _emit("patched", name=name, reason=reason)
+
+
+@functools.cache
+def kernel_chosen(job: str, name: str) -> None:
+    _emit("kernel", job=job, name=name)
+
+
+def weights_loaded(size: int) -> None:
+    _emit("weights", size=size)
+
+
+def fusions_matched(matches: dict[str, int]) -> None:
+    """Record the totals so far, by pass."""
+    _emit("fusions", matches=matches)
+
+
+@functools.cache
 def memory_checked() -> None:
     """Record that the memory check has had something to check."""
     _emit("memory_checked")

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from vrepro_backends.gpus import GPUS
+
 KFD = Path("/sys/class/kfd")
 _KFD_NODES = KFD / "kfd/topology/nodes"
 _DRM = Path("/sys/class/drm")
@@ -25,11 +27,10 @@ ACCELERATORS = {
     "MI250X": Accelerator(0x7408, "AMD-Instinct-MI250X"),
     "MI250": Accelerator(0x740C, "AMD-Instinct-MI250X-MI250"),
     "MI300A": Accelerator(0x74A0, "AMD-Instinct-MI300A"),
-    "MI300X": Accelerator(0x74A1, "AMD-Instinct-MI300X-OAM"),
-    "MI308X": Accelerator(0x74A2, "AMD-Instinct-MI308X-OAM"),
-    "MI325X": Accelerator(0x74A5, "AMD-Instinct-MI325X-OAM"),
-    "MI350X": Accelerator(0x75A0, "AMD-Instinct-MI350X-OAM"),
-    "MI355X": Accelerator(0x75A3, "AMD-Instinct-MI355X-OAM"),
+    **{
+        name: Accelerator(int(gpu.pci_device_id, 16), f"AMD-Instinct-{name}-OAM")
+        for name, gpu in GPUS.items()
+    },
 }
 
 

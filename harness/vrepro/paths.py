@@ -17,6 +17,11 @@ def shipped_scenarios() -> Path:
     return in_wheel if in_wheel.is_dir() else HARNESS_PACKAGE.parents[1] / "scenarios"
 
 
+def shipped_models() -> Path:
+    """Recipes for large models. A sweep takes them only when asked: a real run downloads weights."""
+    return shipped_scenarios() / "models"
+
+
 def cache_root() -> Path:
     return Path(os.environ.get("VREPRO_CACHE") or platformdirs.user_cache_dir("vrepro")).resolve()
 
@@ -36,7 +41,8 @@ def model_cache(env: Mapping[str, str]) -> Path:
 
 
 def shipped_paths() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(shipped_scenarios().glob("*.yaml"))}
+    paths = [*sorted(shipped_scenarios().glob("*.yaml")), *sorted(shipped_models().glob("*.yaml"))]
+    return {path.stem: path for path in paths}
 
 
 def known_paths() -> dict[str, Path]:

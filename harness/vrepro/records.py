@@ -50,6 +50,8 @@ class Metrics(Record):
 
     kv_cache_gib: float | None = None
     kv_cache_tokens: int | None = None
+    weights_gib: float | None = None
+    """On the rank that holds the most."""
     accuracy: float | None = None
     """The lowest of the eval steps'."""
     accuracy_stderr: float | None = None
@@ -66,6 +68,8 @@ class Metrics(Record):
     """Their names, each with when it first was: `capture` or `serving`."""
     throughput: float | None = None
     """Prompt and output tokens a second, in the last `bench` step."""
+    fusions: dict[str, int] = {}
+    """How often each of vLLM's compiler passes matched, summed over the compiled graphs."""
 
 
 class BuildRecord(Record):
@@ -165,6 +169,12 @@ class Evidence(Record):
     """What vLLM says that it chose."""
     ops: dict[str, list[str]] = {}
     """The implementations that really ran, by op."""
+    kernels: dict[str, list[str]] = {}
+    """On a described GPU, by job: the classes in the model's layers, and the AITER functions called."""
+    deviations: list[str] = []
+    """Each way in which the run differs from the scenario's top level, or from a real GPU's defaults."""
+    patched: dict[str, str] = {}
+    """Each name in vLLM, torch or Triton that the described GPU changed, with the reason."""
     replaced: list[str] = []
     """The build's own classes and functions that the bundled backend took the place of, and did not test."""
     ignored: dict[str, str] = {}
@@ -173,7 +183,9 @@ class Evidence(Record):
     @property
     def choices(self) -> dict[str, str]:
         """The backends and the kernels, by what they were chosen for."""
-        return self.backends | {op: "+".join(names) for op, names in self.ops.items()}
+        # The log's wording changes between releases, so it counts only where no object was seen.
+        chosen = {f"{job} kernels": ", ".join(names) for job, names in self.kernels.items()} or self.backends
+        return chosen | {op: "+".join(names) for op, names in self.ops.items()}
 
 
 class Phase(Record):

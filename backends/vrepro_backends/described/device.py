@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from .gpus import GPUS_IN_NODE, described_gpu
+from vrepro_backends.gpus import GPUS_IN_NODE, described_gpu
+
 from .memory import ledger
 
 

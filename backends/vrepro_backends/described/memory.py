@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from .gpus import GIB, described_gpu
+from vrepro_backends.gpus import GIB, described_gpu
 
 COUNTED_FROM_BYTES = 1 << 20
 # malloc recycles smaller blocks, which is quicker than fresh pages, and maps larger ones itself.

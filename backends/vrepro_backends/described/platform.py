@@ -7,8 +7,8 @@ import torch
 from vllm.platforms.rocm import RocmPlatform
 
 from vrepro_backends.events import untestable
+from vrepro_backends.gpus import GPUS_IN_NODE, described_gpu
 
-from .gpus import GPUS_IN_NODE, described_gpu
 from .memory import ledger
 from .startup import set_environment
 

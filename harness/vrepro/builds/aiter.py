@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vrepro.builds.cache import Cache
-from vrepro.builds.repositories import Source, file_at, open_repository, resolve_commit, unpack
+from vrepro.builds.repositories import Source, file_at, find_commit, open_repository, resolve_commit, unpack
 from vrepro.builds.spec import Commit, is_url, parse_spec
 from vrepro.builds.trees import BASE_DOCKERFILE
 from vrepro.diagnose.secrets import redact
@@ -13,6 +13,7 @@ from vrepro.errors import InputError, UntestableError
 from vrepro.process.tools import git
 
 UPSTREAM_AITER = "https://github.com/ROCm/aiter.git"
+_PYTHON_SIDE = re.compile(r"aiter/|csrc/.*\.(py|h|hpp|jinja|json)$|hsa/.*\.(csv|py)$")
 PINNED = "pinned"
 """As a revision: the one that the vLLM under test pins."""
 
@@ -22,6 +23,7 @@ class AiterTree:
     path: Path
     """Goes on the path, before the installed AITER or the described GPU's stand-in."""
     commit: str
+    is_pin: bool = False
 
 
 def parse_aiter(text: str, folder: Path | None = None, *, must_exist: bool = False) -> Commit:
@@ -37,11 +39,13 @@ def aiter_option(rev: str | None, repo: str | None) -> str | None:
     return f"{repo}@{rev or PINNED}" if repo else rev
 
 
-def pin_at(repository: Path, commit: str) -> str | None:
-    match = re.search(
-        r"""^ARG AITER_BRANCH=["']?([^\s"']+)""", file_at(repository, commit, BASE_DOCKERFILE), re.M
-    )
+def pin_in(dockerfile: str) -> str | None:
+    match = re.search(r"""^ARG AITER_BRANCH=["']?([^\s"']+)""", dockerfile, re.M)
     return match[1] if match else None
+
+
+def pin_at(repository: Path, commit: str) -> str | None:
+    return pin_in(file_at(repository, commit, BASE_DOCKERFILE))
 
 
 def pin_of(source: Source | None) -> str | None:
@@ -59,11 +63,12 @@ def _clone_whole(repository: Path, commit: str, folder: Path) -> None:
     git(folder, "submodule", "--quiet", "update", "--init", "--recursive", "--depth=1", purpose=purpose)
 
 
-def aiter_tree(spec: Commit, vllm: Source | None, cache: Cache, *, on_amd: bool) -> AiterTree:
-    rev = pin_of(vllm) if spec.rev == PINNED else spec.rev
+def aiter_tree(spec: Commit, pin: str | None, cache: Cache, *, on_amd: bool) -> AiterTree:
+    """`pin` is the revision that the vLLM under test names."""
+    rev = pin if spec.rev == PINNED else spec.rev
     if not rev:
         raise UntestableError(
-            f"cannot tell which AITER this vLLM pins, which takes a commit with {BASE_DOCKERFILE}; "
+            f"cannot tell which AITER this vLLM pins, since it has no {BASE_DOCKERFILE}; "
             "name a revision with --aiter"
         )
     if not is_url(spec.repo) and not Path(spec.repo).is_dir():
@@ -80,6 +85,8 @@ def aiter_tree(spec: Commit, vllm: Source | None, cache: Cache, *, on_amd: bool)
         if on_amd:
             _clone_whole(repository, commit, folder)
         else:
-            unpack(repository, commit, folder, "aiter")
+            # A dry run also reads its headers and its tables of assembled kernels, but no binary.
+            unpack(repository, commit, folder, keep=lambda path: bool(_PYTHON_SIDE.match(path)))
 
-    return AiterTree(cache.entry("trees", f"aiter-{'whole-' * on_amd}{commit}", fill), commit)
+    folder = cache.entry("trees", f"aiter-{'whole' if on_amd else 'python'}-{commit}", fill)
+    return AiterTree(folder, commit, is_pin=bool(pin) and find_commit(repository, pin or "") == commit)

@@ -1,11 +1,12 @@
 """Chooses how a spec becomes a build on this node."""
 
+import contextlib
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from vrepro.builds.aiter import aiter_tree, parse_aiter, pin_of
+from vrepro.builds.aiter import aiter_tree, parse_aiter, pin_in, pin_of
 from vrepro.builds.build import Build
 from vrepro.builds.cache import Cache
 from vrepro.builds.images import image_build
@@ -21,7 +22,18 @@ from vrepro.builds.native import (
 from vrepro.builds.patches import Patch, patched_tree, refuse_native
 from vrepro.builds.releases import release_tree, shared_python
 from vrepro.builds.repositories import Source, checkout_source, commit_source
-from vrepro.builds.spec import PINNED_RELEASE, Checkout, Commit, Current, Image, Release, parse_spec
+from vrepro.builds.sources import NoSourceArchiveError, release_sources
+from vrepro.builds.spec import (
+    PINNED_RELEASE,
+    BuildSpec,
+    Checkout,
+    Commit,
+    Current,
+    Image,
+    Release,
+    parse_spec,
+)
+from vrepro.builds.trees import BASE_DOCKERFILE
 from vrepro.diagnose.secrets import redact
 from vrepro.errors import UntestableError
 
@@ -65,8 +77,17 @@ def prepare_build(
             build = _official_image(name, source, patches, cache, error)
     if not aiter:
         return build
-    tree = aiter_tree(parse_aiter(aiter), source, cache, on_amd=on_amd)
+    tree = aiter_tree(
+        parse_aiter(aiter), pin_of(source) or _pin_of_release(spec, cache), cache, on_amd=on_amd
+    )
     return replace(build, id=f"{build.id}-aiter-{tree.commit[:12]}", aiter=tree)
+
+
+def _pin_of_release(spec: BuildSpec, cache: Cache) -> str | None:
+    if isinstance(spec, Release):
+        with contextlib.suppress(NoSourceArchiveError, FileNotFoundError):
+            return pin_in((release_sources(str(spec), cache) / BASE_DOCKERFILE).read_text())
+    return None
 
 
 def _official_image(

@@ -47,6 +47,7 @@ def bisect(
     aiter: options.Aiter = None,
     aiter_repo: options.AiterRepo = None,
     settings: options.Settings = None,
+    hf_config: options.HfConfig = None,
     address: options.Address = None,
     results: options.Results = options.DEFAULT_RESULTS,
     as_json: options.Json = False,
@@ -87,7 +88,7 @@ def bisect(
             patches=patches or (),
             aiter=aiter,
             aiter_repo=aiter_repo,
-            settings=settings or (),
+            settings=options.all_settings(settings, hf_config),
         )
         width = parallel or default_width(cluster, question.base)
         announce(question.base)

@@ -18,6 +18,7 @@ def compare(
     profile: options.Profile = None,
     backend: options.Backend = None,
     settings: options.Settings = None,
+    hf_config: options.HfConfig = None,
     address: options.Address = None,
     results: options.Results = options.DEFAULT_RESULTS,
     as_json: options.Json = False,
@@ -47,7 +48,7 @@ def compare(
             patches=patches or (),
             profile=profile,
             backend=backend,
-            settings=settings or (),
+            settings=options.all_settings(settings, hf_config),
         )
         for label, side in zip(("before", "after"), sides, strict=True):
             announce(side.plan, f"[{label}] ")

@@ -34,6 +34,7 @@ def matrix(
     backend: options.Backend = None,
     patches: options.Patches = None,
     settings: options.Settings = None,
+    hf_config: options.HfConfig = None,
     address: options.Address = None,
     results: options.Results = options.DEFAULT_RESULTS,
     as_json: options.Json = False,
@@ -65,7 +66,7 @@ def matrix(
             backend=backend,
             build=build,
             patches=patches or (),
-            settings=settings or (),
+            settings=options.all_settings(settings, hf_config),
         )
         announce(plans[cells[0]], f"[{len(cells)} cells × {repeat}] ")
         width = parallel or default_width(cluster, plans[cells[0]])
@@ -100,6 +101,7 @@ def minimize(
     backend: options.SearchBackend = None,
     patches: options.Patches = None,
     settings: options.Settings = None,
+    hf_config: options.HfConfig = None,
     address: options.Address = None,
     results: options.Results = options.DEFAULT_RESULTS,
     as_json: options.Json = False,
@@ -132,11 +134,15 @@ def minimize(
                 backend=backend,
                 build=build,
                 patches=patches or (),
-                settings=settings or (),
+                settings=options.all_settings(settings, hf_config),
             )
 
         plan = under(backend)
-        upstream = under("upstream") if also_tries_upstream(plan, backend, settings or ()) else None
+        upstream = (
+            under("upstream")
+            if also_tries_upstream(plan, backend, options.all_settings(settings, hf_config))
+            else None
+        )
         announce(plan)
         reduction, width = Reduction(plan, tries, upstream), parallel or default_width(cluster, plan)
         with SearchProgress(reduction.describe) as progress:

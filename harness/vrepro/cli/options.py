@@ -1,5 +1,6 @@
 """Arguments and options that several commands share."""
 
+import json
 import os
 from pathlib import Path
 from typing import Annotated
@@ -41,7 +42,7 @@ Profile = Annotated[
     typer.Option(
         metavar="NAME",
         help="By default the largest that can run here.",
-        autocompletion=lambda: ["full", "mini", "mini-gpu"],
+        autocompletion=lambda: ["full", "mini", "mini-gpu", "dry", "dry-compile"],
     ),
 ]
 Backend = Annotated[
@@ -66,6 +67,9 @@ AiterRepo = Annotated[str | None, typer.Option(metavar="REPO", help="A path or U
 Settings = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key: flags.block-size=64.")
 ]
+HfConfig = Annotated[
+    str | None, typer.Option(metavar="FOLDER", help="A folder or Hub name with the config, for a dry run.")
+]
 Address = Annotated[
     str | None,
     typer.Option(envvar="RAY_ADDRESS", metavar="URL", help="A Ray cluster. By default, embedded Ray."),
@@ -82,3 +86,13 @@ Parallel = Annotated[
     int | None, typer.Option(min=1, max=64, metavar="N", help="Runs at once. By default, as many as fit.")
 ]
 Fresh = Annotated[bool, typer.Option("--fresh", help="Count no result from before this search.")]
+
+
+def all_settings(settings: list[str] | None, hf_config: str | None) -> list[str]:
+    """With --hf-config as one more, whose path starts here and not at the scenario's file."""
+    if hf_config and os.path.exists(hf_config):  # noqa: PTH110 - Path.exists raises on an overlong name
+        hf_config = str(Path(hf_config).resolve())
+    return [
+        *(settings or ()),
+        *([f"hf_config={json.dumps(hf_config, ensure_ascii=False)}"] if hf_config else []),
+    ]

@@ -16,6 +16,7 @@ def run(
     aiter: options.Aiter = None,
     aiter_repo: options.AiterRepo = None,
     settings: options.Settings = None,
+    hf_config: options.HfConfig = None,
     repeat: Annotated[
         int, typer.Option(min=1, max=10_000, metavar="N", help="One failure fails them all.")
     ] = 1,
@@ -60,7 +61,7 @@ def run(
             build=build,
             patches=patches or (),
             aiter=aiter_option(aiter, aiter_repo),
-            settings=settings or (),
+            settings=options.all_settings(settings, hf_config),
         )
         runner = Runner(cluster, results)
         if detach:

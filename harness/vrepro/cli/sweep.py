@@ -37,6 +37,7 @@ def sweep(
     profile: options.Profile = None,
     patches: options.Patches = None,
     settings: options.Settings = None,
+    hf_config: options.HfConfig = None,
     known: Annotated[
         list[Path] | None, typer.Option(metavar="FILE", help="Known bugs. By default ./known-bugs.yaml.")
     ] = None,
@@ -93,7 +94,13 @@ def sweep(
     if webhook:
         check_webhook(webhook)
     choice = Choice(
-        scenarios or (), tags or (), builds or (), backends or (), profile, patches or (), settings or ()
+        scenarios or (),
+        tags or (),
+        builds or (),
+        backends or (),
+        profile,
+        patches or (),
+        options.all_settings(settings, hf_config),
     )
     policy = Policy(
         load_known_bugs(known or ()), retries, seconds_of(max_time), parallel, fresh, bisect, repo

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from vrepro.node.steps.traffic import logprob_bodies, request_bodies
+from vrepro.node.steps.traffic import endpoint, logprob_bodies, request_bodies
 
 
 def call(url: str, body: dict[str, Any] | None = None, timeout: float = 10) -> bytes:
@@ -47,7 +47,7 @@ def requests(url: str, name: str, step_json: str, timeout: str) -> None:
 
     def send(body: dict[str, Any]) -> None:
         try:
-            stream = call(f"{url}/v1/completions", {"model": model, **body}, float(timeout))
+            stream = call(url + endpoint(body), {"model": model, **body}, float(timeout))
         except urllib.error.HTTPError as error:
             sys.exit(f"{name}: a request failed: {error.read().decode(errors='replace')}")
         chunks = [json.loads(line[6:]) for line in stream.split(b"\n") if line.startswith(b"data: {")]

@@ -93,6 +93,38 @@ def _kv_cache(tolerance: float) -> Gate:
     )
 
 
+def _aiter_kernels(job: str) -> Gate:
+    """A job that AITER did and no longer does has fallen to a slower path, with no error to say so."""
+
+    def shift(old: Observed, new: Observed) -> Shift | None:
+        before, after = (aiter_kernels(run.result, job) for run in (old, new))
+        if bool(before) == bool(after):
+            return None
+        was, now = (", ".join(run.result.kernels[job]) for run in (old, new))
+        title = f"{job} {'fell from' if before else 'moved to'} AITER: {was} → {now}"
+        return Shift(metric=f"aiter.{job}", before=before, after=after, is_worse=bool(before), title=title)
+
+    # A run that failed may not have got as far as calling its kernels.
+    return Gate(lambda run: job in run.result.kernels and not run.result.failure, shift)
+
+
+def aiter_kernels(result: Result, job: str) -> int:
+    """Where calls were seen they decide, since a class may fall back inside itself."""
+    names = result.kernels[job]
+    sees_calls = "VREPRO_DRY" in result.env
+    return sum(name.startswith("aiter.") if sees_calls else "aiter" in name.lower() for name in names)
+
+
+def _fusion(name: str) -> Gate:
+    def shift(old: Observed, new: Observed) -> Shift | None:
+        before, after = (run.result.metrics.fusions.get(name, 0) for run in (old, new))
+        if before == after:
+            return None
+        return _moved(f"fusions.{name}", name, "matches", before, after, is_worse=after < before)
+
+    return Gate(lambda run: bool(run.result.metrics.fusions) and not run.result.failure, shift)
+
+
 def _flip(key: str, before: dict[str, Any], after: dict[str, Any]) -> Flip:
     asked = before["question"]
     text = (
@@ -165,9 +197,15 @@ def _timing(step: str, name: str, tolerance: float, tonight: Observed, nights: S
     return Gate(is_measured, shift, is_timing=True)
 
 
+def kernel_gates(*runs: Observed) -> Iterator[Gate]:
+    yield from map(_aiter_kernels, sorted({job for run in runs for job in run.result.kernels}))
+    yield from map(_fusion, sorted({name for run in runs for name in run.result.metrics.fusions}))
+
+
 def gates_of(tonight: Observed, limits: Gates, nights: Sequence[Observed]) -> Iterator[Gate]:
     """`nights` are the earlier runs of its series, which show how much timings wander."""
     yield _kv_cache(limits.kv_cache)
+    yield from kernel_gates(tonight, *nights)
     for step in tonight.result.steps:
         if step.kind == "eval":
             yield _accuracy(step.name)

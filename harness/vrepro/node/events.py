@@ -38,6 +38,8 @@ def memory_fault(events: list[Event]) -> Cause | None:
 def apply_events(path: Path, evidence: Evidence) -> None:
     untestable = None
     late: dict[str, str] | None = None
+    forced: dict[str, str] = {}
+    skipped: dict[str, set[str]] = {}
     events, metrics = read_events(path), evidence.metrics
     for event in events:
         match event:
@@ -45,10 +47,23 @@ def apply_events(path: Path, evidence: Evidence) -> None:
                 evidence.ops[op] = sorted({*evidence.ops.get(op, []), implementation})
             case {"event": "replaced", "part": part}:
                 evidence.replaced = sorted({*evidence.replaced, part})
+            case {"event": "kernel", "job": job, "name": name}:
+                evidence.kernels[job] = sorted({*evidence.kernels.get(job, []), name})
+            case {"event": "weights", "size": size}:
+                metrics.weights_gib = max(metrics.weights_gib or 0, round(size / 2**30, 2))
+            case {"event": "fusions", "matches": matches}:
+                metrics.fusions = dict(sorted(matches.items()))
+            case {"event": "patched", "name": name, "reason": reason}:
+                evidence.patched[name] = reason
+            case {"event": "deviation", "what": what} if what not in evidence.deviations:
+                evidence.deviations.append(what)
+            case {"event": "skipped", "kind": kind, "name": name}:
+                skipped.setdefault(kind, set()).add(name)
             case {"event": "unchecked", "what": what} if what not in evidence.hardware.unchecked:
                 evidence.hardware.unchecked.append(what)
             case {"event": "environment", "variables": variables}:
                 evidence.env |= masked(variables)
+                forced |= masked(variables)
             case {"event": "memory_checked"}:
                 metrics.memory_faults = metrics.memory_faults or 0
             case {"event": "compiles_watched"}:
@@ -57,6 +72,12 @@ def apply_events(path: Path, evidence: Evidence) -> None:
                 late = {kernel: during} | (late or {})
             case {"event": "untestable", "reason": reason}:
                 untestable = untestable or reason
+    if forced:
+        settings = ", ".join(f"{name}={value}" for name, value in sorted(forced.items()))
+        evidence.deviations.append(f"The described GPU set {settings}.")
+    evidence.deviations += [
+        f"These {kind} were skipped: {', '.join(sorted(skipped[kind]))}." for kind in skipped
+    ]
     if late is not None:
         # The log may have told of the same kernels, but without their modules.
         for name, during in metrics.late_kernels.items():

@@ -11,6 +11,7 @@ from pathlib import Path
 from vrepro.builds import Build
 from vrepro.builds.cache import Cache
 from vrepro.builds.installed import identify
+from vrepro.builds.sources import op_declarations
 from vrepro.digests import digest
 from vrepro.errors import UntestableError
 from vrepro.node.container import container_settings, visible_inside
@@ -48,6 +49,7 @@ class Launch:
     build: Build
     env: dict[str, str]
     scratch: Path
+    deviations: tuple[str, ...] = ()
 
     @property
     def events(self) -> Path:
@@ -107,6 +109,7 @@ def _our_plugins(python_path: str) -> list[str]:
 
 
 def plan_launch(scenario: Scenario, build: Build, grant: Grant, cache: Cache, scratch: Path) -> Launch:
+    op_sources, caveat = op_declarations(build, cache) if scenario.dry else (None, None)
     inherited = inherited_env()
     (scratch / "tmp").mkdir(exist_ok=True)
     sockets = {"VLLM_RPC_BASE_PATH": str(scratch), "TMPDIR": str(scratch / "tmp")}
@@ -122,6 +125,8 @@ def plan_launch(scenario: Scenario, build: Build, grant: Grant, cache: Cache, sc
     env |= {name: str(jit / folder) for name, folder in JIT_CACHES.items()}
     if build.aiter:  # its default is a folder that all revisions may share
         env["AITER_JIT_DIR"] = str(jit / "aiter")
+        if scenario.dry:
+            env["VREPRO_AITER"] = "pinned" if build.aiter.is_pin else "other"
     env |= scenario.env
     for name in ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"):
         env.pop(name, None)  # a reporter's GPU numbers would name GPUs that others were granted
@@ -136,12 +141,15 @@ def plan_launch(scenario: Scenario, build: Build, grant: Grant, cache: Cache, sc
     if grant.described:
         env |= {"VREPRO_DESCRIBE": grant.described, "VREPRO_DEVICE": "cuda" if grant.ids else "cpu"}
         env |= {} if scenario.memory_check else {"VREPRO_MEMORY_CHECK": "0"}
+    if scenario.dry:
+        env |= {"VREPRO_DRY": scenario.dry.model_dump_json(), "VREPRO_OP_SOURCES": str(op_sources)}
+        env |= {"VREPRO_HF_CONFIG": scenario.hf_config} if scenario.hf_config else {}
     if build.container:
         env |= visible_inside(grant)
         ours = {*_DEFAULTS, *sockets, *scenario.env, *grant.variables, *JIT_CACHES}
         ours |= env.keys() - inherited.keys()
         env[RUN_VARIABLE] = container_settings(scenario, grant, env, ours, scratch, jit / "home")
-    return Launch(build, env, scratch)
+    return Launch(build, env, scratch, (caveat,) if caveat else ())
 
 
 def verify_build(launch: Launch) -> BuildRecord:

@@ -74,6 +74,10 @@ class NodeRun:
 
     async def _run(self, cleanup: contextlib.ExitStack) -> None:
         self._enter("checks")
+        if self._scenario.dry and self._scenario.backend == "bundled":
+            raise UntestableError(
+                "a dry run skips the kernels that make up the bundled backend; use --backend upstream"
+            )
         grant = self._grant = take_grant(self._scenario)
         self._evidence.hardware = hardware_of(grant, memory_check=self._scenario.memory_check)
         scratch = cleanup.enter_context(scratch_folder())
@@ -105,6 +109,7 @@ class NodeRun:
         evidence.build = verify_build(launch)
         evidence.env = launch.recorded_env(scenario)
         evidence.hardware.unchecked += build.unchecked
+        evidence.deviations += launch.deviations
         evidence.ignored |= unknown_variables(list(scenario.env), build.package)
         return launch
 

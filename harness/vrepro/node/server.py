@@ -45,7 +45,9 @@ class Server:
         self.command = serve_command(str(launch.build.python), model, flags)
         self.log = Log("server.log", channel)
         self.tree = launch.start(self.command, self.log.feed, launch.env, launch.scratch)
-        self.watchdog = Watchdog(self.tree, self.log, channel, scenario.timeouts.stall)
+        self.watchdog = Watchdog(
+            self.tree, self.log, channel, scenario.timeouts.stall, is_dry=bool(scenario.dry)
+        )
 
     async def ready(self) -> None:
         while not await self._answers():

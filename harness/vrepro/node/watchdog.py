@@ -14,6 +14,7 @@ from vrepro.diagnose import Cause, make_cause
 from vrepro.errors import UntestableError
 from vrepro.node.channel import Channel
 from vrepro.node.failures import FailedError, ending
+from vrepro.node.host_memory import require_free_memory
 from vrepro.node.log import Log
 from vrepro.node.members import Member, find_members
 from vrepro.node.stalls import StallDetector
@@ -28,7 +29,10 @@ T = TypeVar("T")
 
 
 class Watchdog:
-    def __init__(self, tree: ProcessTree, log: Log, channel: Channel, stall_seconds: float) -> None:
+    def __init__(
+        self, tree: ProcessTree, log: Log, channel: Channel, stall_seconds: float, *, is_dry: bool = False
+    ) -> None:
+        self._is_dry = is_dry
         self.stalls = StallDetector(stall_seconds)
         self._tree = tree
         self._log = log
@@ -51,6 +55,8 @@ class Watchdog:
                 if time.monotonic() - before > _FROZEN_SECONDS:  # we stood still ourselves
                     self.stalls.note_progress()
                 self.stalls.note_progress(self._log.last_news)
+                if self._is_dry:
+                    require_free_memory()
                 if look and look.done():
                     self._fail_if_stalled(look.result())
                     look = None

@@ -4,11 +4,18 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from vrepro.judge.gates import Observed, kernel_gates
 from vrepro.records import Result
 from vrepro.report import figures, markdown
 
 _NOT_MEASURED = "–"
-_DIFFERENT_IN_EVERY_RUN = ("VLLM_CACHE_ROOT", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "PYTHONPATH")
+_DIFFERENT_IN_EVERY_RUN = (
+    "VLLM_CACHE_ROOT",
+    "TRITON_CACHE_DIR",
+    "TORCHINDUCTOR_CACHE_DIR",
+    "PYTHONPATH",
+    "VREPRO_OP_SOURCES",
+)
 
 
 def _outcome(result: Result) -> dict[str, str | None]:
@@ -21,13 +28,14 @@ def _outcome(result: Result) -> dict[str, str | None]:
 
 
 def _setting(result: Result) -> dict[str, Any]:
+    chosen = {job: ", ".join(names) for job, names in result.kernels.items()} or result.backends
     return {
         "backend": result.backend,
         "model": result.model,
         **figures.versions(result.build),
         **{f"--{name}": value for name, value in result.flags.items()},
         **{name: value for name, value in result.env.items() if name not in _DIFFERENT_IN_EVERY_RUN},
-        **{f"chosen for {role}": name for role, name in result.backends.items()},
+        **{f"chosen for {role}": name for role, name in chosen.items()},
         **{f"ran {op}": ", ".join(names) for op, names in result.ops.items()},
     }
 
@@ -43,9 +51,12 @@ def _cell(value: Any) -> str:
 
 def _changes(before: Result, after: Result) -> Iterator[str]:
     old, new = before.metrics, after.metrics
+    runs = [Observed(result, lambda _: []) for result in (before, after)]
     if old.kv_cache_gib and new.kv_cache_gib and old.kv_cache_gib != new.kv_cache_gib:
         share = new.kv_cache_gib / old.kv_cache_gib - 1
         yield f"KV cache {new.kv_cache_gib - old.kv_cache_gib:+.2f} GiB ({share:+.1%})."
+    shifts = (gate.shift(*runs) for gate in kernel_gates(*runs) if all(map(gate.is_measured, runs)))
+    yield from (f"{markdown.plain(shift.title)}." for shift in shifts if shift)
     if old.accuracy is not None and new.accuracy is not None and old.accuracy != new.accuracy:
         yield f"Accuracy {new.accuracy - old.accuracy:+.4f}."
 

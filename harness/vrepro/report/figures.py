@@ -63,6 +63,8 @@ def measured(result: Result) -> dict[str, str | None]:
     metrics = result.metrics
     return {
         "KV cache": kv_cache(metrics),
+        "weights": None if metrics.weights_gib is None else f"{figure(metrics.weights_gib)} GiB a rank",
+        "fusions": ", ".join(f"{name}: {count}" for name, count in metrics.fusions.items() if count) or None,
         "accuracy": accuracy(metrics),
         "throughput": None if metrics.throughput is None else f"{metrics.throughput:,.0f} tokens/s",
         "boot": boot(metrics),

@@ -75,6 +75,9 @@ def print_summary(output: Console, result: Result, folder: Path, *, whole: bool 
     rows["other tries"] = "\n".join(
         f"{attempt.verdict} on {attempt.node}: {attempt.title or attempt.id}" for attempt in result.attempts
     )
+    rows["kernels"] = "\n".join(f"{job}: {', '.join(names)}" for job, names in result.kernels.items())
+    unshown = f"{len(result.deviations)}; `vrepro show {result.id}` lists them" if result.deviations else None
+    rows["deviations"] = "\n".join(result.deviations) if whole else unshown
     rows["hardware"] = str(result.hardware)
     rows["not checked"] = "\n".join(result.hardware.unchecked)
     rows["evidence"] = str(folder)

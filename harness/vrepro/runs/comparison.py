@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from vrepro.builds import parse_spec
@@ -65,7 +65,7 @@ def plan_comparison(
         words += ["--build", build] if build else []
         words += [word for path in patches for word in ("--patch", _shown(path))]
         words += [word for setting in settings for word in ("--set", setting)]
-        return Side(Plan(plan.scenario, plan.profile, base.why_this_profile), shlex.join(map(redact, words)))
+        return Side(replace(plan, why_this_profile=base.why_this_profile), shlex.join(map(redact, words)))
 
     old = choose(before, history.bad)
     new = old if patches and not after else choose(after, history.good or history.bad)

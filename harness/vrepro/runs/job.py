@@ -58,7 +58,7 @@ class Job:
 
     @classmethod
     def found_again(cls, cluster: Cluster, path: Path, ticket: Ticket, progress: Progress) -> Self:
-        plan = Plan(read_scenario(path), ticket.profile)
+        plan = Plan(read_scenario(path), ticket.profile, deviations=tuple(ticket.deviations))
         job = cls(cluster, plan, RunFolder.reopen(path, ticket.started), progress)
         job._id, job._node, job._content = ticket.job_id, ticket.node, ticket.content
         lease = Lease(cluster.api, ticket.job_id, ticket.grace, is_new=False) if ticket.grace else None
@@ -100,6 +100,7 @@ class Job:
                 profile=plan.profile,
                 content=self._content,
                 started=self.folder.started,
+                deviations=list(plan.deviations),
             )
             write_whole(self.folder.path / TICKET_FILE, ticket.model_dump_json(indent=1))
         self._id, self._follower = job_id, Follower(cluster.api, job_id, self._take, lease)
@@ -191,5 +192,6 @@ class Job:
             phases=self._phases(),
             ray_node=self._node,
         )
+        result.deviations = [*self._plan.deviations, *result.deviations]
         self.folder.finish(result)
         return result

@@ -19,6 +19,8 @@ from vrepro.errors import InputError, UntestableError
 from vrepro.process.tools import git
 from vrepro.records import Night
 from vrepro.scenario import Scenario, ScenarioFile
+from vrepro.scenario.deviations import deviations
+from vrepro.scenario.dry import check_dry_run, without_values
 from vrepro.scenario.load import FULL
 
 LATEST = "latest"
@@ -35,6 +37,8 @@ class Plan:
     night: Night | None = None
     baselines: dict[str, dict[str, dict[str, bool]]] = field(default_factory=dict)
     """See `Terms`."""
+    deviations: tuple[str, ...] = ()
+    """How the scenario differs from its file's top level."""
 
 
 def _choose_profile(file: ScenarioFile, cluster: Cluster, settings: Sequence[str]) -> tuple[str, str | None]:
@@ -104,6 +108,11 @@ def plan_run(
     if not profile:
         profile, why = _choose_profile(file, cluster, settings)
     scenario = file.resolve(profile, settings, backend)
+    notes = list(deviations(file.resolve(), scenario))
+    if scenario.dry:
+        check_dry_run(scenario)
+        scenario, left_out = without_values(scenario)
+        notes += left_out
     if build:
         build = exact_spec(build, Path.cwd(), cluster)
     elif scenario.build:
@@ -114,4 +123,4 @@ def plan_run(
     update = {"build": build or None, "patches": [str(path.resolve()) for path in patches]}
     if chosen := aiter or scenario.aiter:
         update["aiter"] = _exact_aiter(chosen, Path.cwd() if aiter else file.folder, cluster)
-    return Plan(scenario.model_copy(update=update), profile, why)
+    return Plan(scenario.model_copy(update=update), profile, why, deviations=tuple(notes))

@@ -24,6 +24,7 @@ class Ticket(Record):
     started: datetime
     grace: float | None
     """Of its lease; None for a detached job."""
+    deviations: list[str] = []
 
 
 def read_ticket(folder: Path) -> Ticket:

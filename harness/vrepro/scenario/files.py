@@ -11,8 +11,10 @@ from vrepro.paths import shipped_scenarios
 from vrepro.scenario.schema import Scenario
 from vrepro.scenario.yaml_text import Mapping
 from vrepro.text import suggestion
+from vrepro_backends.model_files import is_small_file
 
 MINIATURE_PREFIX = "mini/"
+_INPUTS = "inputs"
 
 
 def miniature_folder(model: str | None) -> Path | None:
@@ -25,7 +27,7 @@ def miniature_names() -> list[str]:
 
 
 def with_paths(scenario: Scenario, rename: Callable[[str], str]) -> Scenario:
-    """The scenario with `rename` applied to each script, patch and data path."""
+    """The scenario with `rename` applied to each script, patch, data and config path."""
     document = scenario.to_document()
     for holder in [document, *document.get("history", {}).values()]:
         holder["patches"] = [rename(path) for path in holder.get("patches", [])]
@@ -34,6 +36,8 @@ def with_paths(scenario: Scenario, rename: Callable[[str], str]) -> Scenario:
             step["script"]["path"] = rename(step["script"]["path"])
         if "data" in step.get("eval", {}):
             step["eval"]["data"] = rename(step["eval"]["data"])
+    if document.get("hf_config", "").startswith((os.sep, ".", "~", f"{_INPUTS}/")):  # else a Hub name
+        document["hf_config"] = rename(document["hf_config"])
     return Scenario.model_validate(document)
 
 
@@ -61,6 +65,8 @@ def located(scenario: Scenario, folder: Path, document: Mapping) -> Scenario:
             raise missing(text, "file", [str(Path(text).parent / file.name) for file in siblings])
         return str(path.resolve())
 
+    if scenario.hf_config and os.path.exists(folder / scenario.hf_config):  # noqa: PTH110
+        scenario = scenario.model_copy(update={"hf_config": absolute(scenario.hf_config)})
     scenario = with_paths(scenario, absolute)
     model = scenario.model
     if not model:
@@ -80,9 +86,11 @@ def gather_inputs(scenario: Scenario) -> tuple[Scenario, dict[str, Path]]:
 
     def take(name: str) -> str:
         path = Path(name)
-        inside = folders.setdefault(path.parent, f"inputs/{len(folders) + 1}")
+        inside = folders.setdefault(path.parent, f"{_INPUTS}/{len(folders) + 1}")
         wanted = sorted(path.glob("*.jsonl")) if path.is_dir() else [path]
-        if path.suffix == ".py":
+        if name == scenario.hf_config and path.is_dir():
+            wanted = [file for file in sorted(path.glob("*.*")) if is_small_file(file.name)]
+        elif path.suffix == ".py":
             wanted += _imported_siblings(path)
         files.update({f"{inside}/{file.relative_to(path.parent)}": file for file in wanted})
         return f"{inside}/{path.name}"

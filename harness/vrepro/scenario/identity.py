@@ -2,6 +2,7 @@
 
 from vrepro.digests import canonical_json, digest, digest_files
 from vrepro.paths import files_under
+from vrepro.scenario.dry import local_config
 from vrepro.scenario.files import gather_inputs, miniature_folder
 from vrepro.scenario.schema import Scenario
 from vrepro.scenario.secrets import split_secrets
@@ -20,4 +21,6 @@ def content_of(scenario: Scenario) -> str:
     ]
     if miniature := miniature_folder(scenario.model):
         parts.append(digest_files(miniature, files_under(miniature)))
+    elif (config := local_config(scenario)) and config.is_file():
+        parts.append(config.read_bytes())
     return digest(parts)

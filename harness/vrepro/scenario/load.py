@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from vrepro.errors import InputError
 from vrepro.paths import known_paths
+from vrepro.scenario.dry import DRY_PROFILES, dry_overrides
 from vrepro.scenario.files import located
 from vrepro.scenario.layers import applied, sections, with_setting
 from vrepro.scenario.problems import describe_problems
@@ -31,17 +32,23 @@ class ScenarioFile:
     def profiles(self) -> list[str]:
         return list(dict.fromkeys([FULL, *sections(self.document, "profiles")]))
 
+    @property
+    def built_in_profiles(self) -> list[str]:
+        return [name for name in DRY_PROFILES if self.document.get("model") and name not in self.profiles]
+
     def resolve(
         self, profile: str = FULL, settings: Sequence[str] = (), backend: str | None = None
     ) -> Scenario:
-        if profile not in self.profiles:
-            name = self.document.get("name")
-            raise InputError(f"{name} has no profile '{profile}'; {suggestion(profile, self.profiles)}")
+        if profile not in (known := [*self.profiles, *self.built_in_profiles]):
+            fix = "a dry run needs a 'model'" if profile in DRY_PROFILES else suggestion(profile, known)
+            raise InputError(f"{self.document.get('name')} has no profile '{profile}'; {fix}")
         if backend and backend not in BACKENDS:
             raise InputError(f"--backend: unknown value '{backend}'; {suggestion(backend, BACKENDS)}")
         settings = [*settings, *([f"backend={backend}"] if backend else [])]
         document = applied(Mapping(self.document.place), self.document)
         document = applied(document, sections(self.document, "profiles").get(profile, Mapping()))
+        if profile in self.built_in_profiles:
+            document = applied(document, dry_overrides(profile, document))
         document = applied(document, _backend_section(document, settings))
         for key in ("profiles", "backends"):
             document.pop(key, None)

@@ -22,6 +22,7 @@ from vrepro.scenario.values import (
     Word,
     one_of,
 )
+from vrepro_backends.gpus import GPUS
 
 FORMAT_VERSION = 1
 BACKENDS = ("upstream", "bundled")
@@ -56,6 +57,8 @@ class Expect(Section):
 
     kv_cache_tokens: Bound | None = None
     kv_cache_gib: Bound | None = None
+    weights_gib: Bound | None = None
+    """On one rank."""
     accuracy: Annotated[Bound, AfterValidator(_fraction)] | None = None
     boot_seconds: Bound | None = None
     graphs_captured: Bound | None = None
@@ -83,6 +86,15 @@ class Timeouts(Section):
     step: Duration = 7200
 
 
+class Dry(Section):
+    """Serve the model for its shapes alone, with no weights. One process stands for one rank."""
+
+    rank: int | None = Field(default=None, ge=0)
+    """Which. By default the first rank of the last pipeline stage."""
+    compile: bool = False
+    """Also run torch.compile's passes, on the fewest layers that hold every kind, and compile each kernel."""
+
+
 class KnownBuild(Section):
     build: Word
     backend: Backend | None = None
@@ -104,9 +116,13 @@ class Scenario(Section):
     tags: Annotated[list[Name], OneOrMore] = []
     model: Word | None = None
     """A Hugging Face name, a folder, or a shipped miniature such as `mini/glm`."""
+    hf_config: Word | None = None
+    """A folder or Hugging Face name that a dry run reads the config from, in place of `model`."""
     needs: Needs = Needs()
-    describe: Literal["MI300X", "MI350X", "MI355X"] | None = None
+    describe: Annotated[str, one_of(*GPUS)] | None = None
     """The GPU to describe to vLLM when the run is granted no AMD GPU."""
+    dry: Dry | None = None
+    """The built-in profiles `dry` and `dry-compile` set this."""
     memory_check: bool = True
     """On a CPU, the described GPU checks each address and index of its kernels. `false` turns that off."""
     backend: Backend = "upstream"
@@ -138,6 +154,8 @@ class Scenario(Section):
             raise ValueError("'model' starts with '-'; flags go under 'flags'")
         if self.needs.accelerator and not self.needs.gpus and not self.describe:
             raise ValueError("'needs' names an accelerator but no GPU; add 'gpus: 1', or 'describe'")
+        if self.dry and (self.needs.gpus or not self.describe):
+            raise ValueError("a dry run is on a CPU with a GPU described; use --profile dry, which sets that")
         if self.expect.accuracy and not any(step.eval for step in self.steps):
             raise ValueError("'expect.accuracy' needs a step that measures it; add '{eval: gsm8k}'")
         if len(self.named_steps) < len(self.steps):

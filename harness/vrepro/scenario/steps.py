@@ -27,6 +27,10 @@ class Requests(Section):
     """Steps with one seed send the same prompts. By default each step has its own."""
     prompt: Word | None = None
     """Send this text in place of drawn tokens."""
+    images: int = Field(default=0, ge=0, le=64)
+    """Send each request as a chat message with this many generated images, and about as many text tokens."""
+    image_size: int = Field(default=448, ge=1, le=8192)
+    """Their width and height, in pixels."""
     body: Options = {}
     """More fields for the request, such as `temperature`."""
 

@@ -3,8 +3,8 @@ import pytest
 import torch
 
 from vrepro_backends.described import matmul
-from vrepro_backends.described.gpus import GIB
 from vrepro_backends.described.memory import counted, ledger
+from vrepro_backends.gpus import GIB
 
 zeros = counted(getattr(torch.zeros, "__wrapped__", torch.zeros))
 

@@ -23,7 +23,7 @@ class Bounds:
 
     def __init__(self, kernel: str, launcher: object) -> None:
         self._kernel, self._launcher = kernel, launcher
-        self._extents: dict[int, Extent | None] = {}
+        self._extents: dict[int, Extent] = {}
 
     def add_argument(self, name: str, tensor: Any) -> None:
         tensor = tensor if hasattr(tensor, "untyped_storage") else tensor.base  # from `triton.reinterpret`
@@ -34,14 +34,11 @@ class Bounds:
         self._extents.setdefault(tensor.data_ptr(), extent)
 
     def _extent(self, origin: int) -> Extent | None:
-        if origin not in self._extents:
-            allocation = allocations.containing(origin)
-            self._extents[origin] = allocation and Extent(
-                allocation.start,
-                allocation.size,
-                lambda: f"a {allocation.holds} tensor, reached through a stored pointer",
+        if origin not in self._extents and (found := allocations.containing(origin)):
+            self._extents[origin] = Extent(
+                found.start, found.size, lambda: f"a {found.holds} tensor, reached through a stored pointer"
             )
-        return self._extents[origin]
+        return self._extents.get(origin)
 
     def check(
         self, access: str, addresses: np.ndarray, origins: np.ndarray, mask: np.ndarray, width: int

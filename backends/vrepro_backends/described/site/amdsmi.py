@@ -2,7 +2,7 @@
 
 import enum
 
-from vrepro_backends.described.gpus import GPUS_IN_NODE, described_gpu
+from vrepro_backends.gpus import GPUS_IN_NODE, described_gpu
 
 _XGMI_LINK = 2
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from vrepro_backends.described.gpus import described_gpu
 from vrepro_backends.events import untestable
+from vrepro_backends.gpus import described_gpu
 
 AITER = "aiter-stand-in"
 TORCH = "torch-stand-in"

@@ -13,7 +13,7 @@ from vrepro.diagnose import Kind, make_cause
 from vrepro.node.failures import FailedError
 from vrepro.node.server import Server
 from vrepro.node.steps.context import StepContext
-from vrepro.node.steps.traffic import request_bodies
+from vrepro.node.steps.traffic import endpoint, request_bodies
 from vrepro.scenario.steps import Requests
 
 _BODY_FIELDS_THAT_END_EARLY = {"ignore_eos", "stop", "stop_token_ids", "n", "truncate_prompt_tokens"}
@@ -50,7 +50,7 @@ def refusal(status: int, text: str) -> FailedError:
 
 async def _stream(server: Server, body: dict[str, Any], reply: Reply) -> None:
     started = time.monotonic()
-    async with server.client.stream("POST", "/v1/completions", json=body) as response:
+    async with server.client.stream("POST", endpoint(body), json=body) as response:
         if response.status_code != 200:
             raise refusal(response.status_code, (await response.aread()).decode(errors="replace"))
         async for line in _lines(response):
@@ -63,7 +63,7 @@ async def _stream(server: Server, body: dict[str, Any], reply: Reply) -> None:
             reply.seconds = round(time.monotonic() - started, 4)
             reply.first_token_seconds = reply.first_token_seconds or reply.seconds
             for choice in chunk["choices"]:
-                reply.text += choice.get("text") or ""
+                reply.text += choice.get("text") or choice.get("delta", {}).get("content") or ""
                 reply.token_ids += choice.get("token_ids") or []
                 reply.logprobs += (choice.get("logprobs") or {}).get("token_logprobs") or []
             if usage := chunk.get("usage"):
@@ -85,7 +85,7 @@ def _check_counts(body: dict[str, Any], reply: Reply, step: Requests) -> None:
     if _BODY_FIELDS_THAT_END_EARLY & step.body.keys():
         return
     counts: dict[str, tuple[int, int | None]] = {"output": (body["max_tokens"], reply.output_tokens)}
-    if isinstance(body["prompt"], list):
+    if isinstance(body.get("prompt"), list):
         counts["prompt"] = (len(body["prompt"]), reply.prompt_tokens)
     for part, (asked, counted) in counts.items():
         if asked != counted:

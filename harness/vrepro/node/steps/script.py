@@ -18,6 +18,7 @@ from vrepro.scenario.steps import Script
 
 def _environment(script: Path, context: StepContext) -> dict[str, str]:
     env = dict(context.launch.env)
+    env.pop("VREPRO_DRY", None)  # only the server is dry; a script computes real values
     env["PYTHONPATH"] += os.pathsep + str(script.parent)  # last, so that it cannot shadow the build
     if context.server:
         env |= {"VREPRO_SERVER_URL": context.server.url, "VREPRO_MODEL": context.server.model_name}
@@ -49,6 +50,10 @@ async def run_script(step: Script, context: StepContext) -> None:
     if exit_code == ExitCode.UNTESTABLE:
         raise UntestableError(
             f"{script.name} could not test this build: {last_line or 'it gave no reason'}\n{log.last_lines}"
+        )
+    if step.server and "VREPRO_DRY" in context.launch.env:
+        raise UntestableError(
+            f"{script.name} failed against a dry server, whose answers are not real\n{log.last_lines}"
         )
     title = f"{script.name} {ending(exit_code)}" + (f": {last_line}" if last_line and exit_code > 0 else "")
     fallback = make_cause(

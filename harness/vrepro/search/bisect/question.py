@@ -73,7 +73,7 @@ class Question:
             "aiter": f"{self.aiter_repo}@{aiter}" if aiter else scenario.aiter,
             "patches": [*map(str, first_patches), *patches],
         }
-        return Plan(scenario.model_copy(update=update), self.base.profile)
+        return Plan(scenario.model_copy(update=update), self.base.profile, deviations=self.base.deviations)
 
     def counts(self, earlier: Result) -> bool:
         """Timings from another day, runs on other GPUs and runs with a branch of AITER are no evidence."""

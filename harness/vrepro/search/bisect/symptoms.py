@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from vrepro.judge.gates import aiter_kernels
 from vrepro.judge.verdict import figure
 from vrepro.records import Failure, Result
 from vrepro.search.bisect.chooser import Sign
@@ -58,6 +59,9 @@ def measures(result: Result) -> dict[str, float]:
             figures |= step.metrics
             named |= figures | {f"{step.name}.{name}": value for name, value in figures.items()}
     named |= result.metrics.model_dump(exclude_none=True)
+    named |= {f"fusions.{name}": count for name, count in result.metrics.fusions.items()}
+    if not result.failure:
+        named |= {f"aiter.{job}": aiter_kernels(result, job) for job in result.kernels}
     return {name: value for name, value in named.items() if isinstance(value, int | float)}
 
 

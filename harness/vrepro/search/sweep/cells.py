@@ -7,7 +7,7 @@ from pathlib import Path
 from vrepro.cluster.cluster import Cluster
 from vrepro.diagnose.secrets import redact
 from vrepro.errors import InputError
-from vrepro.paths import known_paths
+from vrepro.paths import known_paths, shipped_models
 from vrepro.runs import Plan, plan_run
 from vrepro.scenario import ScenarioFile, load_scenario
 from vrepro.search.backends import also_tries_upstream
@@ -43,7 +43,8 @@ class Choice:
 def _files(choice: Choice) -> tuple[list[ScenarioFile], list[str]]:
     """And notes on those left out."""
     names: list[str] = []
-    for name in choice.scenarios or list(map(str, known_paths().values())):
+    usual = [path for path in known_paths().values() if choice.tags or path.parent != shipped_models()]
+    for name in choice.scenarios or list(map(str, usual)):
         is_folder = name not in known_paths() and Path(name).is_dir()
         names += sorted(map(str, Path(name).glob("*.y*ml"))) if is_folder else [name]
     files = [load_scenario(name) for name in dict.fromkeys(names) if Path(name).name != USUAL_FILE.name]
@@ -53,7 +54,11 @@ def _files(choice: Choice) -> tuple[list[ScenarioFile], list[str]]:
             f"--tag: no scenario has the tag '{unknown[0]}'; {suggestion(unknown[0], sorted(tags))}"
         )
     files = [file for file in files if not choice.tags or set(choice.tags) & set(file.resolve().tags)]
-    lacking = [file for file in files if choice.profile and choice.profile not in file.profiles]
+    lacking = [
+        file
+        for file in files
+        if choice.profile and choice.profile not in (*file.profiles, *file.built_in_profiles)
+    ]
     if not files:
         raise InputError(f"there is no scenario in {', '.join(choice.scenarios)}; they end in .yaml")
     if choice.scenarios or lacking == files:  # asked for by name, so planning refuses them

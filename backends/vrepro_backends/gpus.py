@@ -1,4 +1,4 @@
-"""The GPUs that can be described."""
+"""The GPUs that can be described. The harness reads this table too."""
 
 import os
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from vrepro_backends.events import untestable
 
 GIB = 1 << 30
 GPUS_IN_NODE = 8
+DEFAULT_GPU = "MI355X"
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ GPUS = {
     gpu.name: gpu
     for gpu in (
         Gpu("MI300X", "gfx942", "0x74a1", 192 * GIB, 304, 64 << 10),
+        Gpu("MI308X", "gfx942", "0x74a2", 192 * GIB, 80, 64 << 10),
+        Gpu("MI325X", "gfx942", "0x74a5", 256 * GIB, 304, 64 << 10),
         Gpu("MI350X", "gfx950", "0x75a0", 288 * GIB, 256, 160 << 10),
         Gpu("MI355X", "gfx950", "0x75a3", 288 * GIB, 256, 160 << 10),
     )
