@@ -5,10 +5,13 @@ vLLM's own monitor starts only after capture, and not at all with its JIT warm-u
 
 import functools
 import sys
-from types import ModuleType
+from collections.abc import Callable
 from typing import Any
 
 from vrepro_backends import events
+from vrepro_backends.patching import PatchSet
+
+PATCHES = PatchSet()
 
 
 def _is_capturing() -> bool:
@@ -42,10 +45,13 @@ class Watch:
             self._next_listener(src=src, **details)
 
 
-@functools.cache  # the described GPU and the bundled backend both ask for it
-def watch(gpu_worker: ModuleType) -> None:
+@PATCHES.wrap(
+    "vllm.v1.worker.gpu_worker",
+    "Worker.compile_or_warm_up_model",
+    "the result lists the kernels that were compiled late.",
+)
+def watch(warm_up: Callable[..., Any]) -> Callable[..., Any]:
     """A worker on a CPU replaces the method that is wrapped here, so there nothing is measured."""
-    warm_up = gpu_worker.Worker.compile_or_warm_up_model
 
     @functools.wraps(warm_up)
     def watched(*args: Any, **kwargs: Any) -> Any:
@@ -57,4 +63,4 @@ def watch(gpu_worker: ModuleType) -> None:
         events.compiles_watched()
         return result
 
-    gpu_worker.Worker.compile_or_warm_up_model = watched
+    return watched

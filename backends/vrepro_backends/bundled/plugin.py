@@ -6,37 +6,84 @@ loads when a model is built, which also spares the processes that build none.
 
 import functools
 from collections.abc import Callable
+from importlib import import_module
 from types import ModuleType
 from typing import Any
 
 from vrepro_backends import late_compiles
-from vrepro_backends.bundled.imports import when_imported
 from vrepro_backends.events import untestable
+from vrepro_backends.patching import PatchSet
+
+Function = Callable[..., Any]
+
+# A module that a build lacks is never imported, so one set serves every version.
+PATCHES = PatchSet()
 
 
-def _wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
-    """Send calls of `owner.name` to `around`, with the original as the first argument."""
-    original = getattr(owner, name)
+def _after_import(module: str, what: str, reason: str) -> Callable[[Function], Function]:
+    def add(action: Function) -> Function:
+        def step_in(imported: ModuleType) -> None:
+            try:
+                action(imported)
+            except (AttributeError, ImportError) as error:
+                raise untestable(
+                    f"The bundled backend does not fit {module} in this vLLM ({error}). "
+                    "Use --backend upstream, or a build from 0.30.0 on."
+                ) from error
 
-    @functools.wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return around(original, *args, **kwargs)
+        PATCHES.after_import(module, what, reason)(step_in)
+        return action
 
-    setattr(owner, name, wrapper)
+    return add
 
 
+def _around(module: str, name: str, reason: str) -> Callable[[Function], Function]:
+    """Send calls of `Class.method` to the function, with the original as the first argument."""
+    owner_name, method = name.split(".")
+
+    def add(around: Function) -> Function:
+        @_after_import(module, name, reason)
+        def wrap(imported: ModuleType) -> None:
+            # vLLM resolves its platform lazily, and not every release names it in that module.
+            is_platform = owner_name == "current_platform"
+            owner = getattr(import_module("vllm.platforms") if is_platform else imported, owner_name)
+            original = getattr(owner, method)
+            setattr(
+                owner,
+                method,
+                functools.wraps(original)(lambda *args, **kwargs: around(original, *args, **kwargs)),
+            )
+
+        return around
+
+    return add
+
+
+@_around(
+    "vllm.v1.attention.selector", "current_platform.get_attn_backend_cls", "we serve every layer that we can."
+)
 def _choose_backend(original: Callable[..., str], *args: Any, **kwargs: Any) -> str:
     from vrepro_backends.bundled import selection
 
     return selection.choose_backend(original, *args, **kwargs)
 
 
+@_around(
+    "vllm.model_executor.layers.attention.mla_attention",
+    "MLAAttention.__init__",
+    "some models name their backend.",
+)
 def _build_mla_layer(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     from vrepro_backends.bundled import selection
 
     selection.build_mla_layer(original, *args, **kwargs)
 
 
+@_around(
+    "vllm.model_executor.layers.fused_moe.runner.moe_runner",
+    "MoERunner.__init__",
+    "the layer gets our router.",
+)
 def _build_moe_layer(original: Callable[..., None], layer: Any, *args: Any, **kwargs: Any) -> None:
     from vrepro_backends.bundled import moe
 
@@ -44,74 +91,45 @@ def _build_moe_layer(original: Callable[..., None], layer: Any, *args: Any, **kw
     moe.take_over(layer)
 
 
+@_around(
+    "vllm.v1.spec_decode.llm_base_proposer",
+    "SpecDecodeBaseProposer.__init__",
+    "up to 0.33, ROCm drafts with listed backends only.",
+)
 def _build_drafter(original: Callable[..., None], drafter: Any, *args: Any, **kwargs: Any) -> None:
     from vrepro_backends.bundled.batch import Batch
 
     original(drafter, *args, **kwargs)
-    if getattr(drafter, "allowed_attn_types", None):  # up to 0.33, ROCm drafts with listed backends only
+    if getattr(drafter, "allowed_attn_types", None):
         drafter.allowed_attn_types += (Batch,)
 
 
-def _take_selection(_: ModuleType) -> None:
-    from vllm.platforms import current_platform
-
-    _wrap(current_platform, "get_attn_backend_cls", _choose_backend)
-
-
-def _take_mla_layer(module: ModuleType) -> None:
-    _wrap(module.MLAAttention, "__init__", _build_mla_layer)
-
-
-def _take_moe_layer(module: ModuleType) -> None:
-    _wrap(module.MoERunner, "__init__", _build_moe_layer)
-
-
-def _allow_drafting(module: ModuleType) -> None:
-    _wrap(module.SpecDecodeBaseProposer, "__init__", _build_drafter)
-
-
+@_after_import("vllm.model_executor.layers.sparse_attn_indexer", "SparseAttnIndexer", "we score and select.")
 def _take_indexer(module: ModuleType) -> None:
     from vrepro_backends.bundled.indexer import Indexer
 
     Indexer.replace(module.SparseAttnIndexer)
 
 
+@_after_import(
+    "vllm.model_executor.layers.sparse_attn_indexer_kpool", "SparseAttnIndexerKpool", "we score and select."
+)  # 0.30
+@_after_import("vllm.models.glm5next.amd.sparse_indexer", "SparseAttnIndexerKpool", "we score and select.")
 def _take_pooled_indexer(module: ModuleType) -> None:
     from vrepro_backends.bundled.pooled_indexer import PooledIndexer
 
     PooledIndexer.replace(module.SparseAttnIndexerKpool)
 
 
+@_after_import(
+    "vllm.config.compilation",
+    "CompilationConfig._attention_ops",
+    "our indexer depends on the batch, and must stay out of piecewise graphs.",
+)
 def _split_graphs_at_indexer(module: ModuleType) -> None:
-    # Like vLLM's own indexer, ours depends on the batch and must stay out of piecewise graphs.
     module.CompilationConfig._attention_ops.append("vllm::vrepro_indexer")
 
 
-# A module that a build lacks is never imported, so one table serves every version.
-_SEAMS: dict[str, Callable[[ModuleType], None]] = {
-    "vllm.config.compilation": _split_graphs_at_indexer,
-    "vllm.v1.worker.gpu_worker": late_compiles.watch,
-    "vllm.v1.attention.selector": _take_selection,
-    "vllm.model_executor.layers.attention.mla_attention": _take_mla_layer,
-    "vllm.model_executor.layers.fused_moe.runner.moe_runner": _take_moe_layer,
-    "vllm.v1.spec_decode.llm_base_proposer": _allow_drafting,
-    "vllm.model_executor.layers.sparse_attn_indexer": _take_indexer,
-    "vllm.model_executor.layers.sparse_attn_indexer_kpool": _take_pooled_indexer,  # 0.30
-    "vllm.models.glm5next.amd.sparse_indexer": _take_pooled_indexer,
-}
-
-
-def _step_in(action: Callable[[ModuleType], None], module: ModuleType) -> None:
-    try:
-        action(module)
-    except (AttributeError, ImportError) as error:
-        raise untestable(
-            f"The bundled backend does not fit {module.__name__} in this vLLM ({error}). "
-            "Use --backend upstream, or a build from 0.30.0 on."
-        ) from error
-
-
-@functools.cache
 def register() -> None:
-    for name, action in _SEAMS.items():
-        when_imported(name, functools.partial(_step_in, action))
+    PATCHES.install()
+    late_compiles.PATCHES.install()

@@ -1,6 +1,11 @@
-"""An AMD GPU described to an unedited vLLM, so that its ROCm Python runs on a CPU or an NVIDIA GPU.
+"""An AMD GPU described to an unedited vLLM, so that its ROCm Python runs with no such GPU.
 
-`startup` runs first in every process, `patches` lists all that is changed, `platform` and the two workers
-are what vLLM loads, `stand_ins` take the place of native code, and `lockstep` runs Triton on a CPU.
-Keep this file free of imports: every Python process of a run loads it.
+`startup` runs first in every process, and picks one of three ways of running:
+
+- `cpu` computes real values on a CPU, with `stand_ins` in the place of native code;
+- `nvidia` computes them on an NVIDIA GPU, with the same stand-ins and real graphs;
+- `dry` computes only indices, so that a model of any size fits.
+
+Each has its `patches`, `platform` and `worker`, and those of this package hold what they share. `lockstep`
+runs Triton on a CPU, under the `memory_check`. Keep this file free of imports: every process loads it.
 """

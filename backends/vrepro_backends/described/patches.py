@@ -1,222 +1,94 @@
-"""Every change that the described GPU makes to vLLM, torch and Triton, and why.
+"""Patches that more than one way of running needs, in every process. None redirects an allocation."""
 
-A row applies when its module is imported, so a tree without that module is left alone. A module that
-lacks the row's name makes the run untestable, unless the row is optional.
-"""
+import dataclasses
+import functools
+import math
+import os
+from collections.abc import Callable
+from typing import Any
 
-from .patching import Patch
+import torch
 
-_SPARSE_OPS = "vllm.v1.attention.ops.rocm_aiter_mla_sparse"
+from vrepro_backends import events
+from vrepro_backends.patching import PatchSet
 
-# For servers and scripts alike. Nothing here redirects an allocation.
-EVERYWHERE = (
-    *(
-        Patch(
-            module,
-            "",
-            "stand_ins.flash_attn_package:importable",
-            "without AITER, MLA prefills with flash-attn, and up to 0.14 nothing loads without it.",
-            during_import=True,
-        )
-        for module in ("vllm.attention.utils.fa_utils", "vllm.v1.attention.backends.fa_utils")
-    ),
-    Patch(
-        "vllm._custom_ops",
-        "",
-        "stand_ins.compiled:register",
-        "the build's compiled ops are for a GPU.",
-    ),
-    Patch(
-        "torch.distributed.rendezvous",
-        "_create_c10d_store",
-        "adjustments:in_a_file",
-        "torch's TCP store listens on every address with no password, and asks DNS about loopback.",
-    ),
-    Patch(
-        "vllm.model_executor.models.registry",
-        "_run_in_subprocess",
-        "adjustments:in_this_process",
-        "a child process only keeps the GPU uninitialized, at the price of importing everything again.",
-    ),
-    Patch(
-        "vllm.v1.worker.worker_base",
-        "WorkerWrapperBase.init_worker",
-        "shortfalls:reporting",
-        "loading a worker, its plugins and its extension can need what has no stand-in.",
-        optional=True,
-    ),
+from .emulation_errors import reported_as_untestable
+
+Function = Callable[..., Any]
+
+# What the scheduler may hand out of a KV cache that is far larger than the host's memory.
+_KV_BLOCKS_IN_USE = 1 << 17
+
+EVERYWHERE = PatchSet()
+WITHOUT_GPU = PatchSet()
+
+EVERYWHERE.wrap(
+    "vllm.v1.worker.worker_base",
+    "WorkerWrapperBase.init_worker",
+    "loading a worker, its plugins and its extension can need what has no stand-in.",
+    optional=True,
+)(reported_as_untestable())
+
+
+@EVERYWHERE.wrap(
+    "torch.distributed.rendezvous",
+    "_create_c10d_store",
+    "torch's TCP store listens on every address with no password, and asks DNS about loopback.",
 )
+def in_a_file(create_store: Function) -> Function:
+    def create(host: str, port: int, rank: int, world_size: int, *args: Any, **options: Any) -> Any:
+        folder = os.environ.get("VLLM_RPC_BASE_PATH")  # one run's own, so that no old file is met
+        if host != "127.0.0.1" or not folder:
+            return create_store(host, port, rank, world_size, *args, **options)
+        return torch.distributed.FileStore(f"{folder}/store-{port}", world_size)
 
-# Beside those, where the tensors are on a CPU.
-ON_CPU = (
-    Patch(
-        "vllm.platforms.interface",
-        "",
-        "device:describe_properties",
-        "vLLM asks torch for the GPU's architecture and compute units.",
-    ),
-    Patch(
-        "vllm.distributed.parallel_state",
-        "GroupCoordinator.__init__",
-        "adjustments:group_on_cpu",
-        "a process group on ROCm puts its tensors on `cuda`.",
-    ),
-    Patch(
+    return create
+
+
+@EVERYWHERE.replace(
+    "vllm.model_executor.models.registry",
+    "_run_in_subprocess",
+    "a child process only keeps the GPU uninitialized, at the price of importing everything again.",
+)
+def in_this_process(function: Function) -> Any:
+    return function()
+
+
+@WITHOUT_GPU.replace("triton.runtime.autotuner", "Autotuner._bench", "timing a kernel needs a GPU.")
+def prefer_first_config(tuner: Any, *args: Any, config: Any, **kwargs: Any) -> list[int]:
+    return [tuner.configs.index(config)]
+
+
+def _with_fewer_blocks(initialize: Function, most_bytes: float) -> Function:
+    """Leave the cache and its reported size alone, but let the scheduler use only the start of it."""
+
+    @functools.wraps(initialize)
+    def initialize_scheduler(
+        scheduler: Any, vllm_config: Any, kv_cache_config: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        from vllm.v1.core.kv_cache_utils import get_max_concurrency_for_kv_cache_config
+
+        blocks, tensors = kv_cache_config.num_blocks, kv_cache_config.kv_cache_tensors
+        cache = vllm_config.cache_config
+        if tensors and not (cache.kv_cache_memory_bytes or cache.num_gpu_blocks_override):
+            longest_request = blocks / get_max_concurrency_for_kv_cache_config(vllm_config, kv_cache_config)
+            affordable = blocks * most_bytes / max(tensor.size for tensor in tensors)
+            usable = max(math.ceil(1.25 * longest_request) + 16, int(min(affordable, _KV_BLOCKS_IN_USE)))
+            if usable < blocks:
+                events.unchecked(
+                    f"Only the first {usable:,} of the KV cache's {blocks:,} blocks were in use, to fit "
+                    "the host's memory; --kv-cache-memory-bytes sets a size that is used whole."
+                )
+                kv_cache_config = dataclasses.replace(kv_cache_config, num_blocks=usable)
+        initialize(scheduler, vllm_config, kv_cache_config, *args, **kwargs)
+
+    return initialize_scheduler
+
+
+def limit_scheduler(patches: PatchSet, most_bytes: float) -> None:
+    """To `most_bytes` of the KV cache, or to what the longest request needs."""
+    patches.wrap(
         "vllm.v1.core.sched.scheduler",
         "Scheduler.__init__",
-        "adjustments:with_fewer_blocks",
         "it makes an object for each of millions of blocks, and in time touches them all.",
-    ),
-    Patch(
-        "triton.runtime.interpreter",
-        "InterpretedFunction.run",
-        "adjustments:in_lockstep",
-        "Triton's interpreter is slow, wrong in bfloat16, and checks no address.",
-    ),
-    Patch(
-        "triton.runtime.autotuner",
-        "Autotuner._bench",
-        "adjustments:first_config",
-        "timing a kernel needs a GPU.",
-    ),
-)
-
-# Beside those, unless the scenario turns the check off.
-MEMORY_CHECK = (
-    *(
-        Patch(
-            "torch",
-            f"{owner}.data_ptr",
-            "memory_check.allocations:remembering",
-            "a kernel may read this address from a table of pointers.",
-        )
-        for owner in ("Tensor", "UntypedStorage")
-    ),
-    Patch(
-        "vllm.v1.worker.utils",
-        "AttentionGroup.create_metadata_builders",
-        "memory_check.overwrites:watching_builders",
-        "attention metadata says which slot each token is written to.",
-        optional=True,
-    ),
-)
-
-_MHC_IN_TORCH = (
-    Patch(
-        "vllm.model_executor.layers.mhc",
-        "HAS_TILELANG_MHC",
-        "adjustments:off",
-        "TileLang would compile for the described GPU, and vLLM has these kernels in torch too.",
-        optional=True,
-    ),
-    Patch(
-        "vllm.model_executor.layers.mhc",
-        "_aiter_mhc_supported",
-        "adjustments:never",
-        "AITER's hyper-connection kernels have no stand-in, and vLLM has its own in torch.",
-    ),
-)
-_ANY_TOP_K = Patch(
-    "vllm.model_executor.layers.indexer_topk",
-    "SparseIndexerTopk.resolve_backend",
-    "adjustments:for_any_top_k",
-    "it refuses a miniature's small top-k, for which AITER has no kernel.",
-)
-
-# Or where they are on an NVIDIA GPU. torch then tells the truth about it, as Triton and Inductor need.
-ON_NVIDIA = (
-    Patch(
-        "vllm._custom_ops",
-        "",
-        "stand_ins.views:register",
-        "graphs and pinned buffers need two more compiled ops.",
-    ),
-    Patch(
-        "vllm.v1.worker.gpu_worker",
-        "",
-        "adjustments:watch_compiles",
-        "the result lists the kernels that were compiled late.",
-    ),
-    Patch(
-        "vllm.model_executor.warmup.jit_warmup_tilelang_helper",
-        "VllmTileLangJitKernel.compile",
-        "adjustments:never",
-        "warm-up compiles TileLang's kernels even where torch takes their place.",
-    ),
-    *_MHC_IN_TORCH,
-    _ANY_TOP_K,
-)
-
-# Only where a CPU's worker is loaded.
-IN_WORKER = (
-    Patch("torch", "", "device:describe_runtime", "the worker uses streams and reads the GPU's memory."),
-    Patch("torch", "empty", "memory:counted", "KV sizing must see workspaces that no host could hold."),
-    Patch("torch", "zeros", "memory:counted", "the KV cache is larger than the host's memory."),
-    Patch(
-        "torch",
-        "Tensor.is_cuda",
-        "adjustments:true_for_vllm",
-        "vLLM's kernel wrappers refuse, or take another path for, a tensor that is not on the GPU.",
-    ),
-    Patch("torch", "mm", "matmul:batched", "16-bit products are slow on a CPU."),
-    Patch("torch", "bmm", "matmul:batched", "16-bit products are slow on a CPU."),
-    Patch("torch.nn.functional", "linear", "matmul:linear", "16-bit products are slow on a CPU."),
-    Patch(
-        "vllm.v1.worker.gpu_worker",
-        "Worker._scoped_allocator_max_split",
-        "adjustments:no_context",
-        "it configures the GPU's allocator.",
-        optional=True,
-    ),
-    Patch(
-        "vllm.v1.worker.gpu.buffer_utils",
-        "UvaBuffer.__init__",
-        "adjustments:shared_buffer",
-        "it maps pinned memory into the GPU.",
-    ),
-    Patch(
-        "vllm.model_executor.layers.fused_moe.experts.rocm_aiter_moe",
-        "init_aiter_topK_meta_data",
-        "adjustments:allocating_on_cpu",
-        "it allocates on `cuda` whatever the model's device.",
-    ),
-    *_MHC_IN_TORCH,
-    Patch(
-        "vllm.v1.attention.ops.chunked_prefill_paged_decode",
-        "chunked_prefill_paged_decode",
-        "stand_ins.triton_ops:paged_attention",
-        "it decodes with a HIP kernel.",
-    ),
-    Patch(
-        _SPARSE_OPS,
-        "rocm_sparse_attn_prefill",
-        "stand_ins.triton_ops:sparse_attention",
-        "it is too slow to interpret.",
-    ),
-    Patch(
-        _SPARSE_OPS,
-        "rocm_sparse_attn_decode_bf16",
-        "stand_ins.triton_ops:sparse_attention",
-        "it is too slow to interpret.",
-        optional=True,
-    ),
-    Patch(
-        "vllm.models.deepseek_v32.common.kernels",
-        "fused_q",
-        "stand_ins.query_ops:fused_q",
-        "it is too slow to interpret on a long prompt.",
-    ),
-    _ANY_TOP_K,
-    Patch(
-        "vllm.models.glm5next.nvidia.ops.kpool_compress",
-        "fwht128_quant_fp8",
-        "stand_ins.query_ops:hadamard_q",
-        "it is too slow to interpret on a long prompt.",
-    ),
-    Patch(
-        "vllm.v1.attention.ops.triton_decode_attention",
-        "decode_attention_fwd",
-        "stand_ins.triton_ops:mla_decode",
-        "it is too slow to interpret.",
-    ),
-)
+    )(functools.partial(_with_fewer_blocks, most_bytes=most_bytes))

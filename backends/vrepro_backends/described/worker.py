@@ -1,99 +1,87 @@
-"""vLLM's own GPU worker, model runner and KV sizing, less the compilation and capture that need a GPU."""
+"""vLLM's own GPU worker, model runner and KV sizing: what all three ways of running add to them."""
 
 import inspect
-import os
-from types import SimpleNamespace
+from collections.abc import Callable
 from typing import Any
 
-import torch
 from vllm.config import CompilationMode, CUDAGraphMode
+from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker import gpu_worker
 
 from vrepro_backends import events
+from vrepro_backends.patching import change_setting, record_overrides
 
-from . import matmul, memory, patches, patching
+from .chosen_kernels import record_layers
+from .emulation_errors import reported_as_untestable
 from .memory_check import overwrites
-from .shortfalls import reported_as_untestable
-from .startup import set_environment
 
-patching.install(patches.IN_WORKER)
-
-
-def _run_eagerly(config: Any) -> None:
-    """Drop compilation and capture after vLLM has settled its configuration.
-
-    `--enforce-eager` would do that too, but also turn every custom op on, and so run other code.
-    """
-    compilation = config.compilation_config
-    if compilation.cudagraph_mode != CUDAGraphMode.NONE:
-        events.unchecked("Graph capture was not exercised: a CPU has no graphs, so every step ran eagerly.")
-    if compilation.mode != CompilationMode.NONE:
-        events.unchecked("torch.compile was not exercised; custom ops were chosen as if it had been.")
-    compilation.mode = CompilationMode.NONE
-    compilation.cudagraph_mode = CUDAGraphMode.NONE
-    compilation.ir_enable_torch_wrap = False
-    config.kernel_config.enable_jit_warmup = False
+_ENTRY_POINTS = (
+    "init_device",
+    "load_model",
+    "determine_available_memory",
+    "initialize_from_config",
+    "compile_or_warm_up_model",
+    "execute_model",
+    "sample_tokens",
+)
 
 
 class DescribedWorker(gpu_worker.Worker):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        for name in _ENTRY_POINTS:
+            setattr(self, name, self._guarded(getattr(self, name)))
+        record_overrides(type(self))
+        record_overrides(type(current_platform))
+
+    def _guarded(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        return reported_as_untestable()(method)
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        """The result has the size of the weights, and the kernels that the layers chose."""
+        super().load_model(*args, **kwargs)
+        events.weights_loaded(int(self.model_runner.model_memory_usage))
+        record_layers(self.get_model())
+
+
+class WorkerWithoutGpu(DescribedWorker):
     def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
-        _run_eagerly(vllm_config)
-        events.unchecked("No AMD kernel ran: torch stood in for AITER and HIP, and Triton was interpreted.")
-        memory.keep_freed_memory()
-        if "VLLM_SPARSE_INDEXER_MAX_LOGITS_MB" not in os.environ:
-            # vLLM keeps two chunks of indexer logits alive, which by default fill 1 GiB.
-            set_environment({"VLLM_SPARSE_INDEXER_MAX_LOGITS_MB": "96"})
+        # Only now that vLLM has settled its configuration. `--enforce-eager` would also turn every custom op
+        # on, and so run other code.
+        compilation = vllm_config.compilation_config
+        if compilation.cudagraph_mode != CUDAGraphMode.NONE:
+            events.unchecked(
+                "Graph capture was not exercised: a CPU has no graphs, so every step ran eagerly."
+            )
+        change_setting(compilation, "cudagraph_mode", CUDAGraphMode.NONE, "a CPU has no graphs.")
+        change_setting(vllm_config.kernel_config, "enable_jit_warmup", False, "no kernel is compiled ahead.")
+        self._settle_compilation(compilation)
         super().__init__(vllm_config, *args, **kwargs)
 
-    @property
-    def device(self) -> torch.device:
-        return torch.device("cpu")
-
-    @device.setter
-    def device(self, ignored: torch.device) -> None:
-        """vLLM picks `cuda:N` here."""
-
-    @reported_as_untestable()
-    def init_device(self) -> None:
-        # The inherited method accepts no other type. Nothing else reads the worker's own copy.
-        self.device_config = SimpleNamespace(device_type="cuda", device=self.device)
-        super().init_device()
-        self.device_config = self.vllm_config.device_config
+    def _settle_compilation(self, compilation: Any) -> None:
+        if compilation.mode != CompilationMode.NONE:
+            events.unchecked("torch.compile was not exercised; custom ops were chosen as if it had been.")
+        for name, value in (("mode", CompilationMode.NONE), ("ir_enable_torch_wrap", False)):
+            change_setting(compilation, name, value, "torch.compile is left out.")
 
     def extensible_kv_cache_unsupported_reason(self) -> str:
+        """Extending the KV cache takes a GPU's virtual memory."""
         events.unchecked("The KV cache was sized by profiling alone, and not extended after warm-up.")
         return "a described GPU has no virtual memory manager"
 
-    @reported_as_untestable()
-    def load_model(self, *args: Any, **kwargs: Any) -> None:
-        super().load_model(*args, **kwargs)
-        # vLLM leaves one thread to a worker that only launches kernels. This one is the GPU.
-        cores = len(os.sched_getaffinity(0)) // self.parallel_config.world_size
-        torch.set_num_threads(int(os.environ.get("OMP_NUM_THREADS", max(1, min(cores, 8)))))
-
-    @reported_as_untestable()
     def determine_available_memory(self) -> int:
-        events.unchecked("Memory profiling counted weights, buffers and workspaces, but few activations.")
-        self.model_runner._dummy_sampler_run = lambda *args, **kwargs: None
+        """Graphs take no memory."""
         self.model_runner.profile_cudagraph_memory = lambda *args, **kwargs: 0
-        with matmul.skipped():
-            return super().determine_available_memory()
-
-    @reported_as_untestable()
-    def initialize_from_config(self, *args: Any, **kwargs: Any) -> None:
-        super().initialize_from_config(*args, **kwargs)
+        return super().determine_available_memory()
 
     def compile_or_warm_up_model(self) -> Any:
+        """There is nothing to warm up or to capture."""
         set_random_seed(self.model_config.seed)
         times = inspect.signature(super().compile_or_warm_up_model).return_annotation
         return times(0.0, 0.0)
 
-    @reported_as_untestable()
     def execute_model(self, *args: Any, **kwargs: Any) -> Any:
+        """The memory check watches the slots of real steps."""
         with overwrites.serving():
             return super().execute_model(*args, **kwargs)
-
-    @reported_as_untestable()
-    def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:
-        return super().sample_tokens(*args, **kwargs)

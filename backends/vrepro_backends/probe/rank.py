@@ -15,9 +15,9 @@ from .outcome import setting_up
 
 def _describe_runtime() -> None:
     """Streams, memory figures and Triton as in a server's worker. vLLM itself is left as it is."""
-    from vrepro_backends.described import patches, patching
+    from vrepro_backends.described.cpu import worker_patches
 
-    patching.install(patch for patch in patches.IN_WORKER if not patch.module.startswith("vllm."))
+    worker_patches.install_in_torch()
 
 
 @functools.cache

@@ -13,7 +13,7 @@ from vrepro.errors import InputError, UntestableError
 from vrepro.process.tools import git
 
 UPSTREAM_AITER = "https://github.com/ROCm/aiter.git"
-_PYTHON_SIDE = re.compile(r"aiter/|csrc/.*\.(py|h|hpp|jinja|json)$|hsa/.*\.(csv|py)$")
+_PYTHON_SIDE = re.compile(r"aiter/|setup\.py$|csrc/.*\.(py|h|hpp|jinja|json)$|hsa/.*\.(csv|py)$")
 PINNED = "pinned"
 """As a revision: the one that the vLLM under test pins."""
 

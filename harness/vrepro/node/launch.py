@@ -9,6 +9,7 @@ from importlib import metadata
 from pathlib import Path
 
 from vrepro.builds import Build
+from vrepro.builds.aiter_packages import aiter_packages
 from vrepro.builds.cache import Cache
 from vrepro.builds.installed import identify
 from vrepro.builds.sources import op_declarations
@@ -80,13 +81,14 @@ def inherited_env() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if not _NOT_INHERITED.match(name)}
 
 
-def _python_path(scenario: Scenario, build: Build, grant: Grant, scratch: Path) -> str:
+def _python_path(scenario: Scenario, build: Build, grant: Grant, cache: Cache, scratch: Path) -> str:
     # A link in a folder of its own, since our package's real folder also holds the harness's dependencies.
     backends = scratch / "path" / BACKENDS_PACKAGE.name
     backends.parent.mkdir()
     backends.symlink_to(BACKENDS_PACKAGE)
     folders = [
         build.aiter and build.aiter.path,
+        build.aiter and scenario.dry and aiter_packages(build, cache),
         grant.described and backends / "described" / "site",
         scenario.backend == "bundled" and backends / "bundled" / "site",
         build.tree,
@@ -132,7 +134,7 @@ def plan_launch(scenario: Scenario, build: Build, grant: Grant, cache: Cache, sc
         env.pop(name, None)  # a reporter's GPU numbers would name GPUs that others were granted
     env |= grant.variables
     env |= {
-        "PYTHONPATH": _python_path(scenario, build, grant, scratch),
+        "PYTHONPATH": _python_path(scenario, build, grant, cache, scratch),
         "VREPRO_BACKEND": scenario.backend,
         "VREPRO_EVENTS": str(scratch / "events.jsonl"),
     }

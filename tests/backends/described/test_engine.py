@@ -15,7 +15,13 @@ from vllm import LLM, SamplingParams
 engine = LLM(sys.argv[1], max_num_batched_tokens=384, **json.loads(sys.argv[2]))
 prompt = {"prompt_token_ids": [100 + position * position % 151 for position in range(600)]}
 answers = [engine.generate(prompt, SamplingParams(temperature=0, max_tokens=1, logprobs=0))[0] for _ in "12"]
+ours = lambda value: "vrepro_backends" in getattr(getattr(value, "__code__", None), "co_filename", "")
+def changed(_):
+    for module in [one for name, one in sys.modules.items() if name.split(".")[0] in ("vllm", "torch", "triton")]:
+        classes = [one for one in vars(module).values() if type(one) is type and "vrepro" not in one.__module__]
+        yield from (name for owner in (module, *classes) for name, one in vars(owner).items() if ours(one))
 print("RESULT", json.dumps({
+    "changed": engine.collective_rpc(lambda worker: list(changed(worker)))[0],
     "cached": [answer.num_cached_tokens for answer in answers],
     "logprobs": [answer.outputs[0].cumulative_logprob for answer in answers],
     "custom_ops": engine.llm_engine.vllm_config.compilation_config.custom_ops,
@@ -34,6 +40,7 @@ print("RESULT", json.dumps({
 )
 def test_a_cached_prefix_gives_the_answer_of_a_chunked_prefill(tmp_path, model, options):
     environment = os.environ | {"VREPRO_BACKEND": "upstream", "VREPRO_EVENTS": str(tmp_path / "events")}
+    environment["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"  # to send a function to the worker
     environment["VLLM_PLUGINS"] = "vrepro_described"
     generate = [sys.executable, "-m", "vrepro_backends.miniature", MINIATURES / model, tmp_path]
     subprocess.run(generate, check=True)
@@ -48,3 +55,7 @@ def test_a_cached_prefix_gives_the_answer_of_a_chunked_prefill(tmp_path, model, 
     events = [json.loads(line) for line in (tmp_path / "events").read_text().splitlines()]
     assert {event.get("op") for event in events} >= {"sparse_mla", "indexer", "moe_routing", "experts"}
     assert any("Graph capture was not exercised" in event.get("what", "") for event in events)
+    listed = {event["name"].rpartition(".")[2] for event in events if event["event"] == "patched"}
+    assert len(result["changed"]) > 10
+    assert set(result["changed"]) - listed == {"flash_attn_varlen_func"}, "every change must be on the list"
+    assert all(event["reason"] for event in events if event["event"] == "patched")

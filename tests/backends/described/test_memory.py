@@ -2,8 +2,9 @@ import psutil
 import pytest
 import torch
 
-from vrepro_backends.described import matmul
-from vrepro_backends.described.memory import counted, ledger
+from vrepro_backends.described.cpu import matmul
+from vrepro_backends.described.cpu.memory import counted
+from vrepro_backends.described.ledger import ledger
 from vrepro_backends.gpus import GIB
 
 zeros = counted(getattr(torch.zeros, "__wrapped__", torch.zeros))

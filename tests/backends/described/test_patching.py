@@ -5,11 +5,14 @@ import uuid
 
 import pytest
 
-from vrepro_backends.described import patches, patching
-from vrepro_backends.described.patching import Patch
 from vrepro_backends.events import UntestableError
+from vrepro_backends.patching import PatchSet
 
-NEVER = "adjustments:never"
+
+def install(module, name, **options):
+    patches = PatchSet()
+    patches.replace(module, name, "a test needs it.", **options)(lambda: False)
+    patches.install()
 
 
 @pytest.fixture
@@ -21,7 +24,7 @@ def module_name(tmp_path, monkeypatch):
 
 
 def test_a_patch_waits_for_its_module(module_name):
-    patching.install([Patch(module_name, "supported", NEVER, "a test needs it.")])
+    install(module_name, "supported")
     assert module_name not in sys.modules
     assert importlib.import_module(module_name).supported() is False
 
@@ -30,13 +33,13 @@ def test_a_late_patch_reaches_names_that_vllm_has_imported(module_name, monkeypa
     importer = type(sys)("vllm.importer")
     importer.supported = importlib.import_module(module_name).supported
     monkeypatch.setitem(sys.modules, "vllm.importer", importer)
-    patching.install([Patch(module_name, "supported", NEVER, "a test needs it.")])
+    install(module_name, "supported")
     assert importer.supported() is False
 
 
 def test_a_patch_that_no_longer_applies_is_untestable_and_names_itself(module_name, tmp_path, monkeypatch):
     monkeypatch.setenv("VREPRO_EVENTS", str(tmp_path / "events"))
-    patching.install([Patch(module_name, "Gone.method", NEVER, "a test needs it.")])
+    install(module_name, "Gone.method")
     with pytest.raises(UntestableError):
         importlib.import_module(module_name)
     event = json.loads((tmp_path / "events").read_text())
@@ -45,11 +48,14 @@ def test_a_patch_that_no_longer_applies_is_untestable_and_names_itself(module_na
 
 
 def test_an_optional_patch_is_skipped_where_the_tree_lacks_its_name(module_name):
-    patching.install([Patch(module_name, "gone", NEVER, "a test needs it.", optional=True)])
+    install(module_name, "gone", optional=True)
     assert not hasattr(importlib.import_module(module_name), "gone")
 
 
-def test_every_row_has_a_reason_and_a_replacement():
-    for patch in (*patches.EVERYWHERE, *patches.ON_CPU, *patches.ON_NVIDIA, *patches.IN_WORKER):
-        assert patch.reason.endswith("."), patch
-        assert callable(patching.resolve(patch.by)), patch
+def test_a_patch_is_recorded_with_its_reason_once_it_applies(module_name, tmp_path, monkeypatch):
+    monkeypatch.setenv("VREPRO_EVENTS", str(tmp_path / "events"))
+    install(module_name, "supported")
+    assert not (tmp_path / "events").exists()
+    importlib.import_module(module_name)
+    event = json.loads((tmp_path / "events").read_text())
+    assert event == {"event": "patched", "name": f"{module_name}.supported", "reason": "a test needs it."}

@@ -44,7 +44,7 @@ torch.zeros(1, device="cuda")
             "MI355X",
             "no stand-in for amdsmi.amdsmi_get_power",
         ),
-        ("import amdsmi; amdsmi.amdsmi_get_gpu_asic_info(0)", "H100", "one of MI300X, MI350X, MI355X"),
+        ("import amdsmi; amdsmi.amdsmi_get_gpu_asic_info(0)", "H100", "one of MI300X, MI308X"),
     ],
 )
 def test_a_script_that_needs_more_is_untestable(tmp_path, source, gpu, reason):

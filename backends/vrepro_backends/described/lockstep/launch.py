@@ -6,14 +6,14 @@ import inspect
 import math
 import types
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import triton.language as tl
 from triton._utils import _tuple_create
 from triton.language.extra import libdevice
 from triton.runtime import interpreter
-from triton.runtime.jit import _normalize_ty, mangle_type
+from triton.runtime.jit import JITFunction, _normalize_ty, mangle_type
 
 from vrepro_backends.events import memory_checked, untestable
 
@@ -23,6 +23,8 @@ from . import block_types, language, origins
 from .bounds import Bounds
 from .builder import LockstepBuilder, Split
 from .values import Value, converted
+
+Kernel: TypeAlias = interpreter.InterpretedFunction | JITFunction
 
 _INTEGERS = ("i32", "i64", "u32", "u64")
 _builder = LockstepBuilder()
@@ -48,7 +50,12 @@ def _overrides() -> list[tuple[Any, str, Any, Any]]:
     inside[tl.tensor, "T"] = property(lambda block: tl.trans(block))
     inside[interpreter, "TensorHandle"] = Value
     inside[interpreter.interpreter_semantic, "builder"] = _builder
-    inside[interpreter.InterpretedFunction, "__call__"] = _call_from_kernel
+    for kind in (interpreter.InterpretedFunction, JITFunction):
+        inside[kind, "__call__"] = _call_from_kernel
+    # Without TRITON_INTERPRET, methods such as `x.sum()` are kernels that only the compiler binds.
+    for name, member in vars(tl.tensor).items():
+        if isinstance(member, JITFunction):
+            inside[tl.tensor, name] = functools.partialmethod(_call_as_method, member)
     return [(owner, name, vars(owner).get(name), value) for (owner, name), value in inside.items()]
 
 
@@ -68,8 +75,8 @@ def _inside_kernel() -> Iterator[None]:
 
 
 @functools.cache
-def _body(kernel: interpreter.InterpretedFunction) -> Callable[..., Any]:
-    rewritten = language.Rewriter(kernel.fn).rewrite_ast()
+def _body(function: Callable[..., Any]) -> Callable[..., Any]:
+    rewritten = language.Rewriter(function).rewrite_ast()
     # A module may have taken its own name for a function of the language, as in `exp = tl.exp`.
     inside = {id(usual): value for _, _, usual, value in _overrides() if inspect.isfunction(usual)}
     module = {name: inside.get(id(value), value) for name, value in rewritten.__globals__.items()}
@@ -79,15 +86,19 @@ def _body(kernel: interpreter.InterpretedFunction) -> Callable[..., Any]:
     return body
 
 
-def _call_from_kernel(function: interpreter.InterpretedFunction, /, *args: Any, **kwargs: Any) -> Any:
-    return _body(function)(*args, **kwargs)
+def _call_from_kernel(kernel: Kernel, /, *args: Any, **kwargs: Any) -> Any:
+    return _body(kernel.fn)(*args, **kwargs)
+
+
+def _call_as_method(block: tl.tensor, kernel: Kernel, /, *args: Any, **kwargs: Any) -> Any:
+    return _body(kernel.fn)(block, *args, **kwargs)
 
 
 @functools.cache
-def _parameters(kernel: interpreter.InterpretedFunction) -> tuple[inspect.Signature, dict[str, str]]:
+def _parameters(function: Callable[..., Any]) -> tuple[inspect.Signature, dict[str, str]]:
     """And Triton's name for each annotated type, such as `i64` or `constexpr`."""
-    annotations = inspect.get_annotations(kernel.fn)
-    return inspect.signature(kernel.fn), {name: _normalize_ty(kind) for name, kind in annotations.items()}
+    annotations = inspect.get_annotations(function)
+    return inspect.signature(function), {name: _normalize_ty(kind) for name, kind in annotations.items()}
 
 
 def _argument(name: str, value: Any, annotation: str = "") -> Any:
@@ -126,13 +137,11 @@ def _run_grid(body: Callable[..., Any], arguments: dict[str, Any], grid: tuple[i
     _builder.begin(np.arange(0))
 
 
-def run(
-    kernel: interpreter.InterpretedFunction, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any
-) -> None:
+def run(kernel: Kernel, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
     """Takes the place of `InterpretedFunction.run`."""
     if warmup:
         return
-    signature, annotations = _parameters(kernel)
+    signature, annotations = _parameters(kernel.fn)
     # The other keywords, such as num_warps, are for the compiler.
     bound = signature.bind(*args, **{name: kwargs[name] for name in kwargs if name in signature.parameters})
     bound.apply_defaults()
@@ -146,7 +155,7 @@ def run(
                 name: _argument(name, value, annotations.get(name, ""))
                 for name, value in bound.arguments.items()
             }
-            _run_grid(_body(kernel), arguments, sizes)
+            _run_grid(_body(kernel.fn), arguments, sizes)
         except MemoryCheckError:
             raise
         except Exception as error:

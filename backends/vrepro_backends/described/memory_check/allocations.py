@@ -9,8 +9,10 @@ from typing import Any
 
 import torch
 
+from . import PATCHES
 from .faults import summary
 
+_REASON = "a kernel may read this address from a table of pointers."
 _storage_address = torch._C.StorageBase.data_ptr
 
 
@@ -60,9 +62,9 @@ def lowest_address() -> int:
     return _starts[0] if _starts else 1 << 63
 
 
+@PATCHES.wrap("torch", "Tensor.data_ptr", _REASON)
+@PATCHES.wrap("torch", "UntypedStorage.data_ptr", _REASON)
 def remembering(data_ptr: Callable[[Any], int]) -> Callable[[Any], int]:
-    """Wrap the `data_ptr` of a tensor or of a storage."""
-
     @functools.wraps(data_ptr)
     def remembered(owner: Any) -> int:
         address = data_ptr(owner)

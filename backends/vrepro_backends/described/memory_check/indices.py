@@ -10,7 +10,7 @@ def inside(
     kernel: str, what: str, indices: torch.Tensor, limit: int, tensor: torch.Tensor, *, store: bool = False
 ) -> None:
     """Each of `indices`, which are `what` of `tensor`, must be from 0 to `limit - 1`."""
-    if not (ENABLED and indices.is_cpu and indices.numel()):
+    if not (ENABLED and not indices.is_meta and indices.numel()):
         return
     lowest, highest = map(int, indices.aminmax())
     if lowest < 0:
@@ -60,7 +60,7 @@ def blocks_to_read(
     inside(kernel, "row", rows, len(block_table), block_table)
     inside(kernel, "column", counts[rows] - 1, block_table.shape[1], block_table)
     width = int(counts.max()) if len(rows) else 0
-    used = block_table[rows, :width][torch.arange(width) < counts[rows, None]]
+    used = block_table[rows, :width][torch.arange(width, device=counts.device) < counts[rows, None]]
     inside(kernel, "block", used, len(cache), cache)
 
 
@@ -68,7 +68,7 @@ def ranges(
     kernel: str, what: str, starts: torch.Tensor, ends: torch.Tensor, tensor: torch.Tensor, axis: int = 0
 ) -> None:
     """Each `[start, end)` that is not empty must lie along `axis` of `tensor`."""
-    if ENABLED and ends.is_cpu:
+    if ENABLED and not ends.is_meta:
         used = ends > starts
         inside(kernel, what, torch.cat([starts[used], ends[used] - 1]), tensor.shape[axis], tensor)
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from . import PATCHES
 from .faults import MemoryCheckError, fault
 
 _NULL_BLOCK = 0  # vLLM gives it to padding, and never to a request
@@ -109,6 +110,12 @@ def _watch(builder: Any) -> None:
     builder.build = watched
 
 
+@PATCHES.wrap(
+    "vllm.v1.worker.utils",
+    "AttentionGroup.create_metadata_builders",
+    "attention metadata says which slot each token is written to.",
+    optional=True,
+)
 def watching_builders(create_builders: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(create_builders)
     def create_and_watch(group: Any, *args: Any, **kwargs: Any) -> None:

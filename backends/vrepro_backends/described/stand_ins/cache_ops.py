@@ -6,6 +6,7 @@ from vrepro_backends.ops.paging import as_bits, read_slots, to_fp8, writable, wr
 
 from ..memory_check import indices as check
 from . import FP8, require
+from .library import compiled_op
 
 _UNQUANTIZED = ("auto", "float16", "bfloat16")
 
@@ -19,6 +20,7 @@ def _stored(rows: torch.Tensor, cache_dtype: str, scale: torch.Tensor) -> torch.
     return as_bits(to_fp8(rows, scale, FP8)) if is_fp8(cache_dtype) else rows
 
 
+@compiled_op("_C_cache_ops", writes=["cache"])
 def concat_and_cache_mla(
     latent: torch.Tensor,
     rotary: torch.Tensor,
@@ -33,11 +35,13 @@ def concat_and_cache_mla(
     write_slots(as_bits(cache), slots, _stored(rows, cache_dtype, scale))
 
 
+@compiled_op("_C_cache_ops", writes=["out"])
 def concat_mla_q(latent: torch.Tensor, rotary: torch.Tensor, out: torch.Tensor) -> None:
     out[..., : latent.shape[-1]] = latent
     out[..., latent.shape[-1] :] = rotary
 
 
+@compiled_op("_C_cache_ops", writes=["key_cache", "value_cache"])
 def reshape_and_cache_flash(
     key: torch.Tensor,
     value: torch.Tensor,
@@ -53,6 +57,7 @@ def reshape_and_cache_flash(
         write_slots(as_bits(cache), slots, _stored(rows, cache_dtype, scale))
 
 
+@compiled_op("_C_cache_ops", writes=["key_cache", "value_cache"])
 def reshape_and_cache(
     key: torch.Tensor,
     value: torch.Tensor,
@@ -93,6 +98,7 @@ def _gathered(
     return read_slots(cache, blocks * block_size + positions % block_size)
 
 
+@compiled_op("_C_cache_ops", writes=["out"])
 def cp_gather_cache(
     cache: torch.Tensor,
     out: torch.Tensor,
@@ -106,6 +112,7 @@ def cp_gather_cache(
     out[: len(rows)] = rows.view(out.dtype)
 
 
+@compiled_op("_C_cache_ops", writes=["out"])
 def gather_and_maybe_dequant_cache(
     cache: torch.Tensor,
     out: torch.Tensor,

@@ -1,8 +1,4 @@
-"""vLLM's compiled ops, under their names in `torch.ops`."""
-
-from collections.abc import Callable
-from types import ModuleType
-from typing import Any
+"""vLLM's compiled ops for activations, norms, rotations and top-k."""
 
 import torch
 
@@ -11,14 +7,17 @@ from vrepro_backends.ops.indexer import topk_per_row
 from vrepro_backends.ops.tiling import spans, tile_floats
 
 from ..memory_check import indices as check
-from . import aiter_indexer, cache_ops, moe_ops, require, stand_in
+from . import aiter_indexer, require
+from .library import compiled_op
 from .rotary import rotated
 
 
+@compiled_op("_C", writes=["out"])
 def silu_and_mul(out: torch.Tensor, gate_up: torch.Tensor) -> None:
     out.copy_(swiglu(*gate_up.chunk(2, dim=-1)))
 
 
+@compiled_op("_C", writes=["out"])
 def silu_and_mul_with_clamp(
     out: torch.Tensor, gate_up: torch.Tensor, limit: float, alpha: float = 1.0, beta: float = 0.0
 ) -> None:
@@ -27,16 +26,19 @@ def silu_and_mul_with_clamp(
     out.copy_(swiglu(gate, up, limit))
 
 
+@compiled_op("_C", writes=["out"])
 def rms_norm(out: torch.Tensor, values: torch.Tensor, weight: torch.Tensor, epsilon: float) -> None:
     out.copy_(torch.nn.functional.rms_norm(values.float(), weight.shape, weight.float(), epsilon))
 
 
+@compiled_op("_C", writes=["values", "residual"])
 def fused_add_rms_norm(
     values: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor, epsilon: float
 ) -> None:
     rms_norm(values, residual.add_(values), weight, epsilon)
 
 
+@compiled_op("_C", writes=["logits"])
 def apply_repetition_penalties_(
     logits: torch.Tensor, in_prompt: torch.Tensor, in_output: torch.Tensor, penalties: torch.Tensor
 ) -> None:
@@ -44,6 +46,7 @@ def apply_repetition_penalties_(
     logits.copy_(torch.where(in_prompt | in_output, lowered, logits))
 
 
+@compiled_op("_C", writes=["out", "out_scales"])
 def per_token_group_fp8_quant(
     values: torch.Tensor,
     out: torch.Tensor,
@@ -53,7 +56,8 @@ def per_token_group_fp8_quant(
     lowest: float,
     highest: float,
     power_of_two: bool,
-    *scale_layout: bool,  # the strides of `out_scales` say it too
+    is_transposed: bool = False,  # the strides of `out_scales` say these two as well
+    is_aligned: bool = False,
 ) -> None:
     groups = values.unflatten(-1, (-1, group_size))
     for rows in spans(len(values), tile_floats(values.device) // values.shape[1:].numel()):
@@ -64,13 +68,14 @@ def per_token_group_fp8_quant(
         out_scales[rows] = scales
 
 
+@compiled_op("_C", writes=["out", "out_scales"])
 def silu_and_mul_per_block_quant(
     out: torch.Tensor,
     gate_up: torch.Tensor,
     out_scales: torch.Tensor,
     group_size: int,
     largest_scale: torch.Tensor | None = None,
-    *scale_layout: bool,
+    is_transposed: bool = False,
 ) -> None:
     require(out.is_floating_point() and largest_scale is None, "an activation to int8 or with a capped scale")
     highest = torch.finfo(out.dtype).max
@@ -78,6 +83,7 @@ def silu_and_mul_per_block_quant(
     per_token_group_fp8_quant(values, out, out_scales, group_size, 1e-10, -highest, highest, False)
 
 
+@compiled_op("_C", writes=["query", "key"])
 def rotary_embedding(
     positions: torch.Tensor,
     query: torch.Tensor,
@@ -92,6 +98,7 @@ def rotary_embedding(
         heads.copy_(rotated(heads, cos_sin_cache[positions.flatten()], interleaved=not is_neox))
 
 
+@compiled_op("_C", writes=["indices"])
 def top_k_per_row_prefill(
     logits: torch.Tensor,
     starts: torch.Tensor,
@@ -106,6 +113,7 @@ def top_k_per_row_prefill(
     topk_per_row(logits, starts, ends, indices[:rows, :k])
 
 
+@compiled_op("_C", writes=["out", "out_lse"])
 def merge_attn_states(
     out: torch.Tensor,
     out_lse: torch.Tensor | None,
@@ -128,58 +136,4 @@ def merge_attn_states(
         out_lse[:, both.stop :], out_lse[:, both] = suffix_lse[:, both.stop :], sums.logsumexp(dim=0)
 
 
-# vLLM's compiler passes name these on import, which speculative decoding brings about.
-_ONLY_NAMED = (
-    "dynamic_per_token_scaled_fp8_quant",
-    "dynamic_scaled_fp8_quant",
-    "fused_add_rms_norm_static_fp8_quant",
-    "fused_qk_norm_rope",
-    "rms_norm_dynamic_per_token_quant",
-    "rms_norm_per_block_quant",
-    "rms_norm_static_fp8_quant",
-    "silu_and_mul_quant",
-    "static_scaled_fp8_quant",
-)
-
-
-def _missing(name: str) -> Callable[..., None]:
-    def missing(*args: Any) -> None:
-        require(False, f"_C.{name}")
-
-    missing.__name__ = name
-    return missing
-
-
-OPS: dict[str, tuple[Callable[..., Any], ...]] = {
-    "_C": (
-        apply_repetition_penalties_,
-        fused_add_rms_norm,
-        merge_attn_states,
-        *map(_missing, _ONLY_NAMED),
-        per_token_group_fp8_quant,
-        rms_norm,
-        rotary_embedding,
-        silu_and_mul,
-        silu_and_mul_per_block_quant,
-        silu_and_mul_with_clamp,
-        top_k_per_row_prefill,
-        aiter_indexer.top_k_per_row_decode.__wrapped__,  # type: ignore[attr-defined]
-    ),
-    "_C_cache_ops": (
-        cache_ops.concat_and_cache_mla,
-        cache_ops.concat_mla_q,
-        cache_ops.cp_gather_cache,
-        cache_ops.gather_and_maybe_dequant_cache,
-        cache_ops.reshape_and_cache,
-        cache_ops.reshape_and_cache_flash,
-    ),
-    "_moe_C": (moe_ops.moe_align_block_size, moe_ops.moe_sum, moe_ops.topk_softmax),
-}
-
-
-def register(_: ModuleType) -> None:
-    for namespace, functions in OPS.items():
-        for function in functions:
-            op: Any = stand_in()(function)
-            op.default = op
-            setattr(getattr(torch.ops, namespace), function.__name__, op)
+compiled_op("_C", writes=["indices"])(aiter_indexer.top_k_per_row_decode.__wrapped__)  # type: ignore[attr-defined]

@@ -7,8 +7,10 @@ from vrepro_backends.ops.routing import grouped_topk
 
 from ..memory_check import indices as check
 from . import TORCH, require
+from .library import compiled_op
 
 
+@compiled_op("_moe_C", writes=["weights", "ids"])
 def topk_softmax(
     weights: torch.Tensor,
     ids: torch.Tensor,
@@ -23,6 +25,7 @@ def topk_softmax(
     weights[:], ids[:] = grouped_topk(logits, ids.shape[1], 1, 1, **how)  # type: ignore[arg-type]
 
 
+@compiled_op("_moe_C", writes=["sorted_choices", "block_experts", "padded_count"])
 def moe_align_block_size(
     topk_ids: torch.Tensor,
     experts: int,
@@ -56,6 +59,7 @@ def moe_align_block_size(
     )
 
 
+@compiled_op("_moe_C", writes=["out"])
 def moe_sum(
     outputs: torch.Tensor,
     out: torch.Tensor,

@@ -8,14 +8,18 @@ import torch
 from vrepro_backends.ops.index_cache import quantize
 from vrepro_backends.ops.key_pools import hadamard
 from vrepro_backends.ops.tiling import spans, tile_floats
+from vrepro_backends.patching import PatchSet
 
 from ..memory_check import indices as check
 from . import FP8, stand_in
 from .rotary import rotated
 
+PATCHES = PatchSet()
+_TOO_SLOW = "it is too slow to interpret on a long prompt."
 _TOKENS_AT_ONCE = 256
 
 
+@PATCHES.wrap("vllm.models.deepseek_v32.common.kernels", "fused_q", _TOO_SLOW)
 def fused_q(kernel: Callable[..., Any]) -> Callable[..., Any]:
     def dispatch(*args: Any, quantize_mqa: bool = True, **kwargs: Any) -> Any:
         if quantize_mqa:
@@ -25,10 +29,7 @@ def fused_q(kernel: Callable[..., Any]) -> Callable[..., Any]:
     return dispatch
 
 
-def hadamard_q(_: Callable[..., Any]) -> Callable[..., Any]:
-    return fwht128_quant_fp8
-
-
+@PATCHES.replace("vllm.models.glm5next.nvidia.ops.kpool_compress", "fwht128_quant_fp8", _TOO_SLOW)
 @stand_in()
 def fwht128_quant_fp8(q: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Rows `[N, D]` after a Hadamard rotation, in fp8, and their scales `[N, 1]`."""

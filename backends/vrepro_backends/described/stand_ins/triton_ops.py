@@ -1,8 +1,6 @@
 """vLLM's attention kernels that are too slow to interpret, or that end in a HIP kernel."""
 
 import itertools
-from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -10,26 +8,22 @@ from vrepro_backends.events import op_ran
 from vrepro_backends.ops.attention import attend
 from vrepro_backends.ops.paging import as_bits, padded_rows, read_slots
 from vrepro_backends.ops.sparse_mla import sparse_mla
+from vrepro_backends.patching import PatchSet
 
 from ..memory_check import indices as check
 from . import FP8, TORCH, require, stand_in
 from .cache_ops import is_fp8
 
-Function = Callable[..., Any]
+PATCHES = PatchSet()
+_SPARSE_OPS = "vllm.v1.attention.ops.rocm_aiter_mla_sparse"
+_TOO_SLOW = "it is too slow to interpret."
 
 
-def paged_attention(_: Function) -> Function:
-    return chunked_prefill_paged_decode
-
-
-def sparse_attention(_: Function) -> Function:
-    return rocm_sparse_attn
-
-
-def mla_decode(_: Function) -> Function:
-    return decode_attention_fwd
-
-
+@PATCHES.replace(
+    "vllm.v1.attention.ops.chunked_prefill_paged_decode",
+    "chunked_prefill_paged_decode",
+    "it decodes with a HIP kernel.",
+)
 @stand_in("key", "value", "max_seq_len", "max_query_len")
 def chunked_prefill_paged_decode(
     query: torch.Tensor,
@@ -75,6 +69,8 @@ def chunked_prefill_paged_decode(
         output[start:stop], _ = attend(query[start:stop], k, v, sm_scale, causal, max(sliding_window or 0, 0))
 
 
+@PATCHES.replace(_SPARSE_OPS, "rocm_sparse_attn_prefill", _TOO_SLOW)
+@PATCHES.replace(_SPARSE_OPS, "rocm_sparse_attn_decode_bf16", _TOO_SLOW, optional=True)
 @stand_in("head_dim", "nope_head_dim", "rope_head_dim", "num_splits")
 def rocm_sparse_attn(
     q: torch.Tensor,
@@ -94,6 +90,7 @@ def rocm_sparse_attn(
     sparse_mla(q, kv.squeeze(1), slots, scale, value_dim=output.shape[-1], out=output)
 
 
+@PATCHES.replace("vllm.v1.attention.ops.triton_decode_attention", "decode_attention_fwd", _TOO_SLOW)
 @stand_in("is_mla")
 def decode_attention_fwd(
     q: torch.Tensor,

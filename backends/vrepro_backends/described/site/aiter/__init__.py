@@ -1,5 +1,7 @@
 """Stands in for AMD's AITER on a described GPU."""
 
-from vrepro_backends.described.stand_ins.aiter_package import fill
+from importlib import import_module
 
-fill()
+from vrepro_backends.described.startup import WAY
+
+import_module(WAY.AITER).fill()

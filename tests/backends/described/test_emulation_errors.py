@@ -4,7 +4,7 @@ from unittest.mock import MagicMock
 import pytest
 import torch
 
-from vrepro_backends.described.shortfalls import reported_as_untestable
+from vrepro_backends.described.emulation_errors import reported_as_untestable
 from vrepro_backends.described.stand_ins import moe_ops, stand_in
 from vrepro_backends.events import UntestableError
 

@@ -4,12 +4,12 @@ from typing import Any
 
 from vllm.compilation.wrapper import TorchCompileWithNoGuardsWrapper
 from vllm.config import CompilationMode
-from vllm.v1.worker import gpu_worker
 
 from vrepro_backends import events
+from vrepro_backends.patching import change_setting
 
-from .shortfalls import reported_as_untestable
-from .stand_ins import aiter_attention
+from ..stand_ins import aiter_attention
+from ..worker import DescribedWorker
 
 
 def _most_keys_a_query(model: Any) -> int:
@@ -19,19 +19,20 @@ def _most_keys_a_query(model: Any) -> int:
     return model.max_model_len
 
 
-class NvidiaWorker(gpu_worker.Worker):
+class Worker(DescribedWorker):
+    """It runs on an NVIDIA GPU, where torch.compile is left out."""
+
     def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
         events.unchecked("No AMD kernel ran: torch stood in for AITER and HIP, and Triton built for NVIDIA.")
         events.unchecked("Graphs and memory sizes are those of an NVIDIA GPU under CUDA, not of HIP.")
-        # vLLM's compiler passes match on native ops. It has chosen its custom ops by now, and they stay.
+        # vLLM has chosen its custom ops by now, and they stay.
         compilation = vllm_config.compilation_config
         self._mode_asked_for = compilation.mode
-        compilation.mode = CompilationMode.NONE
-        compilation.ir_enable_torch_wrap = False
+        for name, value in (("mode", CompilationMode.NONE), ("ir_enable_torch_wrap", False)):
+            change_setting(compilation, name, value, "vLLM's compiler passes match on native ops.")
         aiter_attention.bound_lists(_most_keys_a_query(vllm_config.model_config))
         super().__init__(vllm_config, *args, **kwargs)
 
-    @reported_as_untestable()
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
         modules = self.get_model().modules()
@@ -50,21 +51,11 @@ class NvidiaWorker(gpu_worker.Worker):
                 "use --profile mini, or set flags.compilation-config.cudagraph_mode=FULL_DECODE_ONLY."
             )
         events.unchecked("Breakable graphs took the place of torch.compile's piecewise ones.")
-        compilation.use_breakable_cudagraph = True
+        change_setting(compilation, "use_breakable_cudagraph", True, "nothing else cuts the graphs.")
 
-    @reported_as_untestable()
     def initialize_from_config(self, *args: Any, **kwargs: Any) -> None:
         """vLLM settles the graph mode here, and should do so as for a compiled model."""
         compilation = self.vllm_config.compilation_config
         compilation.mode = self._mode_asked_for
         super().initialize_from_config(*args, **kwargs)
         compilation.mode = CompilationMode.NONE
-
-    init_device = reported_as_untestable()(gpu_worker.Worker.init_device)
-    determine_available_memory = reported_as_untestable()(gpu_worker.Worker.determine_available_memory)
-    execute_model = reported_as_untestable()(gpu_worker.Worker.execute_model)
-    sample_tokens = reported_as_untestable()(gpu_worker.Worker.sample_tokens)
-
-    @reported_as_untestable()
-    def compile_or_warm_up_model(self) -> Any:
-        return super().compile_or_warm_up_model()

@@ -2,6 +2,8 @@
 
 import torch
 
+from ..stand_ins.library import compiled_op
+
 
 def _over_memory_of(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     owned = tensor.untyped_storage()
@@ -10,11 +12,13 @@ def _over_memory_of(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return view.set_(borrowed, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
+@compiled_op("_C", writes=[])
 def weak_ref_tensor(tensor: torch.Tensor) -> torch.Tensor:
     """It does not keep the memory alive, so that graphs can share a pool."""
     return _over_memory_of(tensor, tensor.device)
 
 
+@compiled_op("_C", writes=[])
 def get_cuda_view_from_cpu_tensor(tensor: torch.Tensor) -> torch.Tensor:
     """The GPU reaches pinned memory at the host's own address."""
     device = torch.device("cuda", torch.cuda.current_device())
@@ -24,8 +28,3 @@ def get_cuda_view_from_cpu_tensor(tensor: torch.Tensor) -> torch.Tensor:
     view = _over_memory_of(pinned, device)
     view.untyped_storage().owner = pinned
     return view
-
-
-def register(_: object) -> None:
-    for function in (weak_ref_tensor, get_cuda_view_from_cpu_tensor):
-        setattr(torch.ops._C, function.__name__, function)

@@ -1,9 +1,11 @@
 """Tells an error of the build from one that only a described GPU would give."""
 
 import contextlib
+import os
 import re
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 
 from vrepro_backends.events import untestable
 
@@ -15,6 +17,8 @@ _MISSING_NAMES = (
     re.compile(r"cannot import name '(?P<last>\w+)' from '((?:aiter|amdsmi)\b[\w.]*)'"),
     re.compile(r"module '((?:aiter|amdsmi)\b[\w.]*)' has no attribute '(\w+)'"),
 )
+# How torch's dispatcher refuses a call. The schema is our stand-in's, except in a dry run.
+_OTHER_SCHEMA = re.compile(r"\b(_C\w*|_moe_C)::(\w+)(?:\(\) |'. Schema)")
 _NO_GPU = re.compile(
     r"No CUDA GPUs are available|Found no NVIDIA driver|Torch not compiled with CUDA|CUDA driver version"
     r"|Cannot access accelerator device|Cannot re-initialize CUDA|0 active drivers|not implemented for '"
@@ -28,11 +32,24 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def missing_stand_in(error: BaseException) -> str | None:
+    has_real_aiter = "VREPRO_AITER" in os.environ
     for cause in _chain(error):
         for pattern in _MISSING_NAMES:
             if isinstance(cause, ImportError | AttributeError) and (match := pattern.search(str(cause))):
                 parts = match.groups()[::-1] if match.groupdict() else match.groups()
-                return f"The described GPU has no stand-in for {'.'.join(parts)}, which this build needs."
+                if not (has_real_aiter and parts[0].startswith("aiter")):
+                    further = (
+                        "; --aiter pinned goes further"
+                        if "VREPRO_DRY" in os.environ and parts[0].startswith("aiter")
+                        else ""
+                    )
+                    return f"The described GPU has no stand-in for {'.'.join(parts)}, which this build needs{further}."
+        if (
+            type(cause) is RuntimeError
+            and "VREPRO_DRY" not in os.environ
+            and (match := _OTHER_SCHEMA.search(str(cause)))
+        ):
+            return f"The described GPU has no stand-in for this build's call of {match[1]}.{match[2]}."
     return None
 
 
@@ -44,9 +61,12 @@ def needs_real_gpu(error: BaseException) -> str | None:
 
 
 def own_mistake(error: BaseException) -> str | None:
-    """An error of these kinds, raised right in this package, means that it misread the build."""
+    """An error of these kinds, raised right in this package or about its objects, means that it misread the build."""
     if not isinstance(error, AttributeError | TypeError | KeyError | NameError):
         return None
+    owner = type(getattr(error, "obj", None))
+    if owner is SimpleNamespace or owner.__module__.startswith(f"{__package__}."):
+        return f"The described GPU has less to it than this build needs: {error!r}"
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     if not frame.f_globals.get("__name__", "").startswith(f"{__package__}."):
         return None
@@ -65,15 +85,12 @@ def uncapturable_stand_in(error: BaseException | None) -> str | None:
 
 
 @contextlib.contextmanager
-def reported_as_untestable() -> Iterator[None]:
+def reported_as_untestable(*more: Callable[[BaseException], str | None]) -> Iterator[None]:
     """For a server's worker. A script that reaches for `cuda` still fails: that may be what it tests."""
     try:
         yield
     except Exception as error:
-        for shortfall in (missing_stand_in, needs_real_gpu, own_mistake, uncapturable_stand_in):
-            if reason := shortfall(error):
+        for explain in (missing_stand_in, needs_real_gpu, own_mistake, uncapturable_stand_in, *more):
+            if reason := explain(error):
                 raise untestable(reason) from error
         raise
-
-
-reporting = reported_as_untestable()  # as a decorator, for the patch table

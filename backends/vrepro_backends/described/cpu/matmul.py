@@ -7,6 +7,10 @@ from typing import Any
 
 import torch
 
+from vrepro_backends.patching import PatchSet
+
+PATCHES = PatchSet()
+_REASON = "16-bit products are slow on a CPU."
 _NARROW = (torch.bfloat16, torch.float16)
 _TILE_FLOATS = 1 << 20
 _FEW_ROWS = 2  # up to here, widening the weights costs more than it saves
@@ -41,6 +45,7 @@ def _on_cpu_in_16_bits(*tensors: torch.Tensor) -> bool:
     return all(tensor.is_cpu and tensor.dtype in _NARROW for tensor in tensors)
 
 
+@PATCHES.wrap("torch.nn.functional", "linear", _REASON)
 def linear(usual: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     @functools.wraps(usual)
     def widened(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
@@ -57,6 +62,8 @@ def linear(usual: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     return widened
 
 
+@PATCHES.wrap("torch", "mm", _REASON)
+@PATCHES.wrap("torch", "bmm", _REASON)
 def batched(usual: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     """For `torch.mm` and `torch.bmm`. Only a GPU's take `out_dtype`."""
 

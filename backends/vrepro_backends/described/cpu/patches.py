@@ -1,0 +1,49 @@
+"""Patches on a CPU, for servers and scripts alike. None may hide what a probe might look for."""
+
+import functools
+from typing import Any
+
+import torch
+
+from vrepro_backends.patching import PatchSet
+
+from .. import device, memory_check, stand_in_patches
+from ..patches import EVERYWHERE, WITHOUT_GPU, Function, limit_scheduler
+
+PATCHES = PatchSet()
+limit_scheduler(PATCHES, 512 << 20)
+# Not before vLLM is there: torch's own modules should find no GPU while they load.
+PATCHES.after_import("vllm.platforms.interface", "torch.cuda", "vLLM asks it about the GPU.")(
+    lambda _: device.PROPERTIES.install()
+)
+
+
+@PATCHES.wrap(
+    "vllm.distributed.parallel_state", "GroupCoordinator.__init__", "on ROCm it puts its tensors on `cuda`."
+)
+def group_on_cpu(initialize: Function) -> Function:
+    @functools.wraps(initialize)
+    def initialize_on_cpu(group: Any, *args: Any, **kwargs: Any) -> None:
+        initialize(group, *args, **kwargs)
+        group.device = torch.device("cpu")
+        if group.device_communicator is not None:
+            group.device_communicator.device = group.device
+
+    return initialize_on_cpu
+
+
+@PATCHES.replace(
+    "triton.runtime.interpreter",
+    "InterpretedFunction.run",
+    "Triton's interpreter is slow, wrong in bfloat16, and checks no address.",
+)
+def in_lockstep(*args: Any, **kwargs: Any) -> None:
+    from ..lockstep.launch import run  # not sooner: the patch is made while Triton is being imported
+
+    run(*args, **kwargs)
+
+
+def install() -> None:
+    for patches in (EVERYWHERE, WITHOUT_GPU, stand_in_patches.IN_EVERY_PROCESS, PATCHES):
+        patches.install()
+    memory_check.install()

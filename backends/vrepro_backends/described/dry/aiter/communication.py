@@ -1,0 +1,60 @@
+"""AITER's collectives between the GPUs of a node."""
+
+import contextlib
+from typing import Any
+
+import torch
+
+from .rows import ROWS, WithoutRule, like, row
+
+_WORLD_SIZES = (2, 4, 6, 8)
+_ALIGNMENT = 16
+
+
+@row()
+def custom_all_reduce(communicator: Any, own: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    return like(own)
+
+
+class CustomAllreduce:
+    fully_connected = True
+
+    def __init__(self, group: Any, device: Any, max_size: int, **options: Any) -> None:
+        self.world_size, self.max_size = group.size(), max_size
+        self.disabled = self.world_size not in _WORLD_SIZES
+        self._pool = torch.empty(
+            3 * max_size, dtype=torch.uint8, device=device
+        )  # its input, and twice that between stages
+
+    def should_custom_ar(self, own: torch.Tensor, *args: Any) -> bool:
+        return own.is_contiguous() and not own.nbytes % _ALIGNMENT and own.nbytes <= self.max_size // 2
+
+    def should_custom_ag(self, own: torch.Tensor, *args: Any) -> bool:
+        return self.should_custom_ar(own) and own.nbytes * self.world_size <= self.max_size // 2
+
+    should_custom_rs = should_custom_ar
+    custom_all_reduce = ROWS["custom_all_reduce"]
+
+    def custom_all_gather(self, own: torch.Tensor, dim: int = 0) -> torch.Tensor:
+        return torch.cat([own] * self.world_size, dim)
+
+    all_gather_unreg = custom_all_gather
+
+    def custom_reduce_scatter(self, own: torch.Tensor, out: torch.Tensor, dim: int = 0) -> torch.Tensor:
+        return out
+
+    def capture(self) -> contextlib.nullcontext:
+        return contextlib.nullcontext()
+
+    def close(self) -> None:
+        pass
+
+
+for _name in (
+    "custom_fused_ar_rms",
+    "custom_fused_ar_rms_quant",
+    "fused_ar_rms",
+    "fused_ar_rms_per_group_quant",
+):
+    setattr(CustomAllreduce, _name, WithoutRule(_name))
+ROWS["CustomAllreduce"] = CustomAllreduce

@@ -1,0 +1,46 @@
+"""AITER's kernels for hyper-connections, which mix several residual streams `[tokens, streams, width]`."""
+
+from typing import Any
+
+import torch
+
+from .layers import dynamic_mxfp8_quant
+from .rows import guessed, in_place, like, row
+
+Tensor = torch.Tensor
+
+in_place("mhc_post mhc_pre_big_fuse mhc_pre_gemm_sqrsum mhc_fused_post_pre_gemm_sqrsum")
+guessed("get_mhc_pre_splitk", (1, 64), "the product was taken not to be split")
+guessed("get_mhc_fused_post_pre_config", (1, 16, 16, 64), "the product was taken not to be split")
+guessed("mhc_fused_post_pre_delayed_asm_supported", True, "the assembled kernel was taken to fit")
+
+
+def _mixes(residual: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """How the layer's output and the streams mix after it, and the layer's input."""
+    *tokens, streams, width = residual.shape
+    after = (like(residual, *tokens, streams, columns, dtype=torch.float32) for columns in (1, streams))
+    return next(after), next(after), like(residual, *tokens, width)
+
+
+@row(takes="norm_weight norm_eps")
+def mhc_pre(residual: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+    return _mixes(residual)
+
+
+@row(takes="norm_weight norm_eps")
+def mhc_fused_post_pre(
+    layer_output: Tensor, residual: Tensor, *args: Any, **kwargs: Any
+) -> tuple[Tensor, ...]:
+    return *_mixes(residual), like(residual)
+
+
+@row("mhc_fused_post_pre_delayed", "mhc_fused_post_pre_delayed_rmsnorm", "mega_mhc")
+def delayed(residual: Tensor, *args: Any, out_dtype: object = None, **kwargs: Any) -> tuple[Any, ...]:
+    after, among, layer_input = _mixes(residual)
+    inputs = (layer_input, *dynamic_mxfp8_quant(layer_input)) if out_dtype == "mxfp8" else layer_input
+    return like(residual), after, among, inputs, like(after, *after.shape[:-1])
+
+
+@row()
+def mega_mhc_shuffle_fn(weight: Tensor) -> Tensor:
+    return like(weight)

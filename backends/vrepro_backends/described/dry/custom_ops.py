@@ -1,0 +1,78 @@
+"""Ops outside torch's own namespaces: vLLM's Python ops run, and compiled ones only give their shapes."""
+
+from types import FrameType
+from typing import Any
+
+from torch._C import DispatchKey
+from torch._ops import OpOverload
+
+from vrepro_backends import events
+
+from . import guesses, native_ops, tensors
+from .operations import DryOperations, hollow, shapes_of, tensors_in, written_by
+
+_KERNELS = (
+    DispatchKey.CUDA,
+    DispatchKey.CPU,
+    DispatchKey.CompositeExplicitAutograd,
+    DispatchKey.CompositeImplicitAutograd,
+)
+
+
+class _LeftToFake(BaseException):
+    """It passes through vLLM's code, which must not catch it."""
+
+
+def leave_to_fake(caller: FrameType) -> None:
+    """If `caller` is an op that wraps a kernel, end it here, and take its result from its fake implementation.
+
+    A deeper caller returns: the op around it is a larger one, whose other Python must not be left out.
+    """
+    frame = caller.f_back
+    while frame and frame.f_globals.get("__name__", "").startswith("torch."):
+        frame = frame.f_back
+    if frame and frame.f_code is run_custom_op.__code__:
+        op = frame.f_locals["op"]
+        if op._schema.returns and _has_fake(op):
+            raise _LeftToFake
+
+
+def _by_fake(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+    inputs = list(tensors_in((args, tuple(kwargs.values()))))
+    result = hollow(shapes_of(op, args, kwargs), inputs) if op._schema.returns else None
+    for tensor in tensors_in([result]):
+        tensors.put_on_gpu(tensor)
+    for tensor in (*tensors_in([result]), *written_by(op, args, kwargs)):
+        guesses.mark_unknown(tensor)
+    return result
+
+
+def _has_fake(op: OpOverload) -> bool:
+    return op.has_kernel_for_dispatch_key(DispatchKey.Meta)
+
+
+def _run_native(mode: DryOperations, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+    name = op.overloadpacket.__name__
+    events.skipped("compiled ops of vLLM", name)
+    if rule := native_ops.RULES.get(name):
+        with mode:
+            result = rule(*args, **kwargs)
+        for tensor in written_by(op, args, kwargs):
+            guesses.mark_unknown(tensor)
+        return result
+    if op._schema.returns and not _has_fake(op):
+        raise events.untestable(f"A dry run does not know what vLLM's compiled op {op.name()} returns.")
+    return _by_fake(op, args, kwargs)
+
+
+def run_custom_op(mode: DryOperations, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+    if op.namespace in native_ops.namespaces:
+        return _run_native(mode, op, args, kwargs)
+    key = next(filter(op.has_kernel_for_dispatch_key, _KERNELS), None)
+    if key is None or any(tensor.is_meta for tensor in tensors_in(args)):
+        return op(*args, **kwargs)
+    try:
+        with mode:
+            return op._op_dk(key, *args, **kwargs)
+    except _LeftToFake:
+        return _by_fake(op, args, kwargs)

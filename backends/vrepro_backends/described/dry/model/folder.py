@@ -1,0 +1,73 @@
+"""Gathers a model's small files, from a folder or from the Hub, and never its weights."""
+
+import json
+import re
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from vrepro_backends import events
+from vrepro_backends.model_files import CODE, SMALL_FILES, WEIGHT_INDEXES, is_small_file
+
+FIX = "give a folder that holds its config.json with --hf-config"
+_HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+
+
+def _download(name: str, revision: str | None, *, with_code: bool) -> Path:
+    from huggingface_hub import errors, snapshot_download
+
+    left_out = [WEIGHT_INDEXES, "*/*", *([] if with_code else [CODE])]
+    try:
+        return Path(
+            snapshot_download(
+                name, revision=revision, allow_patterns=list(SMALL_FILES), ignore_patterns=left_out
+            )
+        )
+    except errors.GatedRepoError:
+        raise events.untestable(f"{name} is gated; accept its terms and set HF_TOKEN, or {FIX}") from None
+    except (OSError, ValueError, errors.HfHubHTTPError) as error:
+        raise events.untestable(f"cannot get the config of {name} from the Hub; {FIX}\n{error}") from None
+
+
+def gather(source: str, revision: str | None = None, *, trusted: bool) -> Path:
+    """A new folder with the small files of `source`: a folder, a config file or a Hub name."""
+    found = Path(source)
+    if not found.exists():
+        if not _HUB_NAME.fullmatch(source):
+            raise events.untestable(f"the model {source} is not on this machine; {FIX}")
+        found = _download(source, revision, with_code=trusted)
+    # vLLM tells some models by their name, so the folder keeps it.
+    folder = Path(tempfile.mkdtemp(), (found.parent if found.is_file() else Path(source)).name or "model")
+    folder.mkdir()
+    if found.is_file():
+        shutil.copyfile(found, folder / "config.json")
+    for file in found.glob("*") if found.is_dir() else ():
+        if file.is_file() and is_small_file(file.name) and (trusted or not file.match(CODE)):
+            shutil.copyfile(file, folder / file.name)
+    config = read_config(folder, source)
+    if trusted and "auto_map" in config and not any(folder.glob(CODE)):
+        events.deviation(
+            f"The remote code of {source} is not at hand, so vLLM's own config classes were used."
+        )
+        config = _without_remote_code(config)
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def read_config(folder: Path, source: str = "the model") -> dict[str, Any]:
+    try:
+        config = json.loads((folder / "config.json").read_bytes())
+    except FileNotFoundError:
+        raise events.untestable(f"{source} has no config.json; {FIX}") from None
+    except ValueError as error:
+        raise events.untestable(f"the config.json of {source} is no valid JSON ({error}); {FIX}") from None
+    if not isinstance(config, dict):
+        raise events.untestable(f"the config.json of {source} is no mapping; {FIX}")
+    return config
+
+
+def _without_remote_code(config: Any) -> Any:
+    if not isinstance(config, dict):
+        return config
+    return {key: _without_remote_code(value) for key, value in config.items() if key != "auto_map"}
