@@ -9,6 +9,8 @@ import torch
 
 from vrepro_backends import events
 
+from . import steps
+
 # The job of an object, by the name of a class that it derives from. Releases have renamed some of them.
 _JOBS = {
     "AttentionImplBase": "attention",
@@ -58,9 +60,8 @@ def record_layers(model: torch.nn.Module) -> None:
 
 def record_call(name: str, frame: FrameType | None) -> None:
     """The job of a kernel is that of the innermost object that is at work on it."""
-    while frame:
+    while frame and steps.is_serving:
         if frame.f_code.co_varnames[:1] == ("self",) and (job := job_of(type(frame.f_locals.get("self")))):
-            if not frame.f_code.co_name.startswith(("__init__", "process_weights")):
-                events.kernel_chosen(job, name)
+            events.kernel_chosen(job, name)
             return
         frame = frame.f_back

@@ -12,9 +12,9 @@ from vllm.v1.worker import gpu_worker
 from vrepro_backends import events
 from vrepro_backends.patching import change_setting, record_overrides
 
+from . import steps
 from .chosen_kernels import record_layers
 from .emulation_errors import reported_as_untestable
-from .memory_check import overwrites
 
 _ENTRY_POINTS = (
     "init_device",
@@ -82,6 +82,6 @@ class WorkerWithoutGpu(DescribedWorker):
         return times(0.0, 0.0)
 
     def execute_model(self, *args: Any, **kwargs: Any) -> Any:
-        """The memory check watches the slots of real steps."""
-        with overwrites.serving():
+        """The memory check watches the slots of real steps, but not those of the draft tokens after them."""
+        with steps.serving():
             return super().execute_model(*args, **kwargs)

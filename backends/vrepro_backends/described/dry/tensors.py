@@ -1,6 +1,7 @@
 """Tensors that say they are on the GPU. Each is a CPU tensor, whose storage carries a mark."""
 
 import functools
+import math
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,13 +14,12 @@ from ..device import Finished
 from ..ledger import ledger, untouched_pages
 
 GPU, HOST, META = torch.device("cuda", 0), torch.device("cpu"), torch.device("meta")
-_MAPPED_FROM_BYTES = 256 << 10
+_MAPPED_FROM_BYTES = 64 << 10
 _COUNTED_FROM_BYTES = 16 << 10
 _REASON = "a tensor on the described GPU must say so, although it lies in the host's memory."
 
 PATCHES = PatchSet()
 real_device = torch._C.TensorBase.device.__get__
-_aten = torch.ops.aten
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
@@ -40,16 +40,16 @@ def put_on_gpu(tensor: torch.Tensor) -> None:
         storage.on_gpu = True
 
 
-def zeros(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    """On the host. A large one costs only the pages that are written."""
-    items = (
-        0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    )
+def zeros(shape: Sequence[int], strides: Sequence[int] | None, dtype: torch.dtype) -> torch.Tensor:
+    """On the host, and by default contiguous. A large one costs only the pages that are written."""
+    items = math.prod(shape)
+    if items and strides:
+        items = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     if (size := items * dtype.itemsize) >= _MAPPED_FROM_BYTES:
         storage = untouched_pages(size, huge=False)
     else:
-        storage = _aten.zeros.default([size], dtype=torch.uint8, device=HOST).untyped_storage()
-    return _aten.empty.memory_format([0], dtype=dtype, device=HOST).set_(storage, 0, shape, strides)
+        storage = torch.zeros(size, dtype=torch.uint8, device=HOST).untyped_storage()
+    return torch.empty(0, dtype=dtype, device=HOST).set_(storage, 0, shape, strides or ())
 
 
 def _unless_on_gpu(answer: object) -> Callable[[Any], property]:

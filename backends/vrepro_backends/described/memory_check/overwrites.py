@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from .. import steps
 from . import PATCHES
 from .faults import MemoryCheckError, fault
 
 _NULL_BLOCK = 0  # vLLM gives it to padding, and never to a request
-_is_serving = False
 
 
 class Token(NamedTuple):
@@ -83,17 +83,6 @@ class SlotOwners:
         )
 
 
-@contextlib.contextmanager
-def serving() -> Iterator[None]:
-    """For a real step of the served model. Dummy batches and draft tokens have made-up positions."""
-    global _is_serving
-    _is_serving = True
-    try:
-        yield
-    finally:
-        _is_serving = False
-
-
 def _watch(builder: Any) -> None:
     block_size = getattr(builder, "kernel_block_size", None) or builder.kv_cache_spec.block_size
     owners, build = SlotOwners(type(builder).__name__, block_size), builder.build
@@ -103,7 +92,7 @@ def _watch(builder: Any) -> None:
     def watched(*args: Any, **kwargs: Any) -> Any:
         metadata = build(*args, **kwargs)
         slots = getattr(metadata, "slot_mapping", None)
-        if _is_serving and isinstance(slots, torch.Tensor):
+        if steps.is_serving and isinstance(slots, torch.Tensor):
             owners.step(list(signature.bind(*args, **kwargs).arguments.values())[1], slots.numpy())
         return metadata
 

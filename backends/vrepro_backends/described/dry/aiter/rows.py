@@ -11,7 +11,7 @@ import torch
 from vrepro_backends import events
 
 from ...chosen_kernels import record_call
-from .. import guesses
+from .. import guesses, tensors
 from ..custom_ops import leave_to_fake
 from ..operations import tensors_in
 
@@ -105,4 +105,10 @@ def guessed(name: str, value: object, what: str) -> None:
 
 
 def like(tensor: torch.Tensor, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
-    return tensor.new_empty(shape or tensor.shape, dtype=dtype)
+    """A result on `tensor`'s device, by default of its shape and type."""
+    if not tensors.is_on_gpu(tensor):
+        return tensor.new_empty(shape or tensor.shape, dtype=dtype)
+    with torch._C._DisableTorchDispatch():  # vLLM warms some kernels up in thousands of calls a layer
+        result = tensors.zeros(shape or tensor.shape, None, dtype or tensor.dtype)
+    tensors.put_on_gpu(result)
+    return result

@@ -1,0 +1,145 @@
+"""Configs of published models, written from the sizes in their model cards and papers."""
+
+import json
+
+FP8_BLOCKS = {"quant_method": "fp8", "activation_scheme": "dynamic", "fmt": "e4m3", "weight_block_size": [128, 128]}
+AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "gemm"}
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": False, "sym": True}
+
+
+def _model(architecture, model_type, *, layers, width, heads, kv_heads, mlp, vocabulary, context, **more):
+    return {
+        "architectures": [architecture],
+        "model_type": model_type,
+        "dtype": "bfloat16",
+        "num_hidden_layers": layers,
+        "hidden_size": width,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "intermediate_size": mlp,
+        "vocab_size": vocabulary,
+        "max_position_embeddings": context,
+        **more,
+    }
+
+
+LLAMA_8B = _model(
+    "LlamaForCausalLM", "llama", layers=32, width=4096, heads=32, kv_heads=8, mlp=14336, vocabulary=128256, context=8192
+)
+LLAMA_70B = LLAMA_8B | {"num_hidden_layers": 80, "hidden_size": 8192, "num_attention_heads": 64, "intermediate_size": 28672}
+LLAMA_EAGLE3 = LLAMA_8B | {"architectures": ["LlamaForCausalLMEagle3"], "num_hidden_layers": 1, "draft_vocab_size": 32000}
+QWEN3_30B_FP8 = _model(
+    "Qwen3MoeForCausalLM", "qwen3_moe", layers=48, width=2048, heads=32, kv_heads=4, mlp=6144, vocabulary=151936, context=40960
+) | {"head_dim": 128, "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "quantization_config": FP8_BLOCKS}
+GPT_OSS_20B = _model(
+    "GptOssForCausalLM", "gpt_oss", layers=24, width=2880, heads=64, kv_heads=8, mlp=2880, vocabulary=201088, context=131072
+) | {"head_dim": 64, "num_local_experts": 32, "num_experts_per_tok": 4, "sliding_window": 128, "quantization_config": {"quant_method": "mxfp4"}}
+DEEPSEEK_R1 = _model(
+    "DeepseekV3ForCausalLM", "deepseek_v3", layers=61, width=7168, heads=128, kv_heads=128, mlp=18432, vocabulary=129280, context=163840
+) | {
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "first_k_dense_replace": 3,
+    "moe_intermediate_size": 2048,
+    "n_routed_experts": 256,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 8,
+    "n_group": 8,
+    "topk_group": 4,
+    "topk_method": "noaux_tc",
+    "scoring_func": "sigmoid",
+    "num_nextn_predict_layers": 1,
+    "quantization_config": FP8_BLOCKS,
+}
+KIMI_K2 = DEEPSEEK_R1 | {
+    "num_attention_heads": 64,
+    "num_key_value_heads": 64,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 384,
+    "n_group": 1,
+    "topk_group": 1,
+    "vocab_size": 163840,
+}
+GLM_5 = KIMI_K2 | {
+    "architectures": ["GlmMoeDsaForCausalLM"],
+    "model_type": "glm_moe_dsa",
+    "num_hidden_layers": 78,
+    "hidden_size": 6144,
+    "intermediate_size": 12288,
+    "q_lora_rank": 2048,
+    "qk_nope_head_dim": 192,
+    "v_head_dim": 256,
+    "first_k_dense_replace": 3,
+    "n_routed_experts": 256,
+    "vocab_size": 154880,
+    "index_topk": 2048,
+    "index_n_heads": 32,
+    "index_head_dim": 128,
+    "indexer_rope_interleave": True,
+}
+# transformers' defaults for the type are the published model's sizes.
+GLM_5_3_FLASH = {
+    "architectures": ["Glm5NextForCausalLM"],
+    "model_type": "glm5_next_text",
+    "dtype": "bfloat16",
+    "vocab_size": 154880,
+    "max_position_embeddings": 1048576,
+    "num_hidden_layers": 45,
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "moe_intermediate_size": 2048,
+    "n_routed_experts": 288,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 8,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 64,
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 256,
+    "qk_rope_head_dim": 0,
+    "v_head_dim": 256,
+    "index_topk": 2048,
+    "index_n_heads": 32,
+    "index_head_dim": 128,
+    "index_kpool": 16,
+    "linear_num_heads": 64,
+    "linear_head_dim": 128,
+    "hc_mult": 4,
+    "first_k_dense_replace": 3,
+    "layer_types": ["indexed_attention" if layer % 4 == 3 else "linear_attention" for layer in range(45)],
+    "mlp_layer_types": ["dense"] * 3 + ["sparse"] * 42,
+}
+QWEN3_VL_8B = {
+    "architectures": ["Qwen3VLForConditionalGeneration"],
+    "model_type": "qwen3_vl",
+    "dtype": "bfloat16",
+    "image_token_id": 151655,
+    "video_token_id": 151656,
+    "vision_start_token_id": 151652,
+    "vision_end_token_id": 151653,
+    "text_config": {
+        "num_hidden_layers": 36,
+        "hidden_size": 4096,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "intermediate_size": 12288,
+        "vocab_size": 151936,
+        "max_position_embeddings": 32768,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [24, 20, 20], "mrope_interleaved": True},
+    },
+    "vision_config": {"depth": 27, "hidden_size": 1152, "out_hidden_size": 4096, "patch_size": 16, "spatial_merge_size": 2},
+}
+
+
+def shallow(config, layers=4):
+    """The same widths in fewer layers, for a test that is about something else."""
+    return config | {"num_hidden_layers": layers}
+
+
+def write(folder, config):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    return str(folder)
