@@ -30,7 +30,17 @@ def dry_run(model: Path, arguments: list[str], store: Path) -> tuple[dict[str, A
     }
     with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file, tempfile.TemporaryFile() as output:
         print(json.dumps(scenario), file=file, flush=True)
-        command = [VREPRO, "run", file.name, "--profile", "dry", "--json", "--results", str(store), *arguments]
+        command = [
+            VREPRO,
+            "run",
+            file.name,
+            "--profile",
+            "dry",
+            "--json",
+            "--results",
+            str(store),
+            *arguments,
+        ]
         started, peak = time.monotonic(), 0
         process = subprocess.Popen(command, stdout=output, stderr=subprocess.DEVNULL)
         while process.poll() is None:
@@ -50,7 +60,11 @@ def main() -> int:
         result, seconds, peak = dry_run(config.parent, arguments, options.results)
         metrics, title = result["metrics"], (result["failure"] or {}).get("title", "")
         sizes = f"weights {metrics['weights_gib']} GiB, KV cache {metrics['kv_cache_gib']} GiB"
-        print(f"{config.parent.name}: {result['verdict']}, {seconds:.0f} s, {peak / 1e9:.1f} GB; {sizes}", title, flush=True)
+        print(
+            f"{config.parent.name}: {result['verdict']}, {seconds:.0f} s, {peak / 1e9:.1f} GB; {sizes}",
+            title,
+            flush=True,
+        )
         is_well &= result["verdict"] != "fail" and seconds <= MOST_SECONDS and peak <= MOST_BYTES
     return int(not is_well)
 

@@ -2,9 +2,27 @@
 
 import json
 
-FP8_BLOCKS = {"quant_method": "fp8", "activation_scheme": "dynamic", "fmt": "e4m3", "weight_block_size": [128, 128]}
+FP8_BLOCKS = {
+    "quant_method": "fp8",
+    "activation_scheme": "dynamic",
+    "fmt": "e4m3",
+    "weight_block_size": [128, 128],
+}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "gemm"}
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": False, "sym": True}
+_FP8_CHANNELS = {"dtype": "fp8_e4m3", "qscheme": "per_channel"}
+QUARK_WITH_ALGORITHMS = {
+    "quant_method": "quark",
+    "algo_config": [{"name": "awq", "scaling_layers": []}],
+    "exclude": ["lm_head", "re:.*visual.*"],
+    "export": {"kv_cache_group": [], "pack_method": "reorder", "weight_format": "real_quantized"},
+    "layer_quant_config": {},
+    "layer_type_quant_config": {},
+    "global_quant_config": {
+        "weight": _FP8_CHANNELS | {"is_dynamic": False, "ch_axis": 0},
+        "input_tensors": _FP8_CHANNELS | {"is_dynamic": True, "ch_axis": 1},
+    },
+}
 
 
 def _model(architecture, model_type, *, layers, width, heads, kv_heads, mlp, vocabulary, context, **more):
@@ -24,18 +42,71 @@ def _model(architecture, model_type, *, layers, width, heads, kv_heads, mlp, voc
 
 
 LLAMA_8B = _model(
-    "LlamaForCausalLM", "llama", layers=32, width=4096, heads=32, kv_heads=8, mlp=14336, vocabulary=128256, context=8192
+    "LlamaForCausalLM",
+    "llama",
+    layers=32,
+    width=4096,
+    heads=32,
+    kv_heads=8,
+    mlp=14336,
+    vocabulary=128256,
+    context=8192,
 )
-LLAMA_70B = LLAMA_8B | {"num_hidden_layers": 80, "hidden_size": 8192, "num_attention_heads": 64, "intermediate_size": 28672}
-LLAMA_EAGLE3 = LLAMA_8B | {"architectures": ["LlamaForCausalLMEagle3"], "num_hidden_layers": 1, "draft_vocab_size": 32000}
+LLAMA_70B = LLAMA_8B | {
+    "num_hidden_layers": 80,
+    "hidden_size": 8192,
+    "num_attention_heads": 64,
+    "intermediate_size": 28672,
+}
+LLAMA_EAGLE3 = LLAMA_8B | {
+    "architectures": ["LlamaForCausalLMEagle3"],
+    "num_hidden_layers": 1,
+    "draft_vocab_size": 32000,
+}
 QWEN3_30B_FP8 = _model(
-    "Qwen3MoeForCausalLM", "qwen3_moe", layers=48, width=2048, heads=32, kv_heads=4, mlp=6144, vocabulary=151936, context=40960
-) | {"head_dim": 128, "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "quantization_config": FP8_BLOCKS}
+    "Qwen3MoeForCausalLM",
+    "qwen3_moe",
+    layers=48,
+    width=2048,
+    heads=32,
+    kv_heads=4,
+    mlp=6144,
+    vocabulary=151936,
+    context=40960,
+) | {
+    "head_dim": 128,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "quantization_config": FP8_BLOCKS,
+}
 GPT_OSS_20B = _model(
-    "GptOssForCausalLM", "gpt_oss", layers=24, width=2880, heads=64, kv_heads=8, mlp=2880, vocabulary=201088, context=131072
-) | {"head_dim": 64, "num_local_experts": 32, "num_experts_per_tok": 4, "sliding_window": 128, "quantization_config": {"quant_method": "mxfp4"}}
+    "GptOssForCausalLM",
+    "gpt_oss",
+    layers=24,
+    width=2880,
+    heads=64,
+    kv_heads=8,
+    mlp=2880,
+    vocabulary=201088,
+    context=131072,
+) | {
+    "head_dim": 64,
+    "num_local_experts": 32,
+    "num_experts_per_tok": 4,
+    "sliding_window": 128,
+    "quantization_config": {"quant_method": "mxfp4"},
+}
 DEEPSEEK_R1 = _model(
-    "DeepseekV3ForCausalLM", "deepseek_v3", layers=61, width=7168, heads=128, kv_heads=128, mlp=18432, vocabulary=129280, context=163840
+    "DeepseekV3ForCausalLM",
+    "deepseek_v3",
+    layers=61,
+    width=7168,
+    heads=128,
+    kv_heads=128,
+    mlp=18432,
+    vocabulary=129280,
+    context=163840,
 ) | {
     "q_lora_rank": 1536,
     "kv_lora_rank": 512,
@@ -108,6 +179,7 @@ GLM_5_3_FLASH = {
     "linear_num_heads": 64,
     "linear_head_dim": 128,
     "hc_mult": 4,
+    "mhc": True,  # vLLM 0.35.0 reads it, and transformers has no default
     "first_k_dense_replace": 3,
     "layer_types": ["indexed_attention" if layer % 4 == 3 else "linear_attention" for layer in range(45)],
     "mlp_layer_types": ["dense"] * 3 + ["sparse"] * 42,
@@ -128,9 +200,20 @@ QWEN3_VL_8B = {
         "intermediate_size": 12288,
         "vocab_size": 151936,
         "max_position_embeddings": 32768,
-        "rope_parameters": {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [24, 20, 20], "mrope_interleaved": True},
+        "rope_parameters": {
+            "rope_type": "default",
+            "rope_theta": 5e6,
+            "mrope_section": [24, 20, 20],
+            "mrope_interleaved": True,
+        },
     },
-    "vision_config": {"depth": 27, "hidden_size": 1152, "out_hidden_size": 4096, "patch_size": 16, "spatial_merge_size": 2},
+    "vision_config": {
+        "depth": 27,
+        "hidden_size": 1152,
+        "out_hidden_size": 4096,
+        "patch_size": 16,
+        "spatial_merge_size": 2,
+    },
 }
 
 

@@ -29,7 +29,7 @@ _DEPTH = 4
 
 
 @functools.cache
-def job_of(kind: type) -> str | None:
+def job_of(kind: Any) -> str | None:
     return next((_JOBS[base.__name__] for base in kind.__mro__ if base.__name__ in _JOBS), None)
 
 

@@ -43,7 +43,8 @@ def missing_stand_in(error: BaseException) -> str | None:
                         if "VREPRO_DRY" in os.environ and parts[0].startswith("aiter")
                         else ""
                     )
-                    return f"The described GPU has no stand-in for {'.'.join(parts)}, which this build needs{further}."
+                    name = ".".join(parts)
+                    return f"The described GPU has no stand-in for {name}, which this build needs{further}."
         if (
             type(cause) is RuntimeError
             and "VREPRO_DRY" not in os.environ
@@ -61,7 +62,7 @@ def needs_real_gpu(error: BaseException) -> str | None:
 
 
 def own_mistake(error: BaseException) -> str | None:
-    """An error of these kinds, raised right in this package or about its objects, means that it misread the build."""
+    """Such an error, raised in this package or about its objects, means that it misread the build."""
     if not isinstance(error, AttributeError | TypeError | KeyError | NameError):
         return None
     owner = type(getattr(error, "obj", None))

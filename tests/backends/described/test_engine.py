@@ -10,15 +10,15 @@ import pytest
 
 MINIATURES = Path(__file__).parents[3] / "scenarios" / "mini"
 ASK_TWICE = """
-import json, sys
+import json, sys, types
 from vllm import LLM, SamplingParams
 engine = LLM(sys.argv[1], max_num_batched_tokens=384, **json.loads(sys.argv[2]))
 prompt = {"prompt_token_ids": [100 + position * position % 151 for position in range(600)]}
 answers = [engine.generate(prompt, SamplingParams(temperature=0, max_tokens=1, logprobs=0))[0] for _ in "12"]
-ours = lambda value: "vrepro_backends" in getattr(getattr(value, "__code__", None), "co_filename", "")
+ours = lambda value: type(value) is types.FunctionType and "vrepro_backends" in value.__code__.co_filename
 def changed(_):
-    for module in [one for name, one in sys.modules.items() if name.split(".")[0] in ("vllm", "torch", "triton")]:
-        classes = [one for one in vars(module).values() if type(one) is type and "vrepro" not in one.__module__]
+    for module in [sys.modules[name] for name in sys.modules if name.startswith(("vllm", "torch", "triton"))]:
+        classes = [one for one in vars(module).values() if type(one) is type and "vrepro" not in repr(one)]
         yield from (name for owner in (module, *classes) for name, one in vars(owner).items() if ours(one))
 print("RESULT", json.dumps({
     "changed": engine.collective_rpc(lambda worker: list(changed(worker)))[0],

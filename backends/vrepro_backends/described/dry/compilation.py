@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -90,17 +89,22 @@ def _kind(layer: torch.nn.Module) -> tuple[Any, ...]:
     )
 
 
-def cut_layers(model: torch.nn.Module) -> None:
+def cut_layers(model: torch.nn.Module, depth: int) -> None:
     """Run only the first layers, as a pipeline's first stage would. Weights and KV cache stay whole."""
-    for stack in model.modules():
-        if "end_layer" not in vars(stack) or not hasattr(stack, "layers"):
-            continue
-        layers = list(itertools.islice(stack.layers, stack.start_layer, stack.end_layer))
-        kinds = list(map(_kind, layers))
-        kept = max([_FEWEST_LAYERS, *(kinds.index(kind) + 1 for kind in kinds)])
+    for stack in list(model.modules()):
+        whole = getattr(stack, "layers", None)
         # A draft model reads the outputs of layers at fixed depths.
-        if kept < len(layers) and not getattr(stack, "aux_hidden_state_layers", None):
-            stack.end_layer = stack.start_layer + kept
-            events.deviation(
-                f"The first {kept} of {len(layers)} layers hold every kind, and only those were compiled and run."
-            )
+        if not isinstance(whole, torch.nn.ModuleList) or getattr(stack, "aux_hidden_state_layers", None):
+            continue
+        start = getattr(stack, "start_layer", 0)
+        kinds = [_kind(layer) for layer in whole[start : getattr(stack, "end_layer", None)]]
+        kept = max([_FEWEST_LAYERS, *(kinds.index(kind) + 1 for kind in kinds)])
+        if len(whole) != depth or kept >= len(kinds):
+            continue
+        if "end_layer" in vars(stack):
+            vars(stack)["end_layer"] = start + kept
+        else:  # a model from transformers runs all the layers that it has
+            stack.layers, stack.idle_layers = whole[:kept], whole[kept:]
+        events.deviation(
+            f"The first {kept} of {len(kinds)} layers hold every kind, and only those were compiled and run."
+        )

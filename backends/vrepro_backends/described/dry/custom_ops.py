@@ -24,7 +24,7 @@ class _LeftToFake(BaseException):
 
 
 def leave_to_fake(caller: FrameType) -> None:
-    """If `caller` is an op that wraps a kernel, end it here, and take its result from its fake implementation.
+    """If `caller` is an op that wraps a kernel, end it here with the result of its fake implementation.
 
     A deeper caller returns: the op around it is a larger one, whose other Python must not be left out.
     """

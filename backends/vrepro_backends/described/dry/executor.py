@@ -5,18 +5,20 @@ from concurrent.futures import Future
 from typing import Any
 
 from vllm.v1.executor.uniproc_executor import UniProcExecutor
-from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, ModelRunnerOutput
 
 from vrepro_backends import events
 
+from ..emulation_errors import reported_as_untestable
 from . import RANK
 
 
 class Executor(UniProcExecutor):
     supports_pp = True
+    vllm_config: Any
 
     def _init_executor(self) -> None:
-        parallel = self.parallel_config
+        parallel: Any = self.parallel_config
         ranks = parallel.world_size
         last_stage = ranks - ranks // parallel.pipeline_parallel_size
         replica, self._rank = divmod(last_stage if RANK is None else RANK, ranks)
@@ -53,7 +55,8 @@ class Executor(UniProcExecutor):
     def execute_model(self, scheduler_output: Any, non_block: bool = False) -> Any:
         output = super().execute_model(scheduler_output, non_block)
         if not self._has_sampler and scheduler_output.total_num_scheduled_tokens:
-            self._unsampled.append(self._last_stages_output(scheduler_output))
+            with reported_as_untestable():
+                self._unsampled.append(self._last_stages_output(scheduler_output))
         return output
 
     def sample_tokens(self, grammar_output: Any, non_block: bool = False) -> Any:
@@ -74,11 +77,12 @@ class Executor(UniProcExecutor):
         computed = {request.req_id: request.num_computed_tokens for request in new}
         computed |= zip(cached.req_ids, cached.num_computed_tokens, strict=True)
         counts = step.num_scheduled_tokens
-        return ModelRunnerOutput(
-            req_ids=list(counts),
-            req_id_to_index={request: index for index, request in enumerate(counts)},
-            sampled_token_ids=[
-                [0] if computed[request] + count >= self._prompt_lengths[request] else []
-                for request, count in counts.items()
-            ],
-        )
+        output = copy.copy(EMPTY_MODEL_RUNNER_OUTPUT)
+        output.req_ids = list(counts)
+        output.sampled_token_ids = [
+            [0] if computed[request] + count >= self._prompt_lengths[request] else []
+            for request, count in counts.items()
+        ]
+        if "req_id_to_index" in output.__dataclass_fields__:  # newer releases work it out
+            output.req_id_to_index = {request: index for index, request in enumerate(counts)}
+        return output

@@ -1,4 +1,4 @@
-"""Where a skipped kernel's missing values steer the build's Python, what follows may not be the build's fault."""
+"""Where a skipped kernel's missing values steer the build's Python, an error may not be its fault."""
 
 import sys
 import traceback
@@ -50,5 +50,5 @@ def after_guess(error: BaseException) -> str | None:
     if code in _guessed_in and isinstance(
         error, AssertionError | ValueError | ArithmeticError | IndexError | RuntimeError
     ):
-        return f"{code.co_qualname} raised {error!r} after it was given a guessed value, so a dry run cannot judge it."
+        return f"{code.co_qualname} raised {error!r} on a guessed value, so a dry run cannot judge it."
     return None

@@ -1,4 +1,4 @@
-"""Every torch op of the worker. Small ones and index arithmetic are computed; the rest only get their shapes."""
+"""Every torch op of the worker. Small ones and index arithmetic are computed; the rest get only shapes."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -225,7 +225,7 @@ class DryOperations(TorchDispatchMode):
         try:
             shapes = shapes_of(op, args, kwargs)
         except (NotImplementedError, RuntimeError):
-            # Its shapes depend on values, or its arguments are wrong, which the CPU's kernel says more plainly.
+            # Its shapes depend on values, or its arguments are wrong, which the CPU's kernel says better.
             if is_small or torch.Tag.dynamic_output_shape in op.tags:
                 return op(*args, **kwargs), True
             raise

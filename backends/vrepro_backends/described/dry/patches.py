@@ -22,8 +22,8 @@ def before_vllm_loads(_: object) -> None:
     native_ops.register()
 
 
-@PATCHES.replace("vllm.v1.executor.abstract", "Executor.get_class", "one process stands for a rank.")
-@staticmethod  # type: ignore[misc]
+@PATCHES.replace("vllm.v1.executor.abstract", "Executor.get_class", "one process stands for a rank.")  # type: ignore[misc]
+@staticmethod
 def one_rank(vllm_config: Any) -> type:
     from .executor import Executor
 

@@ -1,4 +1,4 @@
-"""Triton's own launch code runs against a described driver. Index kernels are interpreted; others are skipped."""
+"""Triton's launch code runs against a described driver. Index kernels are interpreted, others skipped."""
 
 import contextlib
 import inspect

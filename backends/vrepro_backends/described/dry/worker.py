@@ -63,7 +63,7 @@ class Worker(WorkerWithoutGpu):
         super().load_model(*args, **kwargs)
         self._operations.most_indices = operations.MOST_INDICES
         if COMPILES:
-            compilation.cut_layers(self.get_model())
+            compilation.cut_layers(self.get_model(), self.model_config.get_total_num_hidden_layers())
 
     def execute_model(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
         """The pipeline's earlier stage sends zeros, and what goes to a later one is dropped."""

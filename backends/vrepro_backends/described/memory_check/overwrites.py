@@ -4,10 +4,9 @@ A token is known by its position and by the block that its request's block table
 It is live while a request of the batch has that block there, and has come past that position.
 """
 
-import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np

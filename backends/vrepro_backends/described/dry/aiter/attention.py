@@ -4,6 +4,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from vrepro_backends import events
 
@@ -12,17 +13,18 @@ from .layers import dynamic_mxfp4_quant
 from .rows import ROWS, guessed, in_place, like, refuse_unless, row
 from .values import FP8, IS_GFX950
 
-Tensor = torch.Tensor
-
 in_place(
-    "get_mla_metadata_v1 get_ps_metadata_v1 gather_kv_b_proj reshape_and_cache pa_fwd_asm paged_attention_common"
+    "get_mla_metadata_v1 get_ps_metadata_v1 gather_kv_b_proj "
+    "reshape_and_cache pa_fwd_asm paged_attention_common"
 )
 in_place(
-    "mla_prefill_ps_asm_fwd mla_reduce_v1 pa_decode_gluon pa_sparse_prefill_opus fused_qk_rope_concat_and_cache_mla"
+    "mla_prefill_ps_asm_fwd mla_reduce_v1 "
+    "pa_decode_gluon pa_sparse_prefill_opus fused_qk_rope_concat_and_cache_mla"
 )
 in_place("fused_qk_rope_reshape_and_cache fused_qk_norm_rope_cache_pts_quant_shuffle fused_qknorm_idxrqknorm")
 in_place(
-    "fused_qk_norm_mrope_3d_cache_pts_quant_shuffle k_norm_rope_mxfp4_cache top_k_per_row_prefill top_k_per_row_decode"
+    "fused_qk_norm_mrope_3d_cache_pts_quant_shuffle k_norm_rope_mxfp4_cache "
+    "top_k_per_row_prefill top_k_per_row_decode"
 )
 in_place("deepgemm_fp8_paged_mqa_logits_stage1")
 guessed(

@@ -3,10 +3,9 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from .rows import in_place, like, refuse_unless, row
-
-Tensor = torch.Tensor
 
 _GROUP_COUNTS = (1, 2, 4, 8)
 _SCALE_TILE = (256, 8)

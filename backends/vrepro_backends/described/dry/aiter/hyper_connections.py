@@ -3,11 +3,10 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from .layers import dynamic_mxfp8_quant
 from .rows import guessed, in_place, like, row
-
-Tensor = torch.Tensor
 
 in_place("mhc_post mhc_pre_big_fuse mhc_pre_gemm_sqrsum mhc_fused_post_pre_gemm_sqrsum")
 guessed("get_mhc_pre_splitk", (1, 64), "the product was taken not to be split")

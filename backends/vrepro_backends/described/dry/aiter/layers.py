@@ -4,11 +4,10 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from .rows import ROWS, in_place, like, row
 from .values import FP4, FP8
-
-Tensor = torch.Tensor
 
 _MX_GROUP = 32
 

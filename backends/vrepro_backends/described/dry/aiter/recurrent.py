@@ -3,11 +3,9 @@
 import dataclasses
 from typing import Any
 
-import torch
+from torch import Tensor
 
 from .rows import guessed, in_place, like, row
-
-Tensor = torch.Tensor
 
 in_place("fused_rearrange_sigmoid_gated_delta_rule fused_recurrent_kda")
 in_place("fused_gdn_decode_qkvz", takes="qkvz_layout query_start_loc out")

@@ -1,4 +1,4 @@
-"""A stand-in image processor: transformers' own for the model's type, with its defaults and the config's sizes."""
+"""A stand-in image processor: transformers' default for the model's type, with the config's sizes."""
 
 import json
 from argparse import Namespace
@@ -34,7 +34,7 @@ def _why_unusable(args: Namespace) -> str | None:
 
 
 def _classes(model_type: str) -> dict[str, str]:
-    """Models that share a processor share its parts too, but transformers lists those for only one of them."""
+    """Models that share a processor share its parts too, but transformers lists those for only one."""
     from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPING_NAMES
     from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
     from transformers.models.auto.video_processing_auto import VIDEO_PROCESSOR_MAPPING_NAMES

@@ -1,4 +1,4 @@
-"""Turns the arguments of `vllm serve` into those of a dry run, once vLLM has parsed them as they were given."""
+"""Turns the arguments of `vllm serve` into those of a dry run, once vLLM has parsed them as given."""
 
 import os
 from argparse import Namespace

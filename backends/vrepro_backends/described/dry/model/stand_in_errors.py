@@ -33,15 +33,29 @@ def stand_ins() -> list[str]:
 def explain(error: BaseException) -> str | None:
     modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
     if stand_ins() and any(map(_USES_THEM.match, modules)):
-        return f"The stand-in for the model's {stand_ins()[-1]} does not fit it ({error!r:.200}); {_FIX}."
+        cause = error.__cause__ or error
+        return f"The stand-in for the model's {stand_ins()[-1]} does not fit it ({cause!r:.200}); {_FIX}."
     return None
 
 
-PATCHES.wrap(
+@PATCHES.wrap(
     "vllm.multimodal.processing.processor",
     "BaseMultiModalProcessor.apply",
     "its stand-ins may not fit a request.",
-)(reported_as_untestable(explain))
+)
+def guarded(apply: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(apply)
+    def process(*args: Any, **kwargs: Any) -> Any:
+        if not any("warmup" in frame.f_code.co_name for frame, _ in traceback.walk_stack(None)):
+            with reported_as_untestable(explain):
+                return apply(*args, **kwargs)
+        try:
+            return apply(*args, **kwargs)
+        except Exception as error:  # vLLM serves on without the warm-up
+            events.deviation(f"The image processor was not warmed up: {error.__cause__ or error!r:.200}")
+            raise
+
+    return process
 
 
 @PATCHES.wrap(
