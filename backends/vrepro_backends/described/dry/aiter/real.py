@@ -92,6 +92,13 @@ def template_op(template: Any, name: str, *args: Any, **kwargs: Any) -> Callable
     return lambda *args: _note_call(name)
 
 
+@PATCHES.replace(
+    "csrc.cpp_itfs.sampling.util", "get_seed_and_offset", "it reads a GPU's generator.", optional=True
+)
+def no_seed(*args: Any, **kwargs: Any) -> tuple[int, int]:
+    return 0, 0
+
+
 @PATCHES.replace("flydsl.compiler.jit_function", "JitFunction.__call__", _NATIVE)
 def flydsl_kernel(kernel: Any, *args: Any, **kwargs: Any) -> None:
     _note_call("flydsl")
