@@ -1,0 +1,2 @@
+name: probed
+steps: [{name: boot, script: fails_from_0_33.py}]
