@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import mean
 
-from vrepro.search.bisect.chooser import Chooser, Sign
+from vrepro.search.bisect.chooser import BisectVerdict, Chooser
 
 COMMITS = 64
 MAX_RUNS = 300  # the command's default
@@ -37,7 +37,7 @@ def bayesian(fails: Fails, nodes: int) -> Search:
         while len(running) < nodes and (position := chooser.choose(running)) is not None:
             running.append(position)
         for position in running:
-            chooser.observe(position, Sign.BAD if fails(position) else Sign.GOOD)
+            chooser.observe(position, BisectVerdict.BAD if fails(position) else BisectVerdict.GOOD)
         runs, rounds = runs + len(running), rounds + 1
     if conclusion and conclusion.outcome == "found":
         return Search(conclusion.suspects[0], runs, rounds, conclusion.confidence)
@@ -84,7 +84,7 @@ def seconds_to_choose(commits: int) -> float:
     """CPU time to take in 100 runs and fill a round."""
     started, chooser, running = time.process_time(), Chooser([1.0] * commits), []
     for position in range(0, commits + 1, commits // 100):
-        chooser.observe(position, Sign.BAD if position > commits // 3 else Sign.GOOD)
+        chooser.observe(position, BisectVerdict.BAD if position > commits // 3 else BisectVerdict.GOOD)
     for _ in range(NODES):
         running.append(chooser.choose(running))
     return time.process_time() - started

@@ -17,9 +17,9 @@ SCHEMA = ("load", "layers", "schema", "values", "flags", "files", "yaml_text")  
 
 with atheris.instrument_imports(include=["vrepro"], exclude=[f"vrepro.scenario.{name}" for name in SCHEMA]):
     from vrepro.diagnose import LogReader, UnreadableLog, diagnose_bytes
-    from vrepro.diagnose.signature import printable
     from vrepro.errors import InputError
     from vrepro.scenario.paste import import_paste
+    from vrepro.text import printable
 
 
 def explain(data: bytes) -> None:

@@ -21,7 +21,7 @@ from vrepro.builds import prepare_build
 from vrepro.builds.cache import Cache
 from vrepro.cluster.embedded import EmbeddedRay
 from vrepro.gpus import Gpus
-from vrepro.node.hardware import take_grant
+from vrepro.node.hardware import allocate_gpus
 from vrepro.node.launch import plan_launch
 from vrepro.node.models import model_path
 from vrepro.node.server import serve_command
@@ -107,7 +107,7 @@ def by_hand(name: str) -> float:
     url = f"http://127.0.0.1:{port}"
     with Cache() as cache, scratch_folder() as scratch, httpx.Client(trust_env=False) as client:
         build = prepare_build(None, [], cache)
-        env = plan_launch(scenario, build, take_grant(scenario), cache, scratch).env
+        env = plan_launch(scenario, build, allocate_gpus(scenario), cache, scratch).env
         flags = scenario.flags | {"host": "127.0.0.1", "port": port}
         command = serve_command(str(build.python), model_path(scenario.model or "", build, cache), flags)
         started = time.monotonic()

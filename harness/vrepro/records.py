@@ -148,7 +148,7 @@ class Check(Record):
     expected: str
     actual: float | str | None
     passed: bool | None
-    """None when the figure was not measured."""
+    """None when the metric was not measured."""
 
 
 class Evidence(Record):

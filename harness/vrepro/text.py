@@ -2,10 +2,14 @@
 
 import codecs
 import difflib
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
 from vrepro.errors import InputError
+
+# Control characters, and the marks that reorder text on a screen.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 # UTF-32 first: its little-endian mark begins with UTF-16's.
 _BYTE_ORDER_MARKS = (
@@ -45,6 +49,11 @@ def read_text(path: Path, limit_mb: int) -> str:
     if len(data) > limit_mb * 1_000_000:
         raise InputError(f"{path}: the file is over the limit of {limit_mb} MB; is it the right one?")
     return decode_text(data)
+
+
+def printable(text: str) -> str:
+    """Text that cannot steer a terminal."""
+    return _UNPRINTABLE.sub("", text)
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:

@@ -78,7 +78,7 @@ def test_the_exact_command_and_environment(name, tmp_path, monkeypatch):
     monkeypatch.setattr(hardware, "local_gpus", lambda: Gpus(len(ids), "amd", "MI355X"))
     monkeypatch.setattr(launch, "inherited_env", dict)
     build = Build("current", "id", Path(sys.executable), tmp_path, native="the installed vLLM")
-    env = launch.plan_launch(scenario, build, hardware.take_grant(scenario), Cache(), tmp_path).env
+    env = launch.plan_launch(scenario, build, hardware.allocate_gpus(scenario), Cache(), tmp_path).env
     assert scenario.needs_server == (name in SERVED)
     command, variables = SERVED.get(name, ("", scenario.env))
     granted = {"HIP_VISIBLE_DEVICES": ",".join(ids), "VREPRO_BACKEND": scenario.backend}

@@ -17,7 +17,7 @@ from vrepro.diagnose import make_cause
 from vrepro.errors import UntestableError
 from vrepro.node import knobs
 from vrepro.node.channel import Channel
-from vrepro.node.hardware import Grant
+from vrepro.node.hardware import GpuAllocation
 from vrepro.node.health import before_run, checks
 from vrepro.node.launch import plan_launch
 from vrepro.process.tree import ProcessTree
@@ -25,7 +25,7 @@ from vrepro.records import Failure
 from vrepro.scenario import Scenario
 
 SCENARIO = Scenario(name="s", model="m", env={"HF_TOKEN": "opensesame1", "HIP_VISIBLE_DEVICES": "7"})
-GRANT = Grant(gpus.Gpus(2, "amd", "MI355X"), ("1", "2"))
+GRANT = GpuAllocation(gpus.Gpus(2, "amd", "MI355X"), ("1", "2"))
 
 
 @pytest.fixture(autouse=True)

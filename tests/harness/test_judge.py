@@ -3,7 +3,7 @@ import pytest
 from benchmarks.accuracy_gate import measure
 from vrepro.diagnose import make_cause
 from vrepro.judge.verdict import judge
-from vrepro.node.order import blank_evidence
+from vrepro.node.job_spec import blank_evidence
 from vrepro.records import Failure
 from vrepro.scenario import parse_scenario
 

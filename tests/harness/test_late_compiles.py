@@ -4,7 +4,7 @@ import pytest
 
 from vrepro.judge.verdict import judge
 from vrepro.node.events import apply_events
-from vrepro.node.order import blank_evidence
+from vrepro.node.job_spec import blank_evidence
 from vrepro.scenario import parse_scenario
 from vrepro_backends import events
 

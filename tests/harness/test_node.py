@@ -14,9 +14,9 @@ from vrepro.gpus import Gpus, amd_gpu_properties
 from vrepro.node import hardware
 from vrepro.node.channel import Channel, read_frame
 from vrepro.node.events import apply_events
+from vrepro.node.job_spec import blank_evidence
 from vrepro.node.launch import plan_launch, verify_build
 from vrepro.node.log import Log
-from vrepro.node.order import blank_evidence
 from vrepro.node.steps.traffic import request_bodies
 from vrepro.process.tree import ProcessTree
 from vrepro.scenario import parse_scenario
@@ -112,7 +112,7 @@ def launch(tmp_path, monkeypatch):
         scenario, tree = scenario_of(keys), tmp_path / "tree"
         build = Build("x", "x", type(tmp_path)(sys.executable), tree / "vllm", tree)
         with Cache() as cache:
-            return plan_launch(scenario, build, hardware.take_grant(scenario), cache, tmp_path)
+            return plan_launch(scenario, build, hardware.allocate_gpus(scenario), cache, tmp_path)
 
     return launch
 

@@ -8,9 +8,9 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support.command import wait_until
-from vrepro.cluster.marks import Marks
+from vrepro.cluster.bad_nodes import BadNodes
 from vrepro.cluster.nodes import Node, Use
-from vrepro.cluster.queue import Queue, Wish
+from vrepro.cluster.queue import PlacementRequest, Queue
 from vrepro.diagnose import make_cause
 from vrepro.errors import UntestableError
 from vrepro.gpus import Gpus
@@ -29,7 +29,7 @@ def node(name, model="MI355X", **used_by):
 
 
 def place(queue, job, gpus, on_wait=lambda _: None, **needs):
-    return queue.place(job, Wish(Needs(gpus=gpus, **needs)), on_wait, threading.Event())
+    return queue.place(job, PlacementRequest(Needs(gpus=gpus, **needs)), on_wait, threading.Event())
 
 
 def test_the_tightest_node_of_the_right_kind_that_is_not_marked():
@@ -58,7 +58,8 @@ def test_a_small_run_does_not_starve_a_large_one_that_came_first():
 def blame(outcomes, nodes=("a", "b", "c")):
     """`outcomes` gives, by node, what its runs do. Returns the last result, the nodes run and the marks."""
     cluster = SimpleNamespace(
-        workers=lambda: [node(name, "MI350X" if name == "old" else "MI355X") for name in nodes], marks=Marks()
+        workers=lambda: [node(name, "MI350X" if name == "old" else "MI355X") for name in nodes],
+        bad_nodes=BadNodes(),
     )
     turns, ran = {name: itertools.cycle(outcomes.get(name, ["pass"])) for name in nodes}, []
 
@@ -73,7 +74,7 @@ def blame(outcomes, nodes=("a", "b", "c")):
     judge, needs = Blame(cluster), Needs(gpus=8)
     result = judge.run_where_testable(run_on, needs)
     result = judge.second_opinion(result, run_on, needs) or result
-    return result.verdict, "".join(ran), list(cluster.marks.reasons)
+    return result.verdict, "".join(ran), list(cluster.bad_nodes.reasons)
 
 
 def test_a_node_is_blamed_only_for_what_it_alone_always_does():
@@ -106,9 +107,9 @@ def test_a_failure_counts_unless_its_check_elsewhere_was_cancelled(
             cancel.set()
 
     monkeypatch.setattr(Job, "run", run)
-    cluster = SimpleNamespace(workers=lambda: [node("a"), node("b")], marks=Marks())
+    cluster = SimpleNamespace(workers=lambda: [node("a"), node("b")], bad_nodes=BadNodes())
     plan = Plan(parse_scenario("{name: s, steps: [{idle: 0}]}").resolve(), "full")
-    result = Runner(cluster, tmp_path, doubts_nodes=True).run(plan)
+    result = Runner(cluster, tmp_path, confirms_on_other_nodes=True).run(plan)
     assert (result.ray_node, [attempt.node for attempt in result.attempts]) == ("a", ["b"])
     assert result.verdict == read_result(tmp_path / result.id).verdict == verdict
     assert "the bug" in result.failure.title

@@ -10,9 +10,9 @@ from vrepro.errors import InputError
 from vrepro.paths import shipped_paths, shipped_scenarios
 from vrepro.scenario import dump_yaml, load_scenario, parse_scenario
 from vrepro.scenario.files import gather_inputs
-from vrepro.scenario.flags import to_arguments
 from vrepro.scenario.json_schema import json_schema
 from vrepro.scenario.secrets import join_secrets, split_secrets
+from vrepro.syntax.flags import to_arguments
 
 CLEAN = """\
 name: clean

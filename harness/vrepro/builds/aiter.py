@@ -8,9 +8,9 @@ from vrepro.builds.cache import Cache
 from vrepro.builds.repositories import Source, file_at, find_commit, open_repository, resolve_commit, unpack
 from vrepro.builds.spec import Commit, is_url, parse_spec
 from vrepro.builds.trees import BASE_DOCKERFILE
-from vrepro.diagnose.secrets import redact
 from vrepro.errors import InputError, UntestableError
 from vrepro.process.tools import git
+from vrepro.redaction import redact
 
 UPSTREAM_AITER = "https://github.com/ROCm/aiter.git"
 _PYTHON_SIDE = re.compile(r"aiter/|setup\.py$|csrc/.*\.(py|h|hpp|jinja|json)$|hsa/.*\.(csv|py)$")

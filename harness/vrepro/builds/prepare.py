@@ -34,8 +34,8 @@ from vrepro.builds.spec import (
     parse_spec,
 )
 from vrepro.builds.trees import BASE_DOCKERFILE
-from vrepro.diagnose.secrets import redact
 from vrepro.errors import UntestableError
+from vrepro.redaction import redact
 
 
 def prepare_build(

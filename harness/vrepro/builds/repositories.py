@@ -9,11 +9,11 @@ from pathlib import Path
 from vrepro.builds.cache import Cache, writing
 from vrepro.builds.spec import Checkout, Commit, is_url
 from vrepro.builds.trees import copy_files, is_python_side, write_metadata
-from vrepro.diagnose.secrets import redact
 from vrepro.digests import digest, digest_files
 from vrepro.errors import UntestableError
 from vrepro.paths import files_under
 from vrepro.process.tools import ToolError, git
+from vrepro.redaction import redact
 
 _NEVER_MOVES = re.compile(r"[0-9a-f]{7,40}|v\d+\.\d+\.\d+[\w.]*")
 

@@ -13,9 +13,9 @@ from vrepro.builds.build import Build
 from vrepro.builds.cache import Cache
 from vrepro.builds.repositories import unpack
 from vrepro.builds.spec import PINNED_RELEASE, Checkout, parse_spec
-from vrepro.diagnose.secrets import redact
 from vrepro.errors import UntestableError
 from vrepro.process.tools import git
+from vrepro.redaction import redact
 
 _INDEX_VARIABLES = ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "PIP_INDEX_URL")
 _BINDINGS = "torch_bindings.cpp"

@@ -11,9 +11,9 @@ import httpx
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 
 from vrepro.builds.installed import identify
-from vrepro.diagnose.secrets import redact
 from vrepro.errors import UntestableError
 from vrepro.process.tools import uv
+from vrepro.redaction import redact
 
 INDEX_VARIABLE = "VREPRO_ROCM_INDEX"
 VARIANT_VARIABLE = "VREPRO_ROCM_VARIANT"

@@ -59,8 +59,8 @@ def _options(
 
 
 def _decline(error: Exception, code: ExitCode) -> None:
-    from vrepro.diagnose.secrets import redact
-    from vrepro.diagnose.signature import printable
+    from vrepro.redaction import redact
+    from vrepro.text import printable
 
     message = "\n".join(map(printable, redact(str(error)).splitlines()))
     print(f"vrepro: {message}", file=sys.stderr)

@@ -62,19 +62,19 @@ def bisect(
     from vrepro.builds.cache import Cache
     from vrepro.cli.running import announce, seconds_of
     from vrepro.cluster.cluster import Cluster
-    from vrepro.report.bisect import BisectProgress, describe_line, print_answer
+    from vrepro.report.bisect import BisectProgress, describe_range, print_bisect
     from vrepro.report.terminal import console
     from vrepro.runs import Runner
     from vrepro.scenario import load_scenario
-    from vrepro.search.bisect.bisection import Aim
-    from vrepro.search.bisect.question import ask
+    from vrepro.search.bisect.bisection import BisectTarget
+    from vrepro.search.bisect.plan import plan_bisect
     from vrepro.search.bisect.stages import run_bisect
     from vrepro.search.driver import Budget, default_width
 
     file, budget = load_scenario(scenario), Budget(max_runs, seconds_of(max_time))
-    aim = Aim(metric, any_failure, confidence, min_rate)
+    target = BisectTarget(metric, any_failure, confidence, min_rate)
     with Cluster(address) as cluster, Cache(lambda detail: print(detail, file=sys.stderr)) as cache:
-        question = ask(
+        bisect_plan = plan_bisect(
             file,
             cluster,
             cache,
@@ -82,7 +82,7 @@ def bisect(
             bad=bad,
             repo=repo,
             find=find,
-            aim=aim,
+            target=target,
             profile=profile,
             backend=backend,
             patches=patches or (),
@@ -90,13 +90,13 @@ def bisect(
             aiter_repo=aiter_repo,
             settings=options.all_settings(settings, hf_config),
         )
-        width = parallel or default_width(cluster, question.base)
-        announce(question.base)
-        print(describe_line(question.line), file=sys.stderr)
+        width = parallel or default_width(cluster, bisect_plan.base)
+        announce(bisect_plan.base)
+        print(describe_range(bisect_plan.build_range), file=sys.stderr)
         with BisectProgress(width) as progress:
-            run = Runner(cluster, results, doubts_nodes=True).run
+            run = Runner(cluster, results, confirms_on_other_nodes=True).run
             answer = run_bisect(
-                question,
+                bisect_plan,
                 run,
                 results,
                 cache,
@@ -104,9 +104,9 @@ def bisect(
                 budget=budget,
                 fresh=fresh,
                 watcher=progress,
-                marked_nodes=cluster.marks.reasons,
+                marked_nodes=cluster.bad_nodes.reasons,
             )
-    print_answer(console(stderr=as_json), answer)
+    print_bisect(console(stderr=as_json), answer)
     if as_json:
         print(answer.model_dump_json(indent=1))
     raise typer.Exit(EXIT_CODES[answer.outcome])

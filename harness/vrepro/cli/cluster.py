@@ -24,11 +24,11 @@ def doctor(
     from rich.text import Text
 
     from vrepro.cluster.cluster import Cluster
-    from vrepro.diagnose.signature import printable
     from vrepro.report.terminal import console
     from vrepro.runs import plan_run
-    from vrepro.runs.examination import examine_nodes
+    from vrepro.runs.doctor import examine_nodes
     from vrepro.scenario import load_scenario, parse_scenario
+    from vrepro.text import printable
 
     file = load_scenario(scenario) if scenario else parse_scenario("{name: doctor, steps: [{idle: 0}]}")
     with Cluster(address) as cluster:
@@ -56,8 +56,8 @@ def jobs(
     import json
 
     from vrepro.cluster.cluster import Cluster
-    from vrepro.diagnose.signature import printable
-    from vrepro.runs.ticket import uncollected
+    from vrepro.runs.handle import uncollected
+    from vrepro.text import printable
 
     nodes = Cluster(address).survey() if address else []
     waiting = [folder.name for folder in uncollected(results)]
@@ -102,7 +102,7 @@ def attach(
     from vrepro.report.live import LiveProgress
     from vrepro.report.terminal import console, print_summary
     from vrepro.runs import Runner
-    from vrepro.runs.ticket import is_followed, read_ticket, uncollected
+    from vrepro.runs.handle import is_followed, read_handle, uncollected
     from vrepro.store.folders import find_run, read_result
 
     folders = [folder for folder in uncollected(results) if folder.name.startswith(Path(run or "").name)]
@@ -112,7 +112,7 @@ def attach(
     cancel = threading.Event()
 
     def collect(folder: Path) -> Result:
-        runner = Runner(Cluster(address or read_ticket(folder).address), results)
+        runner = Runner(Cluster(address or read_handle(folder).address), results)
         with LiveProgress() if len(folders) == 1 else contextlib.nullcontext(lambda *_: None) as progress:
             return runner.attach(folder, progress, cancel)
 

@@ -51,7 +51,7 @@ def _document(diagnosis: "Diagnosis") -> dict[str, Any]:
 
 
 def _summary(diagnosis: "Diagnosis") -> str:
-    from vrepro.diagnose.signature import printable
+    from vrepro.text import printable
 
     def pairs(values: dict[str, Any]) -> str:
         return "; ".join(f"{name} {value}" for name, value in values.items())

@@ -20,7 +20,7 @@ OneScenario = Annotated[
 def _name_problems(problems: list[str]) -> None:
     import sys
 
-    from vrepro.diagnose.signature import printable
+    from vrepro.text import printable
 
     for problem in problems:
         print(printable(f"vrepro: skipped: {problem}"), file=sys.stderr)

@@ -114,7 +114,6 @@ def minimize(
 
     from vrepro.cli.running import announce, seconds_of
     from vrepro.cluster.cluster import Cluster
-    from vrepro.diagnose.signature import printable
     from vrepro.report.minimize import findings, minimized_yaml
     from vrepro.report.progress import SearchProgress
     from vrepro.runs import Plan, Runner, plan_run
@@ -122,6 +121,7 @@ def minimize(
     from vrepro.search.backends import also_tries_upstream
     from vrepro.search.driver import Budget, default_width
     from vrepro.search.minimize.reduction import Reduction, run_minimize
+    from vrepro.text import printable
 
     file, budget = load_scenario(scenario), Budget(max_runs, seconds_of(max_time))
     with Cluster(address) as cluster:

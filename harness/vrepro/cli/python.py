@@ -31,7 +31,7 @@ def python(
 
     from vrepro.builds import prepare_build
     from vrepro.builds.cache import Cache
-    from vrepro.node.hardware import take_grant
+    from vrepro.node.hardware import allocate_gpus
     from vrepro.node.launch import plan_launch, verify_build
     from vrepro.process.scratch import scratch_folder
     from vrepro.scenario import parse_scenario
@@ -45,7 +45,7 @@ def python(
         scratch_folder() as scratch,
     ):
         prepared = prepare_build(build, patches or (), cache)
-        launch = plan_launch(scenario, prepared, take_grant(scenario), cache, scratch)
+        launch = plan_launch(scenario, prepared, allocate_gpus(scenario), cache, scratch)
         verify_build(launch)
         env = launch.env | {"PYTHONPATH": launch.env["PYTHONPATH"] + os.pathsep + str(Path.cwd())}
         signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is for that Python

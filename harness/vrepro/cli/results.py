@@ -14,9 +14,9 @@ def show(
     as_json: options.Json = False,
 ) -> None:
     """Show a stored run."""
-    from vrepro.diagnose.signature import printable
     from vrepro.report.terminal import console, print_summary
     from vrepro.store.folders import find_run, read_result
+    from vrepro.text import printable
 
     folder = find_run(run, results)
     result = read_result(folder)

@@ -67,9 +67,9 @@ def run(
         if detach:
             announce(plan)
             with LiveProgress() as progress:
-                run_id, ticket = runner.detach(plan, progress)
-            print(f"started on node {ticket.node}; `vrepro attach {run_id}` collects it", file=sys.stderr)
-            print(json.dumps({"id": run_id, "ray_job_id": ticket.job_id}) if as_json else run_id)
+                run_id, handle = runner.detach(plan, progress)
+            print(f"started on node {handle.node}; `vrepro attach {run_id}` collects it", file=sys.stderr)
+            print(json.dumps({"id": run_id, "ray_job_id": handle.job_id}) if as_json else run_id)
             return
         for number in range(1, repeat + 1):
             announce(plan, f"[{number}/{repeat}] " if repeat > 1 else "")

@@ -12,7 +12,7 @@ from vrepro.records import FaultLocation, Result
 from vrepro.report.live import LiveProgress
 from vrepro.runs import Plan, Runner
 from vrepro.runs.fault_rerun import locate_fault
-from vrepro.scenario.values import Duration
+from vrepro.syntax.values import Duration
 
 EXIT_CODES = {"pass": ExitCode.PASSED, "fail": ExitCode.FAILED, "untestable": ExitCode.UNTESTABLE}
 

@@ -12,10 +12,10 @@ def list_scenarios(as_json: options.Json = False) -> None:
     import json
     import sys
 
-    from vrepro.diagnose.signature import printable
     from vrepro.errors import InputError
     from vrepro.paths import known_paths
     from vrepro.scenario import load_scenario
+    from vrepro.text import printable
 
     rows = []
     for name, path in known_paths().items():

@@ -70,30 +70,33 @@ def sweep(
 
     from vrepro.cli.running import announce, seconds_of
     from vrepro.cluster.cluster import Cluster
-    from vrepro.report.bisect import BisectProgress, describe_line
+    from vrepro.report.bisect import BisectProgress, describe_range
     from vrepro.report.progress import SearchProgress
     from vrepro.report.site.pages import write_site
     from vrepro.report.sweep import print_sweep
     from vrepro.report.terminal import console
     from vrepro.report.webhook import check_webhook, post
     from vrepro.runs import Runner
-    from vrepro.search.bisect.question import Question
-    from vrepro.search.sweep.cells import Cell, Choice
+    from vrepro.search.bisect.plan import BisectPlan
+    from vrepro.search.sweep.cells import SweepCell, SweepSelection
     from vrepro.search.sweep.known import load_known_bugs
-    from vrepro.search.sweep.night import Policy, run_sweep
+    from vrepro.search.sweep.night import SweepPolicy, run_sweep
 
-    def announce_all(cells: list[Cell]) -> None:
+    def announce_all(cells: list[SweepCell]) -> None:
         for plan in {id(cell.plan): cell.plan for cell in cells}.values():
             announce(plan)
 
-    def watch(question: Question | None) -> SearchProgress:
-        if question:
-            print(f"bisecting {question.base.scenario.name}: {describe_line(question.line)}", file=sys.stderr)
-        return watchers.enter_context(BisectProgress(parallel or 1) if question else SearchProgress())
+    def watch(bisect_plan: BisectPlan | None) -> SearchProgress:
+        if bisect_plan:
+            print(
+                f"bisecting {bisect_plan.base.scenario.name}: {describe_range(bisect_plan.build_range)}",
+                file=sys.stderr,
+            )
+        return watchers.enter_context(BisectProgress(parallel or 1) if bisect_plan else SearchProgress())
 
     if webhook:
         check_webhook(webhook)
-    choice = Choice(
+    selection = SweepSelection(
         scenarios or (),
         tags or (),
         builds or (),
@@ -102,12 +105,12 @@ def sweep(
         patches or (),
         options.all_settings(settings, hf_config),
     )
-    policy = Policy(
+    policy = SweepPolicy(
         load_known_bugs(known or ()), retries, seconds_of(max_time), parallel, fresh, bisect, repo
     )
     with Cluster(address) as cluster, contextlib.ExitStack() as watchers:
-        runner = Runner(cluster, results, doubts_nodes=True)
-        night, runs = run_sweep(choice, policy, runner, announce=announce_all, watch=watch)
+        runner = Runner(cluster, results, confirms_on_other_nodes=True)
+        night, runs = run_sweep(selection, policy, runner, announce=announce_all, watch=watch)
     print_sweep(console(stderr=as_json), night)
     if as_json:
         print(

@@ -8,9 +8,9 @@ from typing import Any
 
 import httpx
 
-from vrepro.diagnose.secrets import redact
 from vrepro.errors import InputError, UntestableError
 from vrepro.process.tools import run_tool
+from vrepro.redaction import redact
 
 _FIND_DASHBOARD = (
     "import sys, ray.dashboard.utils as u; print(u.get_address_for_submission_client(sys.argv[1]))"

@@ -6,7 +6,7 @@ from importlib import metadata
 from pathlib import Path
 
 from vrepro.errors import InputError
-from vrepro.node.order import ORDER_FILE, TERMS_FILE, Terms
+from vrepro.node.job_spec import JOB_SPEC_FILE, ORDER_FILE, JobSpec
 from vrepro.paths import BACKENDS_PACKAGE, HARNESS_PACKAGE, files_under
 from vrepro.scenario import Scenario
 from vrepro.scenario.files import gather_inputs, miniature_folder
@@ -39,7 +39,7 @@ def _code(scenario: Scenario) -> bytes:
     return _zipped({name: file.read_bytes() for name, file in files.items()})
 
 
-def pack(scenario: Scenario, terms: Terms | None = None, *, shares_disk: bool) -> bytes:
+def pack(scenario: Scenario, job_spec: JobSpec | None = None, *, shares_disk: bool) -> bytes:
     inputs: dict[str, Path] = {}
     if not shares_disk:
         scenario, inputs = gather_inputs(scenario)
@@ -48,7 +48,7 @@ def pack(scenario: Scenario, terms: Terms | None = None, *, shares_disk: bool) -
     ours = {
         BOOTSTRAP: (HARNESS_PACKAGE / "node" / BOOTSTRAP).read_bytes(),
         ORDER_FILE: scenario.model_dump_json(exclude_defaults=True).encode(),
-        TERMS_FILE: (terms or Terms()).model_dump_json().encode(),
+        JOB_SPEC_FILE: (job_spec or JobSpec()).model_dump_json().encode(),
         "code.zip": _code(scenario),
         "requirements.txt": _node_requirements().encode(),
     }

@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any, Self
 
 from vrepro.cluster.api import RayApi, dashboard_url, users_token
+from vrepro.cluster.bad_nodes import BadNodes
 from vrepro.cluster.bundle import BOOTSTRAP, pack
 from vrepro.cluster.embedded import EmbeddedRay
 from vrepro.cluster.lease import Lease, lease_grace
-from vrepro.cluster.marks import Marks
 from vrepro.cluster.nodes import ACCELERATOR_LABEL, NODE_LABEL, Node, has_gpus_for, in_words, read_nodes
 from vrepro.cluster.queue import Queue
 from vrepro.gpus import ACCELERATORS, Gpus, local_gpus
-from vrepro.node.order import LEASE_VARIABLE, ORDER_FILE, SECRETS_VARIABLE, THREADS_VARIABLE, Terms
+from vrepro.node.job_spec import LEASE_VARIABLE, ORDER_FILE, SECRETS_VARIABLE, THREADS_VARIABLE, JobSpec
 from vrepro.process.scratch import LONGEST_FOR_VLLM, temp_root
 from vrepro.scenario import Scenario
 from vrepro.scenario.schema import Needs
@@ -37,8 +37,8 @@ class Cluster:
         self._lock = threading.Lock()
         self.grace = None if self.is_embedded else lease_grace()
         """Of its jobs' leases. An embedded Ray needs none: it ends with us."""
-        self.marks = Marks()
-        self.queue = Queue(self.survey, self.marks.holds)
+        self.bad_nodes = BadNodes()
+        self.queue = Queue(self.survey, self.bad_nodes.holds)
 
     @property
     def is_embedded(self) -> bool:
@@ -86,13 +86,13 @@ class Cluster:
         return sum(gpus.count // needs.gpus if needs.gpus else 1 for gpus in fitting)
 
     def submit(
-        self, job_id: str, scenario: Scenario, terms: Terms, node: Node, lease: Lease | None = None
+        self, job_id: str, scenario: Scenario, job_spec: JobSpec, node: Node, lease: Lease | None = None
     ) -> None:
         scenario, secrets = split_secrets(scenario)
-        bundle = self.api.upload(pack(scenario, terms, shares_disk=self.is_embedded))
+        bundle = self.api.upload(pack(scenario, job_spec, shares_disk=self.is_embedded))
         variables = self._job_variables(secrets) | ({LEASE_VARIABLE: str(lease)} if lease else {})
         request = job_request(job_id, scenario, bundle, variables, node.id)
-        if terms.task == "doctor":  # it must get onto a node that is full
+        if job_spec.task == "doctor":  # it must get onto a node that is full
             request |= {"entrypoint_num_cpus": 0, "entrypoint_num_gpus": 0}
             request["entrypoint_label_selector"] = {NODE_LABEL: node.id}
         self.api.submit(request)

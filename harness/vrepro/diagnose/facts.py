@@ -4,7 +4,7 @@ import re
 from functools import lru_cache
 
 from vrepro.diagnose.model import Facts
-from vrepro.diagnose.secrets import redact
+from vrepro.redaction import redact
 
 _GIB = r"(-?\d{1,9}(?:\.\d{1,9})?) ?GiB"
 _VERSION = r"v?(\d[\w.+-]{0,80})"

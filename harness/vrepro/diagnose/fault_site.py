@@ -7,12 +7,12 @@ import itertools
 import re
 from dataclasses import dataclass
 
-from vrepro.diagnose.launches import Launch
+from vrepro.diagnose.launches import KernelLaunch
 from vrepro.diagnose.patterns import ILLEGAL_ACCESS
 from vrepro.diagnose.reader import LogReader
-from vrepro.diagnose.secrets import redact
-from vrepro.diagnose.signature import printable
 from vrepro.diagnose.tracebacks import FRAME, Frame, Raised, Traceback
+from vrepro.redaction import redact
+from vrepro.text import printable
 
 _TRITON_LAUNCH = re.compile(r"(\w+)\[(?:[^\[\]]|\[[^\[\]]*\])*(?:\]\(|$)")
 _INDUCTOR_LAUNCH = re.compile(r"\b(triton_\w+)\.run\(")
@@ -41,11 +41,11 @@ def find_fault_site(log: bytes) -> FaultSite | None:
     """None if the log shows no memory fault."""
     reader = LogReader()
     reader.feed(log)
-    evidence = reader.evidence()
-    if not evidence.facts().memory_faults:
+    scan = reader.scan()
+    if not scan.facts().memory_faults:
         return None
-    launches = evidence.launches.newest_first
-    if raised := _first_illegal_access(evidence.tracebacks()):
+    launches = scan.launches.newest_first
+    if raised := _first_illegal_access(scan.tracebacks()):
         stack, pid = raised
         own = [launch for launch in launches if pid and launch.pid == pid]
     elif thread := _launching_thread(_dumped_threads(log), launches):
@@ -55,7 +55,7 @@ def find_fault_site(log: bytes) -> FaultSite | None:
         stack, own = [], []
     frames = Raised(stack=stack).frames()
     in_graph_replay = any(_is_graph_replay(frame) for frame in frames)
-    reported = evidence.notes["kernel"][1] if "kernel" in evidence.notes else None
+    reported = scan.notes["kernel"][1] if "kernel" in scan.notes else None
     # A replay logs no launches, so the last one logged came before the graph.
     inferred = None if in_graph_replay else _kernel_in(frames) or _last_kernel(own or launches)
     shown = [redact(printable(line)) for line in stack if line.strip(" ^~")]
@@ -88,7 +88,7 @@ def _dumped_threads(log: bytes) -> list[_Thread]:
     return [thread for thread in threads if thread.stack]
 
 
-def _launching_thread(threads: list[_Thread], launches: list[Launch]) -> _Thread | None:
+def _launching_thread(threads: list[_Thread], launches: list[KernelLaunch]) -> _Thread | None:
     """ROCm aborts from a thread of its own, so the dump seldom marks the one that launched the kernel."""
     by_id = {thread.id: thread for thread in threads}
     launching = [by_id[launch.thread] for launch in launches if launch.thread in by_id]
@@ -110,7 +110,7 @@ def _kernel_in(frames: list[Frame]) -> str | None:
     return None
 
 
-def _last_kernel(launches: list[Launch]) -> str | None:
+def _last_kernel(launches: list[KernelLaunch]) -> str | None:
     """None if several processes were in different kernels: any of them may have faulted."""
     last_by_process = {launch.pid: launch.kernel for launch in reversed(launches)}
     kernels = set(last_by_process.values())

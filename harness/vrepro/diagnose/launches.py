@@ -10,17 +10,17 @@ _LAUNCH = re.compile(
 _MOST_THREADS = 512
 
 
-class Launch(NamedTuple):
+class KernelLaunch(NamedTuple):
     kernel: str
     pid: int | None
     thread: int | None  # the same number as in faulthandler's "Thread 0x..."
 
 
-class Launches:
+class KernelLaunches:
     """Keeps the last launch of each thread."""
 
     def __init__(self) -> None:
-        self._last: dict[tuple[int | None, int | None], Launch] = {}
+        self._last: dict[tuple[int | None, int | None], KernelLaunch] = {}
 
     def read(self, text: str) -> None:
         if "ShaderName" not in text or not (found := _LAUNCH.search(text)):
@@ -29,8 +29,8 @@ class Launches:
         self._last.pop((pid, thread), None)
         if len(self._last) >= _MOST_THREADS:
             del self._last[next(iter(self._last))]
-        self._last[pid, thread] = Launch(found["kernel"], pid, thread)
+        self._last[pid, thread] = KernelLaunch(found["kernel"], pid, thread)
 
     @property
-    def newest_first(self) -> list[Launch]:
+    def newest_first(self) -> list[KernelLaunch]:
         return list(reversed(self._last.values()))

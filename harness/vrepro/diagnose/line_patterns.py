@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 from vrepro.diagnose.model import Finding, Kind, Tier
 from vrepro.diagnose.patterns import Row, fill, match_message
-from vrepro.diagnose.standing import Standing
+from vrepro.diagnose.severity import Severity
 
 
 @dataclass(frozen=True)
 class LineRow(Row):
     """Case matters here. A group named `says` is looked up among the messages; `code` is an exit code."""
 
-    standing: Standing = Standing.FATAL  # a doubtful row is a clue: it counts only if the server then fails
+    severity: Severity = Severity.FATAL  # a doubtful row is a clue: it counts only if the server then fails
     explains: tuple[Kind, ...] = ()  # the kinds of failure that a clue may stand in for
     logged: bool = (
         False  # written through vLLM's logger; other rows never match there, where prompts are quoted
@@ -54,7 +54,7 @@ def _signal_rows(name: str, words: str, also: str = "") -> list[LineRow]:
     )
     return [
         LineRow("native_crash", by_itself, title, tier=tier, note="crash"),
-        LineRow("native_crash", by_a_parent, title, tier=tier, note="crash", standing=Standing.UNCAUGHT),
+        LineRow("native_crash", by_a_parent, title, tier=tier, note="crash", severity=Severity.UNCAUGHT),
     ]
 
 
@@ -104,7 +104,7 @@ LINE_ROWS = [
         "compile_failure",
         r"LLVM ERROR: (.{1,200})",
         "LLVM ERROR: {1}",
-        standing=Standing.DOUBTFUL,
+        severity=Severity.DOUBTFUL,
         explains=_DEATHS,
     ),
     *_signal_rows("SEGV", "Segmentation fault", r"|!!! Segfault encountered|\]: segfault at "),
@@ -138,19 +138,19 @@ LINE_ROWS = [
         r"^ *Killed$|line \d+: +\d+ Killed|\]\+ +Killed|task \d+: Killed|code=killed, status=9/KILL",
         "The server process died unexpectedly: killed by SIGKILL",
         tier=Tier.SILENCE,
-        standing=Standing.UNCAUGHT,
+        severity=Severity.UNCAUGHT,
     ),
     LineRow(
         "native_crash",
         r"(?:exited with|exit) (?:exit )?(?:code|status):? (?P<code>13[24-79])\b",
         "The server process died unexpectedly",
         tier=Tier.VICTIM,
-        standing=Standing.UNCAUGHT,
+        severity=Severity.UNCAUGHT,
     ),
     LineRow(
         "environment",
         r"(?:vllm|python3?): (?:command )?not found$|Error response from daemon: .{1,200}",
-        standing=Standing.UNCAUGHT,
+        severity=Severity.UNCAUGHT,
     ),
     LineRow("environment", r"^\[Errno \d+\] error while attempting to bind .{0,200}", logged=True),
     # Clues: a healthy server may print any of these and carry on.
@@ -158,7 +158,7 @@ LINE_ROWS = [
         "environment",
         r"(?P<says>No space left on device|Disk quota exceeded|Unable to open /dev/kfd.{0,60}"
         r"|Error while (?:creating|attaching to) shared memory segment.{0,160})",
-        standing=Standing.DOUBTFUL,
+        severity=Severity.DOUBTFUL,
         explains=(*_BREAKDOWNS, "environment"),
         interrupts=False,
     ),
@@ -166,13 +166,13 @@ LINE_ROWS = [
         "out_of_memory",
         r"NCCL WARN (?P<says>.{0,80}(?:out of memory|Failed to (?:CUDA|HIP) [cm]alloc))",
         "GPU out of memory",
-        standing=Standing.DOUBTFUL,
+        severity=Severity.DOUBTFUL,
         explains=_BREAKDOWNS,
     ),
     LineRow(
         "compile_failure",
         r"(?P<says>failed jit build \[\w+)",
-        standing=Standing.DOUBTFUL,
+        severity=Severity.DOUBTFUL,
         explains=(*_DEATHS, "collective_failure", "stall"),
         interrupts=False,
     ),
@@ -180,28 +180,28 @@ LINE_ROWS = [
         "native_crash",
         r"\[AITER\] /\S{1,300}:\d+ (?P<says>.{1,300})",
         "AITER aborted: {1}",
-        standing=Standing.DOUBTFUL,
+        severity=Severity.DOUBTFUL,
         explains=_DEATHS,
     ),
     LineRow(
         "native_crash",
         r"(?P<says>(?:\w{1,80}(?=\()|: )[^`]{0,300}Assertion [`'].{1,200}' failed)",
         "Aborted by a native assertion: {1}",
-        standing=Standing.DOUBTFUL,
+        severity=Severity.DOUBTFUL,
         explains=_DEATHS,
     ),
     LineRow(
         "native_crash",
         r"(?:double free or corruption|(?:free|malloc|munmap_chunk)\(\): invalid \w+).{0,20}",
         "Aborted by heap corruption: {0}",
-        standing=Standing.DOUBTFUL,
+        severity=Severity.DOUBTFUL,
         explains=_DEATHS,
     ),
     LineRow(
         "gpu_error",
         r"(?:^|[\])] |Failed: |:\d+:? )(?P<says>(?:HIP|CUDA|Cuda|Hip) (?:runtime )?error\b.{1,300})",
         "GPU error: {1}",
-        standing=Standing.DOUBTFUL,
+        severity=Severity.DOUBTFUL,
         explains=_DEATHS,
         interrupts=False,
     ),

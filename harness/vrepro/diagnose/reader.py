@@ -3,10 +3,10 @@
 import copy
 
 from vrepro.diagnose import skim, verdict
-from vrepro.diagnose.evidence import Evidence
 from vrepro.diagnose.lines import HEAD, LineSplitter, clip, unpack_record
 from vrepro.diagnose.model import Diagnosis
 from vrepro.diagnose.prefixes import Layout, Prefixes
+from vrepro.diagnose.scan import LogScan
 
 BLOCK = 128 * 1024  # small enough to stay in the processor's cache over several passes
 _LONGEST_REMEMBERED = 600
@@ -19,83 +19,83 @@ class LogReader:
     def __init__(self) -> None:
         self._splitter = LineSplitter()
         self._prefixes = Prefixes()
-        self._evidence = Evidence()
-        self._glances: dict[bytes, skim.Glance] = {}
+        self._scan = LogScan()
+        self._classes: dict[bytes, skim.LineClass] = {}
         self._layouts: dict[bytes, Layout] = {}
         self._last_block = b""
 
     def feed(self, chunk: bytes) -> None:
         for start in range(0, len(chunk), BLOCK):
             if block := self._splitter.block(chunk[start : start + BLOCK]):
-                self._read(block, self._evidence)
+                self._read(block, self._scan)
                 self._last_block = block if block.strip() else self._last_block
 
     @property
     def fatal(self) -> bool:
         """Whether the log proves that the server is dead or dying. The cause may still be on its way."""
-        return self._evidence.fatal
+        return self._scan.fatal
 
-    def evidence(self) -> Evidence:
+    def scan(self) -> LogScan:
         """What has been collected so far, as if the log ended here."""
-        evidence = copy.deepcopy(self._evidence)  # finishing must not disturb what is still being written
-        self._read(self._splitter.rest(), evidence)
-        evidence.finish()
-        return evidence
+        scan = copy.deepcopy(self._scan)  # finishing must not disturb what is still being written
+        self._read(self._splitter.rest(), scan)
+        scan.finish()
+        return scan
 
     def diagnosis(self, failed: bool = False) -> Diagnosis:
         """What the log shows so far. With `failed`, doubtful evidence counts: something did go wrong."""
-        evidence = self.evidence()
-        cause = verdict.first_cause(evidence, failed)
-        if cause is None and failed and not evidence.pulse.is_server:
+        scan = self.scan()
+        cause = verdict.first_cause(scan, failed)
+        if cause is None and failed and not scan.liveness.is_server:
             line = clip((self._last_block + self._splitter.rest()).rstrip().rpartition(b"\n")[2])
             layout = self._prefixes.layout(line)
             if layout.level in ("", "E", "C"):
                 cause = verdict.last_words(line[layout.text :].decode(errors="replace"))
-        return Diagnosis(cause, evidence.facts())
+        return Diagnosis(cause, scan.facts())
 
-    def _read(self, block: bytes, evidence: Evidence, unpacked: bool = False) -> None:
+    def _read(self, block: bytes, scan: LogScan, unpacked: bool = False) -> None:
         # The hot loop: it runs once for every line of a gigabyte.
-        glances, pulse, workers = self._glances, evidence.pulse, evidence.ranks.writers
+        classes, liveness, workers = self._classes, scan.liveness, scan.ranks.writers
         lines = block.split(b"\n")
         lines.pop()
         for line, shape in zip(lines, block.translate(skim.SHAPE).split(b"\n"), strict=False):
-            role, offset, worker = glances.get(shape) or self._glance(line, shape)
-            evidence.line += 1
+            role, offset, worker = classes.get(shape) or self._classify(line, shape)
+            scan.line += 1
             if worker and line[worker] not in workers:
-                evidence.ranks.meet(line[worker])
+                scan.ranks.meet(line[worker])
             if role == skim.CHATTER:
-                if evidence.line <= evidence.doubt_until:
+                if scan.line <= scan.doubt_until:
                     writer, _, level, _ = self._layouts.get(shape) or self._layout(line[:HEAD], shape)
-                    evidence.carry_on(line[writer], level)
+                    scan.carry_on(line[writer], level)
             elif role == skim.REPLY:
-                evidence.reply(line[offset : offset + 1])
+                scan.reply(line[offset : offset + 1])
             elif role == skim.THROUGHPUT:
-                pulse.throughput(line, offset, evidence.line)
-            elif role == skim.NOTABLE or evidence.line <= evidence.attentive_until:
+                liveness.throughput(line, offset, scan.line)
+            elif role == skim.NOTABLE or scan.line <= scan.attentive_until:
                 if line[:1] == b"{" and not unpacked and (inner := unpack_record(line)) is not None:
-                    evidence.line -= 1
-                    self._read(inner, evidence, unpacked=True)
+                    scan.line -= 1
+                    self._read(inner, scan, unpacked=True)
                     continue
                 if len(line) > HEAD:
                     line = clip(line)
                 writer, origin, level, start = self._layouts.get(shape) or self._layout(line, shape)
                 text = line[start:].decode("utf-8", "replace").rstrip()
                 if level not in ("I", "W", "D"):
-                    evidence.read(line[writer], line[origin], level, text, role == skim.NOTABLE)
-                elif not evidence.read_calm(line[writer], level, text) and shape in glances:
-                    glances[shape] = skim.Glance(skim.CHATTER, 0, worker)
+                    scan.read(line[writer], line[origin], level, text, role == skim.NOTABLE)
+                elif not scan.read_calm(line[writer], level, text) and shape in classes:
+                    classes[shape] = skim.LineClass(skim.CHATTER, 0, worker)
 
-    def _glance(self, line: bytes, shape: bytes) -> skim.Glance:
+    def _classify(self, line: bytes, shape: bytes) -> skim.LineClass:
         if skim.quotes_a_request(line):  # each is unique, so remembering it would only push others out
             return skim.QUOTATION
-        glance = skim.glance(line if line[:1] == b"{" else clip(line))
+        line_class = skim.classify(line if line[:1] == b"{" else clip(line))
         if line[:1] == b"{" and b'\\"POST ' in line:  # its quotes are escaped until it is unpacked
-            glance = glance._replace(role=skim.NOTABLE)
+            line_class = line_class._replace(role=skim.NOTABLE)
         if len(shape) <= _LONGEST_REMEMBERED:
-            if len(self._glances) >= _MOST_REMEMBERED:
-                self._glances.clear()
-            self._glances[shape] = glance
-        return glance
+            if len(self._classes) >= _MOST_REMEMBERED:
+                self._classes.clear()
+            self._classes[shape] = line_class
+        return line_class
 
     def _layout(self, line: bytes, shape: bytes) -> Layout:
         layout = self._prefixes.layout(line)

@@ -5,13 +5,11 @@ import re
 from collections.abc import Iterable
 
 from vrepro.diagnose.model import Cause, Kind
-from vrepro.diagnose.secrets import redact
+from vrepro.redaction import redact
+from vrepro.text import printable
 
 LONGEST_TITLE = 300
 LONGEST_EXCERPT = 8000
-
-# Control characters, and the marks that reorder text on a screen.
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 # What changes between two runs of one bug, in the order of replacement.
 _VOLATILE = [
@@ -35,11 +33,6 @@ _VOLATILE = [
         (r"[\s'\"`]+", " "),
     )
 ]
-
-
-def printable(text: str) -> str:
-    """Text that cannot steer a terminal."""
-    return _UNPRINTABLE.sub("", text)
 
 
 def normalise(text: str) -> str:

@@ -41,13 +41,13 @@ _WORD = re.compile(rb"[a-z]{4}")
 _HEAD = 400
 
 
-class Glance(NamedTuple):
+class LineClass(NamedTuple):
     role: int
     offset: int = 0  # where a reply's status, or the throughput figures, start
     worker: slice | None = None  # a prefix that ties a pid to a rank
 
 
-QUOTATION, _PLAIN = Glance(CHATTER), Glance(PLAIN)
+QUOTATION, _PLAIN = LineClass(CHATTER), LineClass(PLAIN)
 
 
 def quotes_a_request(line: bytes) -> bool:
@@ -55,19 +55,19 @@ def quotes_a_request(line: bytes) -> bool:
     return b"Received request " in head or b"Generated response " in head or b" details: prompt" in head
 
 
-def glance(line: bytes) -> Glance:
+def classify(line: bytes) -> LineClass:
     head = line[:_HEAD]
     if not _WORD.search(line):
         return _PLAIN
     named = _WORKER.search(head)
     worker = slice(*named.span()) if named else None
     if reply := _REPLY.search(head):
-        return Glance(REPLY, reply.start(1), worker)
+        return LineClass(REPLY, reply.start(1), worker)
     if figures := _THROUGHPUT.search(head):
-        return Glance(THROUGHPUT, figures.end(), worker)
+        return LineClass(THROUGHPUT, figures.end(), worker)
     calm = _CALM.search(head)
     words, lowered = (_NEWS, head.lower()) if calm else (_ALARMS, line.lower() + b"\n")
     for word in words:
         if word in lowered:
-            return Glance(NOTABLE, 0, worker)
-    return Glance(CHATTER if calm else PLAIN, 0, worker)
+            return LineClass(NOTABLE, 0, worker)
+    return LineClass(CHATTER if calm else PLAIN, 0, worker)

@@ -4,12 +4,12 @@ import re
 from dataclasses import replace
 from typing import NamedTuple
 
-from vrepro.diagnose.evidence import Evidence, Sighting
 from vrepro.diagnose.exceptions import explain_traceback, own_frame, place_of
 from vrepro.diagnose.line_patterns import LineRow
 from vrepro.diagnose.model import Cause, Finding, Tier
+from vrepro.diagnose.scan import LogScan, Occurrence
+from vrepro.diagnose.severity import Severity
 from vrepro.diagnose.signature import make_cause, normalise
-from vrepro.diagnose.standing import Standing
 from vrepro.diagnose.tracebacks import Raised, Traceback
 
 _HARDWARE = ("gpu_memory_fault", "gpu_hang", "out_of_memory")
@@ -19,33 +19,33 @@ _GRAVE = (*_HARDWARE, "gpu_error", "collective_failure")
 
 class Candidate(NamedTuple):
     finding: Finding
-    sighting: Sighting
+    occurrence: Occurrence
 
     @property
     def row(self) -> LineRow | None:
         """The row that a single line matched; None for a traceback."""
-        return None if isinstance(self.sighting.what, Traceback) else self.sighting.what.row
+        return None if isinstance(self.occurrence.what, Traceback) else self.occurrence.what.row
 
 
-def first_cause(evidence: Evidence, failed: bool) -> Cause | None:
-    candidates = _candidates(evidence)
-    chosen = _choose(candidates, evidence, failed)
-    stall = evidence.pulse.stall()
-    if stall and (chosen is None or chosen.sighting.standing is Standing.FAILED_REQUEST):
+def first_cause(scan: LogScan, failed: bool) -> Cause | None:
+    candidates = _candidates(scan)
+    chosen = _choose(candidates, scan, failed)
+    stall = scan.liveness.stall()
+    if stall and (chosen is None or chosen.occurrence.severity is Severity.FAILED_REQUEST):
         return make_cause("stall", f"No progress while waiting for {stall}")
     if chosen is None:
         return None
-    finding = _with_note(chosen.finding, evidence)
-    what = chosen.sighting.what
+    finding = _with_note(chosen.finding, scan)
+    what = chosen.occurrence.what
     excerpt = what.excerpt() if isinstance(what, Traceback) else what.text
     if finding.note == "crash":
-        excerpt = "\n".join([excerpt, *evidence.crash_stack[:12]])
+        excerpt = "\n".join([excerpt, *scan.crash_stack[:12]])
     return make_cause(
         finding.kind,
         finding.title,
         identity=finding.identity,
         excerpt=excerpt,
-        ranks=_ranks(chosen, candidates, evidence),
+        ranks=_ranks(chosen, candidates, scan),
         files=finding.files,
     )
 
@@ -55,15 +55,15 @@ def last_words(text: str) -> Cause | None:
     return make_cause("python_exception", text, excerpt=text) if text.strip() else None
 
 
-def _candidates(evidence: Evidence) -> list[Candidate]:
+def _candidates(scan: LogScan) -> list[Candidate]:
     """Everything sighted, in the log's order, but for the noise of an orderly stop."""
     everything = [
         Candidate(explain_traceback(s.what) if isinstance(s.what, Traceback) else s.what.finding, s)
-        for sort in evidence.sightings.values()
+        for sort in scan.occurrences.values()
         for s in sort.values()
     ]
-    everything.sort(key=lambda candidate: candidate.sighting.line)
-    if any(s.standing is Standing.FATAL and not s.after_stop for _, s in everything):
+    everything.sort(key=lambda candidate: candidate.occurrence.line)
+    if any(s.severity is Severity.FATAL and not s.after_stop for _, s in everything):
         return everything  # the stop followed the failure, whose cause may have been printed late
     return [
         Candidate(finding, s)
@@ -72,38 +72,40 @@ def _candidates(evidence: Evidence) -> list[Candidate]:
     ]
 
 
-def _choose(candidates: list[Candidate], evidence: Evidence, failed: bool) -> Candidate | None:
-    alive = evidence.alive_before_fatal if evidence.fatal else evidence.pulse.alive
+def _choose(candidates: list[Candidate], scan: LogScan, failed: bool) -> Candidate | None:
+    alive = scan.alive_before_fatal if scan.fatal else scan.liveness.alive
 
-    def standing(*wanted: Standing, since: int = alive) -> list[Candidate]:
-        return [c for c in candidates if c.sighting.standing in wanted and c.sighting.line > since]
+    def of_severity(*wanted: Severity, since: int = alive) -> list[Candidate]:
+        return [c for c in candidates if c.occurrence.severity in wanted and c.occurrence.line > since]
 
-    deaths, uncaught = standing(Standing.FATAL, since=0), standing(Standing.UNCAUGHT)
-    doubtful = standing(Standing.DOUBTFUL)
+    deaths, uncaught = of_severity(Severity.FATAL, since=0), of_severity(Severity.UNCAUGHT)
+    doubtful = of_severity(Severity.DOUBTFUL)
     clues = [c for c in doubtful if c.row]
-    last_words = [c for c in doubtful if not evidence.outlived(c.sighting)]
-    logged = [c for c in last_words + standing(Standing.BACKGROUND) if not c.row]
+    last_words = [c for c in doubtful if not scan.outlived(c.occurrence)]
+    logged = [c for c in last_words + of_severity(Severity.BACKGROUND) if not c.row]
     if deaths:
         # A client's traceback after the death is a victim's; a shell's word on the death is news.
-        chosen = _best(deaths + [c for c in uncaught if c.row or c.sighting.line < deaths[0].sighting.line])
+        chosen = _best(
+            deaths + [c for c in uncaught if c.row or c.occurrence.line < deaths[0].occurrence.line]
+        )
         if chosen.finding.tier >= Tier.SILENCE:
             chosen = _best([chosen, *(c for c in logged if _may_explain_silence(c, chosen))])
         return _explained(chosen, clues)
-    if requests := standing(Standing.FAILED_REQUEST, since=0):
+    if requests := of_severity(Severity.FAILED_REQUEST, since=0):
         return _best(requests)
     if (
-        evidence.pulse.is_server and evidence.pulse.serving and not failed
+        scan.liveness.is_server and scan.liveness.serving and not failed
     ):  # a client that shares the log is not the server
-        uncaught = [c for c in uncaught if c.row or _OF_THE_SERVER.search(b"".join(c.sighting.writers))]
+        uncaught = [c for c in uncaught if c.row or _OF_THE_SERVER.search(b"".join(c.occurrence.writers))]
     if uncaught:
         return _explained(uncaught[-1] if failed else _best(uncaught), clues)
     if failed:
-        last = standing(Standing.REQUEST) or logged or standing(Standing.UNCAUGHT, since=0) or clues
+        last = of_severity(Severity.REQUEST) or logged or of_severity(Severity.UNCAUGHT, since=0) or clues
         return _explained(last[-1], clues) if last else None
     # Nothing proves a failure, but a log that ends on an error is about that error.
-    if evidence.pulse.stall():
+    if scan.liveness.stall():
         last_words = logged + [c for c in clues if c.finding.kind != "native_crash"]
-    elif evidence.pulse.serving or evidence.pulse.stopped:
+    elif scan.liveness.serving or scan.liveness.stopped:
         last_words = [c for c in last_words if c.finding.kind in _GRAVE]
     return _explained(_best(last_words), clues) if last_words else None
 
@@ -112,12 +114,12 @@ def _may_explain_silence(candidate: Candidate, silence: Candidate) -> bool:
     """A kill leaves no trace, so an earlier error is blamed only if it is grave or a serving worker's."""
     if silence.finding.tier is Tier.ECHO or candidate.finding.kind in (*_HARDWARE, "gpu_error"):
         return True
-    from_worker = b"Worker" in b"".join(candidate.sighting.writers)
-    return from_worker and candidate.sighting.serving
+    from_worker = b"Worker" in b"".join(candidate.occurrence.writers)
+    return from_worker and candidate.occurrence.serving
 
 
 def _best(candidates: list[Candidate]) -> Candidate:
-    best = min(candidates, key=lambda candidate: (candidate.finding.tier, candidate.sighting.line))
+    best = min(candidates, key=lambda candidate: (candidate.finding.tier, candidate.occurrence.line))
     if best.finding.vague or best.finding.kind in ("gpu_error", "native_crash"):
         wanted = (*_HARDWARE, "gpu_error") if best.finding.vague else _HARDWARE[:2]
         sharper = [c for c in candidates if c.finding.kind in wanted and not c.finding.vague]
@@ -129,8 +131,8 @@ def _best(candidates: list[Candidate]) -> Candidate:
     if best.finding.kind == "collective_failure":
         # A rank that died first is why the others' collective failed.
         dead = [c for c in candidates if c.finding.kind == "native_crash" and c.finding.tier <= Tier.SILENCE]
-        if dead and dead[0].sighting.line < best.sighting.line and dead[0].finding.tier is Tier.SILENCE:
-            best = best if dead[0].sighting.writers & best.sighting.writers else dead[0]
+        if dead and dead[0].occurrence.line < best.occurrence.line and dead[0].finding.tier is Tier.SILENCE:
+            best = best if dead[0].occurrence.writers & best.occurrence.writers else dead[0]
     if best.finding.tier is Tier.SILENCE and best.finding.kind == "native_crash":
         best = next((c for c in candidates if c.finding.note == "crash"), best)  # one that knows the signal
     return best
@@ -144,13 +146,13 @@ def _explained(chosen: Candidate, clues: list[Candidate]) -> Candidate:
             if chosen.finding.kind == "native_crash":
                 return clue
             title = f"{clue.finding.title[:200]}; then {chosen.finding.title}"
-            return Candidate(replace(clue.finding, title=title), clue.sighting)
+            return Candidate(replace(clue.finding, title=title), clue.occurrence)
     return chosen
 
 
-def _with_note(finding: Finding, evidence: Evidence) -> Finding:
+def _with_note(finding: Finding, scan: LogScan) -> Finding:
     if finding.note == "crash":
-        frames = Raised(stack=evidence.crash_stack[::-1]).frames()
+        frames = Raised(stack=scan.crash_stack[::-1]).frames()
         python = own_frame([frame for frame in frames if frame.file.endswith(".py")])
         native = [frame.function.partition("(")[0] for frame in frames if "::" in frame.function]
         place = place_of(python) if python else native[-1] if native else ""
@@ -158,32 +160,32 @@ def _with_note(finding: Finding, evidence: Evidence) -> Finding:
             return replace(
                 finding, title=f"{finding.title} in {place}", identity=f"{finding.identity} {place}"
             )
-    elif finding.note == "lock" and evidence.pulse.lock:
-        return replace(finding, title=f"{finding.title}, waiting for baton release at {evidence.pulse.lock}")
-    elif finding.note in evidence.notes:
-        detail = evidence.notes[finding.note][1]
+    elif finding.note == "lock" and scan.liveness.lock:
+        return replace(finding, title=f"{finding.title}, waiting for baton release at {scan.liveness.lock}")
+    elif finding.note in scan.notes:
+        detail = scan.notes[finding.note][1]
         if finding.note == "kernel":
             return replace(
                 finding, title=f"{finding.title} in {detail}", identity=f"{finding.identity} {detail}"
             )
         # Compilers run in parallel and NCCL warns only when asked, so these stay out of the signature.
         return replace(finding, title=f"{finding.title}: {detail}")
-    elif finding.note == "kernel" and (launches := evidence.launches.newest_first):
+    elif finding.note == "kernel" and (launches := scan.launches.newest_first):
         # Launches run ahead of the GPU unless they are serialized, so this stays out of the signature.
         return replace(finding, title=f"{finding.title} (last launched: {launches[0].kernel})")
     return finding
 
 
-def _ranks(chosen: Candidate, candidates: list[Candidate], evidence: Evidence) -> list[int]:
+def _ranks(chosen: Candidate, candidates: list[Candidate], scan: LogScan) -> list[int]:
     def ranks_of(among: list[Candidate]) -> list[int]:
-        writers = [writer for candidate in among for writer in candidate.sighting.writers]
-        return [rank for rank in evidence.ranks.of(writers) if rank is not None]
+        writers = [writer for candidate in among for writer in candidate.occurrence.writers]
+        return [rank for rank in scan.ranks.of(writers) if rank is not None]
 
     identity = normalise(chosen.finding.identity)
     same = [candidate for candidate in candidates if normalise(candidate.finding.identity) == identity]
     if ranks := ranks_of(same):
         return ranks
     # A line from below Python has no prefix. If only one process printed it, it is the one that then died.
-    if chosen.sighting.count == 1 and chosen.row:
+    if chosen.occurrence.count == 1 and chosen.row:
         return ranks_of([candidate for candidate in candidates if candidate.finding.tier is Tier.SILENCE])
     return []

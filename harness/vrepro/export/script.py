@@ -4,16 +4,16 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from vrepro.export import shell
 from vrepro.export.setup import carried_files, wrappers
 from vrepro.node.steps.evaluate import lm_eval_arguments, task_on_files
 from vrepro.records import Result, StepRecord
 from vrepro.report import figures
 from vrepro.scenario import Scenario, dump_yaml
 from vrepro.scenario.files import gather_inputs
-from vrepro.scenario.flags import to_arguments
 from vrepro.scenario.secrets import PLACEHOLDER
 from vrepro.scenario.steps import Step
+from vrepro.syntax import shell
+from vrepro.syntax.flags import to_arguments
 
 _START = """\
 set -euo pipefail

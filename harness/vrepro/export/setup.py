@@ -4,12 +4,13 @@ import inspect
 from collections.abc import Iterator
 from pathlib import Path
 
-from vrepro.export import client, shell
+from vrepro.export import client
 from vrepro.node.steps import traffic
 from vrepro.paths import BACKENDS_PACKAGE, files_under
 from vrepro.records import Result
 from vrepro.scenario import Scenario
 from vrepro.scenario.files import miniature_folder
+from vrepro.syntax import shell
 
 _LARGEST_SHOWN_FILE = 100_000
 

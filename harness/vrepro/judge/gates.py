@@ -1,4 +1,4 @@
-"""Whether a figure has moved between two runs by more than it may."""
+"""Whether a metric has moved between two runs by more than it may."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from typing import Any
 
 from vrepro.judge.answers import flips_between
 from vrepro.judge.intervals import timing_noise
-from vrepro.judge.verdict import figure
+from vrepro.judge.verdict import format_number
 from vrepro.records import LOGPROBS_FILE, QUESTIONS_FILE, Record, Result
 from vrepro.scenario.schema import Gates
 
@@ -35,7 +35,7 @@ class Shift(Record):
     flipped: list[Flip] = []
 
 
-class Observed:
+class StoredRun:
     """A result with its records, which are read only when a gate needs them."""
 
     def __init__(self, result: Result, read: Callable[[str], list[dict[str, Any]]]) -> None:
@@ -66,8 +66,8 @@ class Observed:
 
 @dataclass(frozen=True)
 class Gate:
-    is_measured: Callable[[Observed], bool]
-    shift: Callable[[Observed, Observed], Shift | None]
+    is_measured: Callable[[StoredRun], bool]
+    shift: Callable[[StoredRun, StoredRun], Shift | None]
     """From the first run to the second, both of which measured it."""
     is_timing: bool = False
     has_direction: bool = True
@@ -76,12 +76,13 @@ class Gate:
 def _moved(metric: str, name: str, unit: str, before: float, after: float, *, is_worse: bool) -> Shift:
     share = f" ({after / before - 1:+.1%})" if before else ""
     verb = "fell" if after < before else "rose"
-    title = f"{name} {verb} from {figure(round(before, 2))} to {figure(round(after, 2))} {unit}{share}"
+    old, new = (format_number(round(value, 2)) for value in (before, after))
+    title = f"{name} {verb} from {old} to {new} {unit}{share}"
     return Shift(metric=metric, before=before, after=after, is_worse=is_worse, title=title)
 
 
 def _kv_cache(tolerance: float) -> Gate:
-    def shift(old: Observed, new: Observed) -> Shift | None:
+    def shift(old: StoredRun, new: StoredRun) -> Shift | None:
         for metric, unit, least in (("kv_cache_gib", "GiB", _GIB_ROUNDING), ("kv_cache_tokens", "tokens", 0)):
             before, after = (getattr(run.result.metrics, metric) for run in (old, new))
             if None not in (before, after) and abs(after - before) > max(tolerance * before, least):
@@ -96,7 +97,7 @@ def _kv_cache(tolerance: float) -> Gate:
 def _aiter_kernels(job: str) -> Gate:
     """A job that AITER did and no longer does has fallen to a slower path, with no error to say so."""
 
-    def shift(old: Observed, new: Observed) -> Shift | None:
+    def shift(old: StoredRun, new: StoredRun) -> Shift | None:
         before, after = (aiter_kernels(run.result, job) for run in (old, new))
         if bool(before) == bool(after):
             return None
@@ -116,7 +117,7 @@ def aiter_kernels(result: Result, job: str) -> int:
 
 
 def _fusion(name: str) -> Gate:
-    def shift(old: Observed, new: Observed) -> Shift | None:
+    def shift(old: StoredRun, new: StoredRun) -> Shift | None:
         before, after = (run.result.metrics.fusions.get(name, 0) for run in (old, new))
         if before == after:
             return None
@@ -137,7 +138,7 @@ def _flip(key: str, before: dict[str, Any], after: dict[str, Any]) -> Flip:
 
 
 def _accuracy(step: str) -> Gate:
-    def shift(old: Observed, new: Observed) -> Shift | None:
+    def shift(old: StoredRun, new: StoredRun) -> Shift | None:
         flips = flips_between(old.answers(step), new.answers(step))
         if not (flips.fell or flips.rose):
             return None
@@ -158,7 +159,7 @@ def _accuracy(step: str) -> Gate:
 
 
 def _logprobs(step: str, tolerance: float) -> Gate:
-    def shift(old: Observed, new: Observed) -> Shift | None:
+    def shift(old: StoredRun, new: StoredRun) -> Shift | None:
         before, after = old.logprobs(step), new.logprobs(step)
         if not (before and after):
             return None
@@ -176,14 +177,14 @@ def _logprobs(step: str, tolerance: float) -> Gate:
     return Gate(lambda run: "mean_logprob" in run.figures(step), shift, has_direction=False)
 
 
-def _timing(step: str, name: str, tolerance: float, tonight: Observed, nights: Sequence[Observed]) -> Gate:
-    def is_measured(run: Observed) -> bool:
+def _timing(step: str, name: str, tolerance: float, tonight: StoredRun, nights: Sequence[StoredRun]) -> Gate:
+    def is_measured(run: StoredRun) -> bool:
         ours, theirs = tonight.result.hardware, run.result.hardware
         return name in run.figures(step) and (
             bool(ours.gpus) or (ours.cpu, ours.cores) == (theirs.cpu, theirs.cores)
         )
 
-    def shift(old: Observed, new: Observed) -> Shift | None:
+    def shift(old: StoredRun, new: StoredRun) -> Shift | None:
         rounds = [run.figures(step)["rounds"][name] for run in (old, new)]
         before, after = map(fmean, rounds)
         noise = timing_noise(
@@ -197,12 +198,12 @@ def _timing(step: str, name: str, tolerance: float, tonight: Observed, nights: S
     return Gate(is_measured, shift, is_timing=True)
 
 
-def kernel_gates(*runs: Observed) -> Iterator[Gate]:
+def kernel_gates(*runs: StoredRun) -> Iterator[Gate]:
     yield from map(_aiter_kernels, sorted({job for run in runs for job in run.result.kernels}))
     yield from map(_fusion, sorted({name for run in runs for name in run.result.metrics.fusions}))
 
 
-def gates_of(tonight: Observed, limits: Gates, nights: Sequence[Observed]) -> Iterator[Gate]:
+def gates_of(tonight: StoredRun, limits: Gates, nights: Sequence[StoredRun]) -> Iterator[Gate]:
     """`nights` are the earlier runs of its series, which show how much timings wander."""
     yield _kv_cache(limits.kv_cache)
     yield from kernel_gates(tonight, *nights)

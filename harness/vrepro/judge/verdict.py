@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from vrepro.diagnose import make_cause
 from vrepro.records import Check, Evidence, Failure, Metrics, Verdict
 from vrepro.scenario import Scenario
-from vrepro.scenario.values import Bound
+from vrepro.syntax.values import Bound
 
 _ACCURACY_FIELDS = ("accuracy", "accuracy_stderr", "accuracy_label")
 
@@ -20,13 +20,13 @@ class Judgement:
     checks: list[Check]
 
 
-def figure(value: float) -> str:
+def format_number(value: float) -> str:
     return f"{value:,.0f}" if float(value).is_integer() else f"{value:,.4f}".rstrip("0").rstrip(".")
 
 
 def _check_bound(name: str, bound: Bound, actual: float | None, step: str | None = None) -> Check:
     limits = [(">=", bound.min), ("<=", bound.max)]
-    expected = " and ".join(f"{sign} {figure(limit)}" for sign, limit in limits if limit is not None)
+    expected = " and ".join(f"{sign} {format_number(limit)}" for sign, limit in limits if limit is not None)
     passed = None
     if actual is not None:
         passed = (bound.min is None or actual >= bound.min) and (bound.max is None or actual <= bound.max)
@@ -51,7 +51,7 @@ def _checks(scenario: Scenario, evidence: Evidence, metrics: Metrics) -> Iterato
         yield Check(name=f"ops.{op}", expected=pattern, actual=actual, passed=passed)
 
 
-def _with_step_figures(evidence: Evidence) -> Metrics:
+def _with_step_metrics(evidence: Evidence) -> Metrics:
     scored = [step.metrics for step in evidence.steps if "accuracy" in step.metrics]
     lowest = min(scored, key=lambda metrics: metrics["accuracy"], default={})
     figures = {name: lowest.get(name) for name in _ACCURACY_FIELDS}
@@ -62,7 +62,7 @@ def _with_step_figures(evidence: Evidence) -> Metrics:
 
 def _failure_of(checks: list[Check]) -> Failure | None:
     if missed := next((check for check in checks if check.passed is False), None):
-        actual = missed.actual if isinstance(missed.actual, str) else figure(missed.actual or 0)
+        actual = missed.actual if isinstance(missed.actual, str) else format_number(missed.actual or 0)
         # The signature leaves the figures out: one regression gives many of them.
         failure = Failure.of(make_cause("expectation", f"{missed.name} is not as expected"), missed.step)
         return failure.model_copy(update={"title": f"{missed.name} is {actual}, expected {missed.expected}"})
@@ -73,7 +73,7 @@ def _failure_of(checks: list[Check]) -> Failure | None:
 
 
 def judge(scenario: Scenario, evidence: Evidence) -> Judgement:
-    metrics = _with_step_figures(evidence)
+    metrics = _with_step_metrics(evidence)
     checks = list(_checks(scenario, evidence, metrics))
     failure = evidence.failure or _failure_of(checks)
     verdict: Verdict = "pass" if not failure else "untestable" if failure.kind == "environment" else "fail"

@@ -11,16 +11,16 @@ from pathlib import Path
 
 from vrepro.node.channel import Channel
 from vrepro.node.health.doctor import examine
-from vrepro.node.lease import LeaseWatch
-from vrepro.node.order import (
+from vrepro.node.job_spec import (
+    JOB_SPEC_FILE,
     LEASE_ENDED,
     LEASE_VARIABLE,
     SECRETS_VARIABLE,
-    TERMS_FILE,
     THREADS_VARIABLE,
-    Terms,
+    JobSpec,
     blank_evidence,
 )
+from vrepro.node.lease import LeaseWatch
 from vrepro.node.run import NodeRun
 from vrepro.records import Failure
 from vrepro.scenario import Scenario
@@ -50,8 +50,8 @@ def _channel_for(scenario: Scenario) -> Channel:
     return Channel(sys.stdout.buffer, [secret for source in sources for secret in secret_values(source)])
 
 
-async def _run(scenario: Scenario, terms: Terms, channel: Channel) -> None:
-    node_run, loop = NodeRun(scenario, terms, channel), asyncio.get_running_loop()
+async def _run(scenario: Scenario, job_spec: JobSpec, channel: Channel) -> None:
+    node_run, loop = NodeRun(scenario, job_spec, channel), asyncio.get_running_loop()
     run = asyncio.ensure_future(node_run.run())
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, run.cancel)
@@ -78,15 +78,15 @@ async def _run(scenario: Scenario, terms: Terms, channel: Channel) -> None:
 
 def main(order: Path) -> None:
     _undo_ray_limits()
-    scenario, terms_file = _read_order(order), order.with_name(TERMS_FILE)
-    terms = Terms.model_validate_json(terms_file.read_bytes()) if terms_file.exists() else Terms()
+    scenario, spec_file = _read_order(order), order.with_name(JOB_SPEC_FILE)
+    job_spec = JobSpec.model_validate_json(spec_file.read_bytes()) if spec_file.exists() else JobSpec()
     channel = _channel_for(scenario)
-    if terms.task == "doctor":
+    if job_spec.task == "doctor":
         for name in ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"):
             os.environ.pop(name, None)  # Ray hides the GPUs from a job that asks for none
         channel.finish(examine(scenario).model_dump(mode="json"))
     else:
-        asyncio.run(_run(scenario, terms, channel))
+        asyncio.run(_run(scenario, job_spec, channel))
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ import zlib
 from collections.abc import Iterable
 from typing import Any, BinaryIO
 
-from vrepro.diagnose.secrets import redact
+from vrepro.redaction import redact
 
 _MARK = "@vrepro "
 _FLUSH_SECONDS = 0.5

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from vrepro.builds.images import mount
 from vrepro.gpus import render_nodes
-from vrepro.node.hardware import Grant
+from vrepro.node.hardware import GpuAllocation
 from vrepro.paths import model_cache
 from vrepro.scenario import Scenario
 
@@ -17,12 +17,12 @@ _SHARED_MEMORY = "32g"  # its own, so that nothing stays in the node's; only wha
 _FROM_THE_NODE = re.compile(r"(?i)HF_|(https?|no)_proxy$|OMP_NUM_THREADS$")
 
 
-def _gpu_options(grant: Grant, dev: Path = Path("/dev")) -> list[str]:
-    if not grant.ids:
+def _gpu_options(allocation: GpuAllocation, dev: Path = Path("/dev")) -> list[str]:
+    if not allocation.ids:
         return []
-    if not grant.on_amd:
-        return [f"--device=nvidia.com/gpu={name}" for name in grant.ids]
-    devices = [dev / "kfd", *(dev / "dri" / name for name in render_nodes(grant.ids).values())]
+    if not allocation.on_amd:
+        return [f"--device=nvidia.com/gpu={name}" for name in allocation.ids]
+    devices = [dev / "kfd", *(dev / "dri" / name for name in render_nodes(allocation.ids).values())]
     groups = sorted({device.stat().st_gid for device in devices if device.exists()})
     return [
         *(f"--device={device}" for device in devices),
@@ -31,14 +31,19 @@ def _gpu_options(grant: Grant, dev: Path = Path("/dev")) -> list[str]:
     ]
 
 
-def visible_inside(grant: Grant) -> dict[str, str]:
+def visible_inside(allocation: GpuAllocation) -> dict[str, str]:
     """The container has only the granted GPUs, which it numbers from 0."""
-    inside = ",".join(map(str, range(len(grant.ids))))
-    return dict.fromkeys(grant.variables, inside) if grant.ids else grant.variables
+    inside = ",".join(map(str, range(len(allocation.ids))))
+    return dict.fromkeys(allocation.variables, inside) if allocation.ids else allocation.variables
 
 
 def container_settings(
-    scenario: Scenario, grant: Grant, env: Mapping[str, str], ours: set[str], scratch: Path, home: Path
+    scenario: Scenario,
+    allocation: GpuAllocation,
+    env: Mapping[str, str],
+    ours: set[str],
+    scratch: Path,
+    home: Path,
 ) -> str:
     """For `enter_container`. `ours` names the variables that the scenario and vrepro set."""
     models = model_cache(env)
@@ -48,7 +53,7 @@ def container_settings(
     for folder in (home, *written):
         folder.mkdir(parents=True, exist_ok=True)
     options = [
-        *_gpu_options(grant),
+        *_gpu_options(allocation),
         f"--shm-size={_SHARED_MEMORY}",
         f"--env=HOME={home}",  # AITER builds there when its own folder is read-only
         f"--env=HF_HOME={models}",

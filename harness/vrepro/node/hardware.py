@@ -18,7 +18,7 @@ _CHECK_NEEDS_CPU = "The memory check runs only on a CPU; here a stray access sho
 
 
 @dataclass(frozen=True)
-class Grant:
+class GpuAllocation:
     gpus: Gpus
     ids: tuple[str, ...] = ()
     described: str | None = None
@@ -37,24 +37,24 @@ class Grant:
         return {"HIP_VISIBLE_DEVICES" if self.on_amd else "CUDA_VISIBLE_DEVICES": ",".join(self.ids)}
 
 
-def take_grant(scenario: Scenario) -> Grant:
+def allocate_gpus(scenario: Scenario) -> GpuAllocation:
     needs = scenario.needs
     if not needs.gpus:
-        return Grant(Gpus(), described=scenario.describe)
+        return GpuAllocation(Gpus(), described=scenario.describe)
     gpus = local_gpus()
     visible = os.environ.get("HIP_VISIBLE_DEVICES") or os.environ.get("CUDA_VISIBLE_DEVICES")
     ids = visible.split(",") if visible else [str(index) for index in range(gpus.count)]
     ids.sort(key=lambda name: (len(name), name))  # Ray hands them out shuffled
     # With a driver, missing GPUs are a broken node, which must not pass on a described one.
     if visible and scenario.describe and not gpus.vendor and not KFD.exists():
-        return Grant(Gpus(), described=scenario.describe, declared=tuple(ids))
+        return GpuAllocation(Gpus(), described=scenario.describe, declared=tuple(ids))
     if gpus.count < needs.gpus or (needs.accelerator and gpus.name not in needs.accelerator):
         raise UntestableError(
             f"{UNFIT_NODE}: Ray granted {needs.gpus} GPUs, but this job finds {gpus} on {platform.node()}; "
             "check the node's Ray resources, and that /dev/kfd and /dev/dri may be opened"
         )
     described = None if gpus.vendor == "amd" else scenario.describe
-    return Grant(Gpus(needs.gpus, gpus.vendor, gpus.name), tuple(ids[: needs.gpus]), described)
+    return GpuAllocation(Gpus(needs.gpus, gpus.vendor, gpus.name), tuple(ids[: needs.gpus]), described)
 
 
 def _cpu_name() -> str:
@@ -62,19 +62,19 @@ def _cpu_name() -> str:
     return match[1] if match else platform.machine()
 
 
-def hardware_of(grant: Grant, *, memory_check: bool = True) -> Hardware:
+def hardware_of(allocation: GpuAllocation, *, memory_check: bool = True) -> Hardware:
     notes = {
-        _DESCRIBED: grant.described,
-        _DECLARED: grant.declared,
-        _CHECK_OFF: grant.described and not grant.ids and not memory_check,
-        _CHECK_NEEDS_CPU: grant.described and grant.ids,
+        _DESCRIBED: allocation.described,
+        _DECLARED: allocation.declared,
+        _CHECK_OFF: allocation.described and not allocation.ids and not memory_check,
+        _CHECK_NEEDS_CPU: allocation.described and allocation.ids,
     }
     return Hardware(
-        gpu="described" if grant.described else "real" if grant.ids else "none",
-        described=grant.described,
-        device=grant.gpus.name or "cpu",
-        gpus=len(grant.ids),
-        gpu_ids=list(grant.ids or grant.declared),
+        gpu="described" if allocation.described else "real" if allocation.ids else "none",
+        described=allocation.described,
+        device=allocation.gpus.name or "cpu",
+        gpus=len(allocation.ids),
+        gpu_ids=list(allocation.ids or allocation.declared),
         cpu=_cpu_name(),
         cores=len(os.sched_getaffinity(0)),
         node=platform.node(),

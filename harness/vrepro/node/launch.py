@@ -16,7 +16,7 @@ from vrepro.builds.sources import op_declarations
 from vrepro.digests import digest
 from vrepro.errors import UntestableError
 from vrepro.node.container import container_settings, visible_inside
-from vrepro.node.hardware import Grant
+from vrepro.node.hardware import GpuAllocation
 from vrepro.paths import BACKENDS_PACKAGE
 from vrepro.process.container_tree import ContainerTree
 from vrepro.process.enter_container import RUN_VARIABLE
@@ -81,7 +81,9 @@ def inherited_env() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if not _NOT_INHERITED.match(name)}
 
 
-def _python_path(scenario: Scenario, build: Build, grant: Grant, cache: Cache, scratch: Path) -> str:
+def _python_path(
+    scenario: Scenario, build: Build, allocation: GpuAllocation, cache: Cache, scratch: Path
+) -> str:
     # A link in a folder of its own, since our package's real folder also holds the harness's dependencies.
     backends = scratch / "path" / BACKENDS_PACKAGE.name
     backends.parent.mkdir()
@@ -89,7 +91,7 @@ def _python_path(scenario: Scenario, build: Build, grant: Grant, cache: Cache, s
     folders = [
         build.aiter and build.aiter.path,
         build.aiter and scenario.dry and aiter_packages(build, cache),
-        grant.described and backends / "described" / "site",
+        allocation.described and backends / "described" / "site",
         scenario.backend == "bundled" and backends / "bundled" / "site",
         build.tree,
         backends.parent,
@@ -110,7 +112,9 @@ def _our_plugins(python_path: str) -> list[str]:
     ]
 
 
-def plan_launch(scenario: Scenario, build: Build, grant: Grant, cache: Cache, scratch: Path) -> Launch:
+def plan_launch(
+    scenario: Scenario, build: Build, allocation: GpuAllocation, cache: Cache, scratch: Path
+) -> Launch:
     op_sources, caveat = op_declarations(build, cache) if scenario.dry else (None, None)
     inherited = inherited_env()
     (scratch / "tmp").mkdir(exist_ok=True)
@@ -122,7 +126,7 @@ def plan_launch(scenario: Scenario, build: Build, grant: Grant, cache: Cache, sc
     jit = scratch / "jit"
     if scenario.jit_cache == "warm":
         jit = cache.entry(
-            "jit", digest([build.id, scenario.backend, str(grant.described), str(grant.gpus.name)])
+            "jit", digest([build.id, scenario.backend, str(allocation.described), str(allocation.gpus.name)])
         )
     env |= {name: str(jit / folder) for name, folder in JIT_CACHES.items()}
     if build.aiter:  # its default is a folder that all revisions may share
@@ -132,25 +136,25 @@ def plan_launch(scenario: Scenario, build: Build, grant: Grant, cache: Cache, sc
     env |= scenario.env
     for name in ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"):
         env.pop(name, None)  # a reporter's GPU numbers would name GPUs that others were granted
-    env |= grant.variables
+    env |= allocation.variables
     env |= {
-        "PYTHONPATH": _python_path(scenario, build, grant, cache, scratch),
+        "PYTHONPATH": _python_path(scenario, build, allocation, cache, scratch),
         "VREPRO_BACKEND": scenario.backend,
         "VREPRO_EVENTS": str(scratch / "events.jsonl"),
     }
     if "VLLM_PLUGINS" in env:  # vLLM skips every plugin that this list leaves out
         env["VLLM_PLUGINS"] = ",".join(filter(None, [env["VLLM_PLUGINS"], *_our_plugins(env["PYTHONPATH"])]))
-    if grant.described:
-        env |= {"VREPRO_DESCRIBE": grant.described, "VREPRO_DEVICE": "cuda" if grant.ids else "cpu"}
+    if allocation.described:
+        env |= {"VREPRO_DESCRIBE": allocation.described, "VREPRO_DEVICE": "cuda" if allocation.ids else "cpu"}
         env |= {} if scenario.memory_check else {"VREPRO_MEMORY_CHECK": "0"}
     if scenario.dry:
         env |= {"VREPRO_DRY": scenario.dry.model_dump_json(), "VREPRO_OP_SOURCES": str(op_sources)}
         env |= {"VREPRO_HF_CONFIG": scenario.hf_config} if scenario.hf_config else {}
     if build.container:
-        env |= visible_inside(grant)
-        ours = {*_DEFAULTS, *sockets, *scenario.env, *grant.variables, *JIT_CACHES}
+        env |= visible_inside(allocation)
+        ours = {*_DEFAULTS, *sockets, *scenario.env, *allocation.variables, *JIT_CACHES}
         ours |= env.keys() - inherited.keys()
-        env[RUN_VARIABLE] = container_settings(scenario, grant, env, ours, scratch, jit / "home")
+        env[RUN_VARIABLE] = container_settings(scenario, allocation, env, ours, scratch, jit / "home")
     return Launch(build, env, scratch, (caveat,) if caveat else ())
 
 

@@ -11,15 +11,15 @@ import psutil
 
 from vrepro.gpus import gpu_memory
 from vrepro.node.channel import Channel
-from vrepro.node.hardware import Grant
+from vrepro.node.hardware import GpuAllocation
 
 _EVERY_SECONDS = 2
 _KERNEL_MESSAGE = re.compile(rb"amdgpu|amdkfd|\bkfd\b|NVRM|[Oo]ut of memory|oom-kill")
 
 
 class Monitors:
-    def __init__(self, grant: Grant, channel: Channel) -> None:
-        self._grant = grant
+    def __init__(self, allocation: GpuAllocation, channel: Channel) -> None:
+        self._allocation = allocation
         self._channel = channel
         self._started = time.monotonic()
         self._done = threading.Event()
@@ -47,7 +47,7 @@ class Monitors:
                 with contextlib.suppress(psutil.Error):
                     resident += process.memory_info().rss
             seconds = round(time.monotonic() - self._started, 1)
-            gpus = gpu_memory(self._grant.gpus.vendor, self._grant.ids)
+            gpus = gpu_memory(self._allocation.gpus.vendor, self._allocation.ids)
             sample = {
                 "seconds": seconds,
                 "host_rss_mib": resident >> 20,

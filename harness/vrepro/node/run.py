@@ -14,13 +14,13 @@ from vrepro.errors import UntestableError
 from vrepro.node.channel import Channel
 from vrepro.node.events import apply_events, bundled_note, memory_fault, read_events
 from vrepro.node.failures import FailedError
-from vrepro.node.hardware import Grant, hardware_of, take_grant
+from vrepro.node.hardware import GpuAllocation, allocate_gpus, hardware_of
 from vrepro.node.health.before_run import check_launch, check_node, note_outcome
+from vrepro.node.job_spec import JobSpec, blank_evidence
 from vrepro.node.knobs import overridden_flags, replaced_variables, settings_in, unknown_variables
 from vrepro.node.launch import Launch, plan_launch, verify_build
 from vrepro.node.models import model_path
 from vrepro.node.monitors import Monitors
-from vrepro.node.order import Terms, blank_evidence
 from vrepro.node.server import Server
 from vrepro.node.steps import RUNNERS
 from vrepro.node.steps.context import StepContext
@@ -32,11 +32,11 @@ from vrepro.scenario.steps import Step
 
 
 class NodeRun:
-    def __init__(self, scenario: Scenario, terms: Terms, channel: Channel) -> None:
+    def __init__(self, scenario: Scenario, job_spec: JobSpec, channel: Channel) -> None:
         self.why_stopped = "the job was stopped before it finished"
         self._scenario = scenario
-        self._terms = terms
-        self._grant: Grant | None = None
+        self._job_spec = job_spec
+        self._allocation: GpuAllocation | None = None
         self._channel = channel
         self._evidence = blank_evidence(scenario)
         self._phase = "checks"
@@ -60,8 +60,8 @@ class NodeRun:
         evidence.ignored |= replaced_variables(self._scenario, evidence.env) if evidence.env else {}
         if self._scenario.backend == "bundled" and evidence.env:
             evidence.hardware.unchecked.append(bundled_note(evidence))
-        if self._grant:
-            note_outcome(evidence.failure, self._grant)
+        if self._allocation:
+            note_outcome(evidence.failure, self._allocation)
         if failure := evidence.failure:
             for record in evidence.steps:
                 if record.name == failure.step:
@@ -78,19 +78,19 @@ class NodeRun:
             raise UntestableError(
                 "a dry run skips the kernels that make up the bundled backend; use --backend upstream"
             )
-        grant = self._grant = take_grant(self._scenario)
-        self._evidence.hardware = hardware_of(grant, memory_check=self._scenario.memory_check)
+        allocation = self._allocation = allocate_gpus(self._scenario)
+        self._evidence.hardware = hardware_of(allocation, memory_check=self._scenario.memory_check)
         scratch = cleanup.enter_context(scratch_folder())
-        await check_node(self._scenario, grant, scratch, self._channel)
+        await check_node(self._scenario, allocation, scratch, self._channel)
         self._enter("build")
         cache = cleanup.enter_context(Cache(lambda detail: self._enter("build", detail)))
-        launch = self._prepare(grant, cache, scratch)
-        self._evidence.hardware.unchecked += await check_launch(launch, grant, self._channel)
+        launch = self._prepare(allocation, cache, scratch)
+        self._evidence.hardware.unchecked += await check_launch(launch, allocation, self._channel)
         model = (
             model_path(self._scenario.model or "", launch.build, cache) if self._scenario.needs_server else ""
         )
         cleanup.callback(apply_events, launch.events, self._evidence)
-        cleanup.enter_context(Monitors(grant, self._channel))
+        cleanup.enter_context(Monitors(allocation, self._channel))
         for record, step in zip(self._evidence.steps, self._scenario.named_steps.values(), strict=True):
             if step.needs_server and not self._server:
                 await self._boot(model, launch, cleanup)
@@ -98,14 +98,14 @@ class NodeRun:
         if self._server and (cause := self._server.log.diagnosis().cause):
             raise FailedError(cause)
 
-    def _prepare(self, grant: Grant, cache: Cache, scratch: Path) -> Launch:
+    def _prepare(self, allocation: GpuAllocation, cache: Cache, scratch: Path) -> Launch:
         scenario, evidence = self._scenario, self._evidence
         patches = list(map(Path, scenario.patches))
         build = prepare_build(
-            scenario.build, patches, cache, on_amd=grant.on_amd, aiter=scenario.aiter, env=scenario.env
+            scenario.build, patches, cache, on_amd=allocation.on_amd, aiter=scenario.aiter, env=scenario.env
         )
         scenario = self._scenario = self._adapted_to(build)
-        launch = plan_launch(scenario, build, grant, cache, scratch)
+        launch = plan_launch(scenario, build, allocation, cache, scratch)
         evidence.build = verify_build(launch)
         evidence.env = launch.recorded_env(scenario)
         evidence.hardware.unchecked += build.unchecked
@@ -141,7 +141,7 @@ class NodeRun:
     async def _run_step(self, step: Step, record: StepRecord, launch: Launch) -> None:
         self._enter(record.name)
         server = self._server
-        baseline = self._terms.baselines.get(self._evidence.hardware.key, {}).get(record.name, {})
+        baseline = self._job_spec.baselines.get(self._evidence.hardware.key, {}).get(record.name, {})
         context = StepContext(
             record.name, launch, self._channel, server, self._scenario.timeouts.step, baseline
         )
@@ -150,7 +150,7 @@ class NodeRun:
         started = time.monotonic()
         try:
             if server and sends_traffic:
-                work = _within(_with_engine_figures(work, server, context), context.timeout, "step")
+                work = _within(_with_engine_metrics(work, server, context), context.timeout, "step")
             await (server.watchdog.guard(work, expect_progress=sends_traffic) if server else work)
             if fault := memory_fault(read_events(launch.events)):  # whose error was swallowed
                 raise FailedError(fault)
@@ -185,7 +185,7 @@ async def _within(work: Coroutine[Any, Any, None], seconds: float, key: str) -> 
         ) from None
 
 
-async def _with_engine_figures(work: Coroutine[Any, Any, None], server: Server, context: StepContext) -> None:
+async def _with_engine_metrics(work: Coroutine[Any, Any, None], server: Server, context: StepContext) -> None:
     """Adds what the engine itself says that it did during `work`."""
     with contextlib.closing(work):
         before = await server.cached_tokens()

@@ -1,4 +1,4 @@
-"""A `vllm serve` that we started: its command, its readiness and its figures."""
+"""A `vllm serve` that we started: its command, its readiness and its metrics."""
 
 import asyncio
 import contextlib
@@ -16,7 +16,7 @@ from vrepro.node.log import Log
 from vrepro.node.watchdog import Watchdog
 from vrepro.process.ports import free_ports
 from vrepro.scenario import Scenario
-from vrepro.scenario.flags import to_arguments
+from vrepro.syntax.flags import to_arguments
 
 LOOPBACK = "127.0.0.1"
 

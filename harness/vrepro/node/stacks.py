@@ -13,7 +13,7 @@ _SECONDS_FOR_A_DUMP = 15
 
 
 @dataclass(frozen=True)
-class Frame:
+class StackFrame:
     function: str
     file: str
     line: int
@@ -22,7 +22,7 @@ class Frame:
 @dataclass(frozen=True)
 class Stack:
     pid: int
-    frames: tuple[Frame, ...]
+    frames: tuple[StackFrame, ...]
     """The main thread, innermost first."""
     text: str
     """All threads, for the evidence."""
@@ -40,10 +40,12 @@ def take_stack(process: psutil.Process, title: str) -> Stack:
         threads = json.loads(done.stdout)
     except (OSError, ValueError, subprocess.SubprocessError) as error:
         return Stack(process.pid, (), f"{heading}no stack: {getattr(error, 'stderr', None) or error}\n")
-    main: tuple[Frame, ...] = ()
+    main: tuple[StackFrame, ...] = ()
     lines = []
     for thread in threads:
-        frames = tuple(Frame(frame["name"], frame["filename"], frame["line"]) for frame in thread["frames"])
+        frames = tuple(
+            StackFrame(frame["name"], frame["filename"], frame["line"]) for frame in thread["frames"]
+        )
         if thread.get("thread_name") == "MainThread" or thread.get("os_thread_id") == process.pid or not main:
             main = frames
         lines.append(f"Thread {thread.get('thread_name') or thread['thread_id']}\n")

@@ -13,7 +13,7 @@ import psutil
 
 from vrepro.diagnose import Cause, make_cause
 from vrepro.node.members import Member
-from vrepro.node.stacks import Frame, Stack, take_stack
+from vrepro.node.stacks import Stack, StackFrame, take_stack
 
 _COMPILERS = re.compile(r"cc1|cc1plus|clang.*|hipcc|lld|ld(\..*)?|ptxas|cicc|nvcc|llc|opt|as|lto1")
 _COMPILING = re.compile(
@@ -32,7 +32,7 @@ def _is_waiting(stack: Stack) -> bool:
     return bool(stack.frames and _WAITING.search(stack.frames[0].file))
 
 
-def waiting_place(frames: tuple[Frame, ...]) -> str:
+def waiting_place(frames: tuple[StackFrame, ...]) -> str:
     """The innermost function that says what is waited for, rather than how."""
     telling = [frame for frame in frames if not _WAITING.search(frame.file)] or frames
     return f"{telling[0].function} ({Path(telling[0].file).name})" if telling else "an unknown place"
@@ -44,7 +44,7 @@ class StallDetector:
         self._limit = limit
         self._last_progress = self._last_look = time.monotonic()
         self._usage: dict[int, tuple[float, int]] = {}
-        self._seen: set[tuple[int, tuple[Frame, ...]]] = set()
+        self._seen: set[tuple[int, tuple[StackFrame, ...]]] = set()
 
     def note_progress(self, at: float | None = None) -> None:
         self._last_progress = max(self._last_progress, at or time.monotonic())

@@ -6,16 +6,16 @@ from statistics import fmean
 from rich.console import Console
 from rich.text import Text
 
-from vrepro.diagnose.signature import printable
-from vrepro.judge.verdict import figure
+from vrepro.judge.verdict import format_number
 from vrepro.report.figures import counted, duration, sureness
 from vrepro.report.progress import SearchProgress
 from vrepro.report.terminal import print_rows
-from vrepro.search.bisect.answer import Answer, Finding, RunRecord
 from vrepro.search.bisect.bisection import Bisection
-from vrepro.search.bisect.line import Line, short
+from vrepro.search.bisect.build_range import BuildRange, short
+from vrepro.search.bisect.result import BisectResult, RangeResult, RunRecord
 from vrepro.search.bisect.symptoms import measures
 from vrepro.search.driver import Strategy, Trial
+from vrepro.text import printable
 
 _STYLES = {"found": "bold green", "range": "bold yellow", "inconclusive": "bold yellow"}
 _STAGES = {"search": "", "revert": "without ", "aiter": "AITER "}
@@ -37,17 +37,14 @@ _UNCONFIRMED = {
 _MOST_FILES = 12
 
 
-def describe_line(line: Line) -> str:
-    ends = f"good {short(line.builds[0])}, bad {short(line.builds[-1])}"
-    return printable(
-        " ".join(
-            [f"{ends}: the {line.find} is sought among {counted(len(line.changes), line.unit)}.", *line.notes]
-        )
-    )
+def describe_range(build_range: BuildRange) -> str:
+    ends = f"good {short(build_range.builds[0])}, bad {short(build_range.builds[-1])}"
+    among = counted(len(build_range.changes), build_range.unit)
+    return printable(" ".join([f"{ends}: searching {among} for the {build_range.find}.", *build_range.notes]))
 
 
 class BisectProgress(SearchProgress):
-    """Also says what remains."""
+    """Also shows the likely range and the time left."""
 
     def __init__(self, width: int) -> None:
         super().__init__(short)
@@ -58,12 +55,12 @@ class BisectProgress(SearchProgress):
             return "settled"
         if not search.symptom or not search.at(0):
             return "checking the ends"
-        suspects, line = search.chooser.likely(), search.line
-        ends = [short(line.changes[number - 1].name) for number in (suspects[0], suspects[-1])]
-        span = "..".join(dict.fromkeys(ends[::-1] if line.find == "fix" else ends))
+        suspects, build_range = search.chooser.likely(), search.build_range
+        ends = [short(build_range.changes[number - 1].name) for number in (suspects[0], suspects[-1])]
+        span = "..".join(dict.fromkeys(ends[::-1] if build_range.find == "fix" else ends))
         rounds = -(-search.chooser.runs_left() // self._width)
         left = duration(rounds * fmean(self._seconds))
-        return f"likely {span} ({counted(len(suspects), line.unit)}); about {left} left"
+        return f"likely {span} ({counted(len(suspects), build_range.unit)}); about {left} left"
 
     def name_of(self, trial: Trial) -> str:
         return _STAGES[trial.stage] + short(trial.key)
@@ -71,13 +68,13 @@ class BisectProgress(SearchProgress):
     def remarks(self, trial: Trial, strategy: Strategy) -> list[str]:
         if not isinstance(strategy, Bisection):
             return []
-        if (value := measures(trial.result).get(strategy.aim.metric or "")) is not None:
-            return [figure(value), self._remaining(strategy)]
-        is_other = strategy.sign(trial.result) != "bad"
+        if (value := measures(trial.result).get(strategy.target.metric or "")) is not None:
+            return [format_number(value), self._remaining(strategy)]
+        is_other = strategy.classify(trial.result) != "bad"
         return [*(super().remarks(trial, strategy) if is_other else []), self._remaining(strategy)]
 
 
-def _print_finding(output: Console, finding: Finding, project: str) -> None:
+def _print_finding(output: Console, finding: RangeResult, project: str) -> None:
     named = f"  {project} {finding.find}: {finding.culprit}" if finding.culprit else f"  {project}"
     sure = f", {sureness(finding.confidence)} sure" if finding.confidence else ""
     headline = (finding.outcome.upper().replace("_", " "), _STYLES.get(finding.outcome, "bold red"))
@@ -107,7 +104,7 @@ def _run_table(runs: list[RunRecord]) -> str:
     rows = [f"{'build':<{width}}  bad  good  skip    time"]
     for name, its_runs in by_build.items():
         signs = Counter(run.sign.value for run in its_runs)
-        remarks = [figure(run.value) for run in its_runs if run.value is not None]
+        remarks = [format_number(run.value) for run in its_runs if run.value is not None]
         remarks += [run.title[:100] for run in its_runs if run.title and run.sign != "bad"]
         counts = "  ".join(f"{signs[sign] or '.':>{len(sign)}}" for sign in ("bad", "good", "skip"))
         seconds = duration(sum(run.seconds for run in its_runs))
@@ -115,7 +112,7 @@ def _run_table(runs: list[RunRecord]) -> str:
     return "\n".join(rows)
 
 
-def print_answer(output: Console, answer: Answer) -> None:
+def print_bisect(output: Console, answer: BisectResult) -> None:
     _print_finding(output, answer, "vLLM")
     if answer.other_backends:
         print_rows(output, {"backend": f"{answer.backend}; the search went on from bundled to upstream"})

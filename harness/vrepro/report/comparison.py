@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from vrepro.judge.gates import Observed, kernel_gates
+from vrepro.judge.gates import StoredRun, kernel_gates
 from vrepro.records import Result
 from vrepro.report import figures, markdown
 
@@ -51,7 +51,7 @@ def _cell(value: Any) -> str:
 
 def _changes(before: Result, after: Result) -> Iterator[str]:
     old, new = before.metrics, after.metrics
-    runs = [Observed(result, lambda _: []) for result in (before, after)]
+    runs = [StoredRun(result, lambda _: []) for result in (before, after)]
     if old.kv_cache_gib and new.kv_cache_gib and old.kv_cache_gib != new.kv_cache_gib:
         share = new.kv_cache_gib / old.kv_cache_gib - 1
         yield f"KV cache {new.kv_cache_gib - old.kv_cache_gib:+.2f} GiB ({share:+.1%})."

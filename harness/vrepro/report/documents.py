@@ -4,13 +4,13 @@ from pathlib import Path
 from typing import TypeVar
 
 from vrepro.errors import InputError
-from vrepro.search.bisect.answer import ANSWER_FILE, Answer
+from vrepro.search.bisect.result import ANSWER_FILE, BisectResult
 from vrepro.search.journal import SEARCHES_FOLDER
 from vrepro.search.matrix.table import MATRIX_FILE, Matrix
 from vrepro.search.sweep.summary import SWEEP_FILE, Sweep
 from vrepro.store.folders import read_document
 
-Document = TypeVar("Document", Sweep, Answer, Matrix)
+Document = TypeVar("Document", Sweep, BisectResult, Matrix)
 
 
 class Documents:
@@ -20,7 +20,7 @@ class Documents:
         self._store = store
         self.problems: list[str] = []
         self.sweeps = dict(sorted(self._read(SWEEP_FILE, Sweep).items(), key=lambda pair: pair[1].started))
-        self.bisects = self._read(ANSWER_FILE, Answer)
+        self.bisects = self._read(ANSWER_FILE, BisectResult)
         self.matrices = self._read(MATRIX_FILE, Matrix)
 
     def _read(self, name: str, kind: type[Document]) -> dict[str, Document]:

@@ -1,6 +1,6 @@
 """A result's facts in words, shared by every kind of report."""
 
-from vrepro.judge.verdict import figure
+from vrepro.judge.verdict import format_number
 from vrepro.records import BuildRecord, Check, Metrics, Result
 
 
@@ -12,7 +12,7 @@ def versions(build: BuildRecord) -> dict[str, str]:
 
 def kv_cache(metrics: Metrics) -> str | None:
     sizes = [(metrics.kv_cache_gib, "GiB"), (metrics.kv_cache_tokens, "tokens")]
-    return ", ".join(f"{figure(size)} {unit}" for size, unit in sizes if size is not None) or None
+    return ", ".join(f"{format_number(size)} {unit}" for size, unit in sizes if size is not None) or None
 
 
 def accuracy(metrics: Metrics) -> str | None:
@@ -55,7 +55,11 @@ def cause(result: Result) -> str | None:
 
 
 def check_line(check: Check) -> str:
-    actual = figure(check.actual) if isinstance(check.actual, int | float) else check.actual or "not measured"
+    actual = (
+        format_number(check.actual)
+        if isinstance(check.actual, int | float)
+        else check.actual or "not measured"
+    )
     return f"{f'{check.step}: ' if check.step else ''}{check.name} {actual} (expected {check.expected})"
 
 
@@ -63,7 +67,9 @@ def measured(result: Result) -> dict[str, str | None]:
     metrics = result.metrics
     return {
         "KV cache": kv_cache(metrics),
-        "weights": None if metrics.weights_gib is None else f"{figure(metrics.weights_gib)} GiB a rank",
+        "weights": None
+        if metrics.weights_gib is None
+        else f"{format_number(metrics.weights_gib)} GiB a rank",
         "fusions": ", ".join(f"{name}: {count}" for name, count in metrics.fusions.items() if count) or None,
         "accuracy": accuracy(metrics),
         "throughput": None if metrics.throughput is None else f"{metrics.throughput:,.0f} tokens/s",

@@ -7,8 +7,8 @@ from rich.live import Live
 from rich.spinner import Spinner
 from rich.text import Text
 
-from vrepro.diagnose.signature import printable
 from vrepro.report.terminal import console
+from vrepro.text import printable
 
 
 class LiveProgress:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from vrepro.diagnose.signature import printable
+from vrepro.text import printable
 
 
 def _fence_for(text: str, shortest: int) -> str:

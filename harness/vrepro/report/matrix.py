@@ -2,11 +2,11 @@
 
 from rich.console import Console
 
-from vrepro.diagnose.signature import printable
-from vrepro.judge.verdict import figure
+from vrepro.judge.verdict import format_number
 from vrepro.report import markdown
 from vrepro.report.terminal import print_columns
 from vrepro.search.matrix.table import METRICS, Cell, Matrix
+from vrepro.text import printable
 
 _HEADINGS = {
     "kv_cache_gib": "KV GiB",
@@ -38,7 +38,9 @@ def rows(matrix: Matrix) -> list[list[str]]:
         causes = [f"{letters[failures.signature][0]} ×{failures.count}" for failures in cell.failures]
         causes += [f"untestable ×{len(cell.untestable)}"] * bool(cell.untestable)
         interval = "{:.0%}–{:.0%}".format(*cell.interval) if cell.tested else "–"
-        figures = [figure(round(cell.metrics[name], 3)) if name in cell.metrics else "–" for name in metrics]
+        figures = [
+            format_number(round(cell.metrics[name], 3)) if name in cell.metrics else "–" for name in metrics
+        ]
         return [*cell.values.values(), f"{cell.failed}/{cell.tested}", interval, ", ".join(causes), *figures]
 
     return [

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from vrepro.diagnose.signature import printable
 from vrepro.report.figures import counted
 from vrepro.scenario import dump_yaml
 from vrepro.search.minimize.reduction import Minimized
+from vrepro.text import printable
 
 
 def findings(answer: Minimized) -> Iterator[str]:

@@ -9,10 +9,10 @@ from rich.live import Live
 from rich.spinner import Spinner
 from rich.text import Text
 
-from vrepro.diagnose.signature import printable
 from vrepro.report.figures import duration
 from vrepro.report.terminal import VERDICT_STYLES, console
 from vrepro.search.driver import How, Strategy, Trial, Watcher
+from vrepro.text import printable
 
 
 class SearchProgress(Watcher):

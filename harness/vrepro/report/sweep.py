@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from rich.console import Console
 from rich.text import Text
 
-from vrepro.diagnose.signature import printable
 from vrepro.report import markdown
 from vrepro.report.figures import counted
 from vrepro.search.sweep.summary import Change, Remark, Sweep
+from vrepro.text import printable
 
 _CHANGES = {"new_failure": "New failures", "fixed": "Fixed", "regressed": "Regressed", "improved": "Improved"}
 _STYLES = {"bad": "bold red", "good": "bold green", "note": "bold yellow"}
@@ -25,7 +25,7 @@ class Group:
 
 
 @dataclass(frozen=True)
-class Section:
+class ReportSection:
     heading: str
     tone: str
     groups: list[Group]
@@ -40,7 +40,7 @@ def _grouped(remarks: Sequence[Remark]) -> list[Group]:
     return list(groups.values())
 
 
-def outline(sweep: Sweep) -> list[Section]:
+def outline(sweep: Sweep) -> list[ReportSection]:
     parts: list[tuple[str, str, Sequence[Remark]]] = [
         (
             heading,
@@ -55,7 +55,7 @@ def outline(sweep: Sweep) -> list[Section]:
         ("Flaky", "note", sweep.flaky),
         ("Could not be tested", "note", sweep.untestable),
     ]
-    return [Section(heading, tone, _grouped(remarks)) for heading, tone, remarks in parts if remarks]
+    return [ReportSection(heading, tone, _grouped(remarks)) for heading, tone, remarks in parts if remarks]
 
 
 def headline(sweep: Sweep) -> str:

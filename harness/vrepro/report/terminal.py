@@ -6,10 +6,10 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
-from vrepro.diagnose.signature import printable
 from vrepro.records import Result
 from vrepro.report import figures
 from vrepro.report.fault_location import rerun_outcome
+from vrepro.text import printable
 
 VERDICT_STYLES = {"pass": "bold green", "fail": "bold red", "untestable": "bold yellow"}
 _MARKS = {True: "ok", False: "MISSED", None: "unknown"}

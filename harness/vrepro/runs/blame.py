@@ -8,7 +8,7 @@ from vrepro.cluster.cluster import Cluster
 from vrepro.cluster.nodes import Node
 from vrepro.errors import UntestableError
 from vrepro.records import UNFIT_NODE, Result
-from vrepro.runs.job import STOPPED, is_mishap
+from vrepro.runs.job import STOPPED, is_infra_failure
 from vrepro.scenario.schema import Needs
 
 _MOST_NODES_TRIED = 3
@@ -32,7 +32,7 @@ class Blame:
         self._lock = threading.Lock()
         self._failed_on: dict[tuple[str | None, str | None], set[str | None]] = defaultdict(set)
         self._can_pass: set[tuple[str | None, str | None]] = set()
-        self._convicted: set[tuple[str, str]] = set()
+        self._confirmed: set[tuple[str, str]] = set()
 
     def _nodes(self, needs: Needs) -> list[Node]:
         try:
@@ -45,8 +45,8 @@ class Blame:
         tries = [run_on(among)]
         while (last := tries[-1]).failure and last.verdict == "untestable" and last.ray_node:
             if last.failure.title.startswith(UNFIT_NODE):
-                self._cluster.marks.add(last.ray_node, last.failure.title, _RESTING_SECONDS)
-            is_the_builds = not is_mishap(last) and _signature(last) in map(_signature, tries[:-1])
+                self._cluster.bad_nodes.add(last.ray_node, last.failure.title, _RESTING_SECONDS)
+            is_the_builds = not is_infra_failure(last) and _signature(last) in map(_signature, tries[:-1])
             left = {node.name for node in self._nodes(needs)} - {result.ray_node for result in tries}
             left &= set(among or left)
             if (
@@ -58,8 +58,13 @@ class Blame:
                 return last
             tries.append(run_on(left))
         for result in tries[:-1]:
-            if result.failure and result.ray_node and last.verdict != "untestable" and not is_mishap(result):
-                self._cluster.marks.add(result.ray_node, result.failure.title, _RESTING_SECONDS)
+            if (
+                result.failure
+                and result.ray_node
+                and last.verdict != "untestable"
+                and not is_infra_failure(result)
+            ):
+                self._cluster.bad_nodes.add(result.ray_node, result.failure.title, _RESTING_SECONDS)
         return last
 
     def _note(self, result: Result) -> None:
@@ -73,7 +78,7 @@ class Blame:
         """Not if its node has passed the scenario, or another has failed so on this build."""
         with self._lock:
             others = self._failed_on[_signature(result), result.build.id] - {result.ray_node}
-            is_shared = any((node, _signature(result)) not in self._convicted for node in others)
+            is_shared = any((node, _signature(result)) not in self._confirmed for node in others)
             return not is_shared and (result.ray_node, result.content) not in self._can_pass
 
     def second_opinion(self, result: Result, run_on: RunOn, needs: Needs) -> Result | None:
@@ -90,12 +95,12 @@ class Blame:
         # A bug of one GPU model is no node's fault.
         model = next((node.gpus.name for node in nodes if node.name == there), None)
         alike = {node.name for node in nodes if not needs.gpus or node.gpus.name == model}
-        if not (others := {name for name in alike - {there} if not self._cluster.marks.holds(name)}):
+        if not (others := {name for name in alike - {there} if not self._cluster.bad_nodes.holds(name)}):
             return None
         for round_number in range(_RUNS_ELSEWHERE):
             elsewhere = self.run_where_testable(run_on, needs, others)
             self._note(elsewhere)
-            if case in self._convicted and elsewhere.verdict != "untestable":
+            if case in self._confirmed and elsewhere.verdict != "untestable":
                 return elsewhere
             if elsewhere.verdict != "pass":
                 return None
@@ -103,6 +108,6 @@ class Blame:
                 self._note(again := run_on([there]))
                 if _signature(again) != result.failure.signature:
                     return None
-        self._convicted.add(case)
-        self._cluster.marks.add(there, f"only this node fails, and every time: {result.failure.title}")
+        self._confirmed.add(case)
+        self._cluster.bad_nodes.add(there, f"only this node fails, and every time: {result.failure.title}")
         return elsewhere

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from vrepro.builds import parse_spec
 from vrepro.cluster.cluster import Cluster
-from vrepro.diagnose.secrets import redact
 from vrepro.errors import InputError
+from vrepro.redaction import redact
 from vrepro.runs.plan import Plan, plan_run
 from vrepro.scenario import ScenarioFile
 from vrepro.scenario.schema import KnownBuild

@@ -15,16 +15,16 @@ from vrepro.cluster.cluster import Cluster
 from vrepro.cluster.following import SILENT, Follower, Frame
 from vrepro.cluster.lease import Lease
 from vrepro.cluster.nodes import Node
-from vrepro.cluster.queue import Wish
-from vrepro.diagnose.secrets import redact
+from vrepro.cluster.queue import PlacementRequest
 from vrepro.errors import UntestableError
 from vrepro.judge.verdict import judge
-from vrepro.node.order import LEASE_ENDED, Terms, blank_evidence
+from vrepro.node.job_spec import LEASE_ENDED, JobSpec, blank_evidence
 from vrepro.records import UNFIT_NODE, Evidence, Failure, Phase, Result
+from vrepro.redaction import redact
+from vrepro.runs.handle import JobHandle
 from vrepro.runs.plan import Plan
-from vrepro.runs.ticket import Ticket
 from vrepro.scenario.identity import content_of
-from vrepro.store.folders import TICKET_FILE, RunFolder, read_scenario, write_whole
+from vrepro.store.folders import HANDLE_FILE, RunFolder, read_scenario, write_whole
 
 Progress = Callable[[str, str, float], object]
 """Called with a phase's name, a detail, and when it began, in seconds on one clock."""
@@ -36,7 +36,7 @@ _MISHAPS = (_NO_RESULT, STOPPED, SILENT, "cannot reach Ray", "Ray at ", LEASE_EN
 _PENDING_SECONDS = 60
 
 
-def is_mishap(result: Result) -> bool:
+def is_infra_failure(result: Result) -> bool:
     """The cluster failed us, which says nothing of what was tried."""
     failure = result.failure if result.verdict == "untestable" else None
     return bool(failure and (failure.step == "cluster" or failure.title.startswith(_MISHAPS)))
@@ -57,12 +57,12 @@ class Job:
         self._seconds = 0.0
 
     @classmethod
-    def found_again(cls, cluster: Cluster, path: Path, ticket: Ticket, progress: Progress) -> Self:
-        plan = Plan(read_scenario(path), ticket.profile, deviations=tuple(ticket.deviations))
-        job = cls(cluster, plan, RunFolder.reopen(path, ticket.started), progress)
-        job._id, job._node, job._content = ticket.job_id, ticket.node, ticket.content
-        lease = Lease(cluster.api, ticket.job_id, ticket.grace, is_new=False) if ticket.grace else None
-        job._follower = Follower(cluster.api, ticket.job_id, job._take, lease)
+    def found_again(cls, cluster: Cluster, path: Path, handle: JobHandle, progress: Progress) -> Self:
+        plan = Plan(read_scenario(path), handle.profile, deviations=tuple(handle.deviations))
+        job = cls(cluster, plan, RunFolder.reopen(path, handle.started), progress)
+        job._id, job._node, job._content = handle.job_id, handle.node, handle.content
+        lease = Lease(cluster.api, handle.job_id, handle.grace, is_new=False) if handle.grace else None
+        job._follower = Follower(cluster.api, handle.job_id, job._take, lease)
         return job
 
     def run(self, among: Collection[str] | None, cancel: threading.Event, *, detach: bool = False) -> None:
@@ -76,7 +76,7 @@ class Job:
         for tries in itertools.count():
             job_id = f"vrepro-{self.folder.id}" + f"-{tries}" * bool(tries)  # Ray takes an id only once
             with cluster.queue.place(
-                job_id, Wish(plan.scenario.needs, among), self._note_wait, cancel
+                job_id, PlacementRequest(plan.scenario.needs, among), self._note_wait, cancel
             ) as node:
                 self._submit(job_id, node, None if detach else cluster.grace)
                 if self._starts(cancel):
@@ -92,7 +92,7 @@ class Job:
         if cluster.address:
             self._progress("ray", f"node {node.name}", time.time())
             self._node = node.name
-            ticket = Ticket(
+            handle = JobHandle(
                 address=redact(cluster.address),
                 job_id=job_id,
                 node=node.name,
@@ -102,9 +102,9 @@ class Job:
                 started=self.folder.started,
                 deviations=list(plan.deviations),
             )
-            write_whole(self.folder.path / TICKET_FILE, ticket.model_dump_json(indent=1))
+            write_whole(self.folder.path / HANDLE_FILE, handle.model_dump_json(indent=1))
         self._id, self._follower = job_id, Follower(cluster.api, job_id, self._take, lease)
-        cluster.submit(job_id, plan.scenario, Terms(baselines=plan.baselines), node, lease)
+        cluster.submit(job_id, plan.scenario, JobSpec(baselines=plan.baselines), node, lease)
 
     def _starts(self, cancel: threading.Event) -> bool:
         """False, with the job withdrawn, if its node does not take it."""
@@ -114,7 +114,7 @@ class Job:
         if self._follower.status != "PENDING" or cancel.is_set() or self._cluster.is_embedded:
             return True
         self._cluster.api.stop(self._id or "")
-        self._cluster.marks.add(self._node or "", "it did not start a job", _PENDING_SECONDS)
+        self._cluster.bad_nodes.add(self._node or "", "it did not start a job", _PENDING_SECONDS)
         return False
 
     def follow(self, cancel: threading.Event) -> None:
@@ -155,10 +155,10 @@ class Job:
             self._evidence, self._ended = Evidence.model_validate(frame["evidence"]), frame["at"]
 
     def _phases(self) -> list[Phase]:
-        marks = [*self._began, *([("", self._ended)] if self._ended else [])]
+        starts = [*self._began, *([("", self._ended)] if self._ended else [])]
         return [
             Phase(name=name, seconds=round(end - start, 2))
-            for (name, start), (_, end) in itertools.pairwise(marks)
+            for (name, start), (_, end) in itertools.pairwise(starts)
         ]
 
     def settle(self, work: Callable[[], object]) -> Result:

@@ -14,10 +14,10 @@ from vrepro.builds.releases import list_releases
 from vrepro.builds.repositories import resolve_commit
 from vrepro.builds.spec import BuildSpec, Commit, is_url
 from vrepro.cluster.cluster import Cluster
-from vrepro.diagnose.secrets import redact
 from vrepro.errors import InputError, UntestableError
 from vrepro.process.tools import git
 from vrepro.records import Night
+from vrepro.redaction import redact
 from vrepro.scenario import Scenario, ScenarioFile
 from vrepro.scenario.deviations import deviations
 from vrepro.scenario.dry import check_dry_run, without_values
@@ -36,7 +36,7 @@ class Plan:
     """Set when the user named no profile and did not get `full`."""
     night: Night | None = None
     baselines: dict[str, dict[str, dict[str, bool]]] = field(default_factory=dict)
-    """See `Terms`."""
+    """See `JobSpec`."""
     deviations: tuple[str, ...] = ()
     """How the scenario differs from its file's top level."""
 

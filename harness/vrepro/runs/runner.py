@@ -11,10 +11,10 @@ from vrepro.cluster.cluster import Cluster
 from vrepro.errors import UntestableError
 from vrepro.records import Attempt, Failure, Result
 from vrepro.runs.blame import Blame
+from vrepro.runs.handle import JobHandle, only_client_of, read_handle
 from vrepro.runs.job import Job, Progress
 from vrepro.runs.plan import Plan
-from vrepro.runs.ticket import Ticket, only_client_of, read_ticket
-from vrepro.store.folders import TICKET_FILE, RunFolder, write_result
+from vrepro.store.folders import HANDLE_FILE, RunFolder, write_result
 
 
 def _unseen(*_: object) -> None:
@@ -24,11 +24,11 @@ def _unseen(*_: object) -> None:
 class Runner:
     """`run` may be called from several threads at once."""
 
-    def __init__(self, cluster: Cluster, store: Path, *, doubts_nodes: bool = False) -> None:
-        """With `doubts_nodes`, a failure counts only once it is known not to be its node's alone."""
+    def __init__(self, cluster: Cluster, store: Path, *, confirms_on_other_nodes: bool = False) -> None:
+        """With `confirms_on_other_nodes`, a failure counts only if its node is not the cause."""
         self.cluster = cluster
         self.store = store
-        self._doubts_nodes = doubts_nodes
+        self._confirms_on_other_nodes = confirms_on_other_nodes
         self._blame = Blame(cluster)
 
     def run(self, plan: Plan, progress: Progress = _unseen, cancel: threading.Event | None = None) -> Result:
@@ -42,7 +42,7 @@ class Runner:
             return results[-1]
 
         result = self._blame.run_where_testable(run_on, needs)
-        if self._doubts_nodes and (opinion := self._blame.second_opinion(result, run_on, needs)):
+        if self._confirms_on_other_nodes and (opinion := self._blame.second_opinion(result, run_on, needs)):
             self._discount(results, result.ray_node, f"only node {result.ray_node} fails so")
             result = opinion
         elif cancel.is_set() and result.verdict == "fail" and results[-1].verdict == "untestable":
@@ -70,25 +70,25 @@ class Runner:
                 result.verdict, result.failure = "untestable", Failure.untestable(reason, failure.step)
                 write_result(self.store / result.id, result)
 
-    def detach(self, plan: Plan, progress: Progress = _unseen) -> tuple[str, Ticket]:
+    def detach(self, plan: Plan, progress: Progress = _unseen) -> tuple[str, JobHandle]:
         """Starts a job with no lease, and returns its run's id."""
         job = Job(self.cluster, plan, RunFolder(self.store, plan.scenario), progress)
         try:
             job.run(None, threading.Event(), detach=True)
         except UntestableError:
-            if not (job.folder.path / TICKET_FILE).exists():  # else the job may be running all the same
+            if not (job.folder.path / HANDLE_FILE).exists():  # else the job may be running all the same
                 shutil.rmtree(job.folder.path)
             raise
-        return job.folder.id, read_ticket(job.folder.path)
+        return job.folder.id, read_handle(job.folder.path)
 
     def attach(
         self, folder: Path, progress: Progress = _unseen, cancel: threading.Event | None = None
     ) -> Result:
         """Follows a job that was detached, or whose client died, to its result."""
-        ticket = read_ticket(folder)
+        handle = read_handle(folder)
         with only_client_of(folder):
             # If Ray cannot be reached, this leaves the job to be collected later.
             with contextlib.suppress(UnknownToRayError):
-                self.cluster.api.job(ticket.job_id)
-            job = Job.found_again(self.cluster, folder, ticket, progress)
+                self.cluster.api.job(handle.job_id)
+            job = Job.found_again(self.cluster, folder, handle, progress)
             return job.settle(lambda: job.follow(cancel or threading.Event()))

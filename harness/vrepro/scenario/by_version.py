@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from pydantic import AfterValidator
 
-from vrepro.scenario.values import OneOrMore, Options, Section, Text, VariableName, Word
+from vrepro.syntax.values import OneOrMore, Options, Section, Text, VariableName, Word
 
 COMMIT_CONDITION = re.compile(r"(before|since) ([0-9a-f]{7,40})")
 

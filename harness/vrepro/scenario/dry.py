@@ -4,10 +4,10 @@ import json
 from pathlib import Path
 
 from vrepro.errors import InputError
-from vrepro.scenario.flags import world_size
 from vrepro.scenario.schema import Expect, Scenario
 from vrepro.scenario.steps import Requests, Step
-from vrepro.scenario.yaml_text import Mapping
+from vrepro.syntax.flags import world_size
+from vrepro.syntax.yaml_text import Mapping
 from vrepro.text import read_text
 from vrepro_backends.gpus import DEFAULT_GPU, GPUS
 

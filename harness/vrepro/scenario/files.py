@@ -9,7 +9,7 @@ from typing import Any
 from vrepro.errors import InputError
 from vrepro.paths import shipped_scenarios
 from vrepro.scenario.schema import Scenario
-from vrepro.scenario.yaml_text import Mapping
+from vrepro.syntax.yaml_text import Mapping
 from vrepro.text import suggestion
 from vrepro_backends.model_files import is_small_file
 

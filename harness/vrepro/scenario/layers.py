@@ -3,8 +3,8 @@
 from typing import Any
 
 from vrepro.errors import InputError
-from vrepro.scenario.flags import with_canonical_names
-from vrepro.scenario.yaml_text import Mapping, parse_yaml
+from vrepro.syntax.flags import with_canonical_names
+from vrepro.syntax.yaml_text import Mapping, parse_yaml
 from vrepro.text import suggestion
 
 

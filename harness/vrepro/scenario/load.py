@@ -14,7 +14,7 @@ from vrepro.scenario.files import located
 from vrepro.scenario.layers import applied, sections, with_setting
 from vrepro.scenario.problems import describe_problems
 from vrepro.scenario.schema import BACKENDS, Scenario
-from vrepro.scenario.yaml_text import Mapping, as_typed, parse_yaml
+from vrepro.syntax.yaml_text import Mapping, as_typed, parse_yaml
 from vrepro.text import read_text, suggestion
 
 MAX_MEGABYTES = 1

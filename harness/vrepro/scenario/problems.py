@@ -7,7 +7,7 @@ from typing import Any, get_args
 from pydantic import BaseModel, ValidationError
 
 from vrepro.scenario.schema import FORMAT_VERSION, Scenario
-from vrepro.scenario.yaml_text import Mapping
+from vrepro.syntax.yaml_text import Mapping
 from vrepro.text import suggestion
 
 _WANTED = {

@@ -7,9 +7,9 @@ from pydantic import AfterValidator, Field, model_validator
 
 from vrepro.gpus import ACCELERATORS
 from vrepro.scenario.by_version import VersionRule, long_name
-from vrepro.scenario.flags import to_arguments
 from vrepro.scenario.steps import Requests, Step
-from vrepro.scenario.values import (
+from vrepro.syntax.flags import to_arguments
+from vrepro.syntax.values import (
     Bound,
     Duration,
     Name,
@@ -70,7 +70,7 @@ class Expect(Section):
 
 
 class Gates(Section):
-    """How far a figure may move from its baseline before a sweep reports it."""
+    """How far a metric may move from its baseline before a sweep reports it."""
 
     kv_cache: Share = 0.01
     timing: Share = 0.1

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from vrepro.diagnose.secrets import is_secret_name, redact
+from vrepro.redaction import is_secret_name, redact
 from vrepro.scenario.schema import Scenario
 
 PLACEHOLDER = "<secret>"

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from vrepro.scenario.values import Bound, Duration, Name, Options, Range, Section, Span, Text, Word
+from vrepro.syntax.values import Bound, Duration, Name, Options, Range, Section, Span, Text, Word
 
 STEP_KINDS = ("requests", "idle", "eval", "bench", "logprobs", "script")
 

@@ -14,13 +14,13 @@ from vrepro.cluster.cluster import Cluster
 from vrepro.errors import InputError, UntestableError
 from vrepro.records import Result
 from vrepro.runs import Plan, Progress
-from vrepro.runs.job import is_mishap
+from vrepro.runs.job import is_infra_failure
 from vrepro.search.earlier import Earlier
 from vrepro.search.journal import Journal, Ran
 from vrepro.store.folders import read_result
 
 _WIDEST = 8  # wider rounds save little time, and waste many runs
-_MOST_MISHAPS = 3
+_MOST_INFRA_FAILURES = 3
 
 How = Literal["ran", "reused", "replayed"]
 Run = Callable[[Plan, Progress, threading.Event], Result]
@@ -91,10 +91,10 @@ class Driver:
         width: int = 1,
         budget: Budget | None = None,
         watcher: Watcher | None = None,
-        takes_mishaps: bool = False,
+        takes_infra_failures: bool = False,
     ) -> None:
-        """A lost run is tried again, unless the strategy `takes_mishaps`."""
-        self._takes_mishaps = takes_mishaps
+        """A lost run is tried again, unless the strategy `takes_infra_failures`."""
+        self._takes_infra_failures = takes_infra_failures
         self.trials: list[Trial] = []
         self.cancelled = 0
         self.ran_out = False
@@ -105,7 +105,7 @@ class Driver:
         self._budget, self._watcher = budget or Budget(), watcher or Watcher()
         self._began = time.monotonic()
         self._running: dict[Future[Result], tuple[str, threading.Event]] = {}
-        self._mishaps = 0
+        self._infra_failures = 0
         self._stage_suffix = ""
 
     def switch_to_upstream(self, why: str) -> None:
@@ -199,22 +199,22 @@ class Driver:
                 self._watcher.dropped(
                     key, "cancelled: " + ("out of time" if is_late else "it no longer matters")
                 )
-            elif is_mishap(result) and not self._takes_mishaps:
-                self._note_mishap(key, result)
+            elif is_infra_failure(result) and not self._takes_infra_failures:
+                self._note_infra_failure(key, result)
             else:
-                self._mishaps = 0
+                self._infra_failures = 0
                 self._take(Trial(stage, key, result), strategy, "ran")
         for key, cancel in self._running.values():
             if is_late or (done and (strategy.is_settled() or not strategy.matters(key))):
                 cancel.set()
         return bool(done)
 
-    def _note_mishap(self, key: str, result: Result) -> None:
+    def _note_infra_failure(self, key: str, result: Result) -> None:
         assert result.failure
-        self._mishaps += 1
+        self._infra_failures += 1
         self._watcher.dropped(key, result.failure.title)
-        if self._mishaps >= _MOST_MISHAPS + self._width - 1:
+        if self._infra_failures >= _MOST_INFRA_FAILURES + self._width - 1:
             raise UntestableError(
-                f"{self._mishaps} runs in a row were lost; the same command goes on from here\n"
+                f"{self._infra_failures} runs in a row were lost; the same command goes on from here\n"
                 f"{result.failure.title}"
             )

@@ -21,7 +21,7 @@ from vrepro.text import suggestion
 
 RESULT_FILE = "result.json"
 SCENARIO_FILE = "scenario.yaml"
-TICKET_FILE = "job.json"
+HANDLE_FILE = "job.json"
 
 Document = TypeVar("Document", bound=Record)
 
@@ -73,14 +73,14 @@ class RunFolder:
 
     def append(self, name: str, data: bytes) -> None:
         """A client that attaches again gets each file from its start."""
-        if re.fullmatch(r"\w[\w.-]*", name) and name not in (RESULT_FILE, SCENARIO_FILE, TICKET_FILE):
+        if re.fullmatch(r"\w[\w.-]*", name) and name not in (RESULT_FILE, SCENARIO_FILE, HANDLE_FILE):
             with (self.path / name).open("ab" if name in self._begun else "wb") as file:
                 file.write(data)
             self._begun.add(name)
 
     def finish(self, result: Result) -> None:
         write_result(self.path, result)
-        (self.path / TICKET_FILE).unlink(missing_ok=True)
+        (self.path / HANDLE_FILE).unlink(missing_ok=True)
 
 
 def read_document(path: Path, kind: type[Document], fix: str) -> Document:
@@ -125,7 +125,7 @@ def find_run(name: str, store: Path) -> Path:
     for folder in (Path(name), store / name):
         if os.path.isfile(folder / RESULT_FILE):  # noqa: PTH113
             return folder
-        if os.path.isfile(folder / TICKET_FILE):  # noqa: PTH113
+        if os.path.isfile(folder / HANDLE_FILE):  # noqa: PTH113
             raise InputError(f"{folder.name} has no result yet; `vrepro attach` collects it")
     files = sorted(
         store.glob(f"*/{RESULT_FILE}"), key=lambda file: (file.parent.name[:15], file.stat().st_mtime)

@@ -2,7 +2,7 @@ import pytest
 
 from tests.harness.diagnose import logs
 from vrepro.diagnose import diagnose_bytes
-from vrepro.diagnose.secrets import is_secret_name, redact
+from vrepro.redaction import is_secret_name, redact
 
 VALUE = "Made0Up1For2This3Test4"
 

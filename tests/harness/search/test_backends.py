@@ -4,20 +4,20 @@ import pytest
 
 from vrepro.builds.cache import Cache
 from vrepro.records import Metrics
-from vrepro.report.bisect import BisectProgress, print_answer
+from vrepro.report.bisect import BisectProgress, print_bisect
 from vrepro.report.minimize import minimized_yaml
 from vrepro.report.site.pages import write_site
 from vrepro.report.terminal import console
 from vrepro.runs import plan_run
 from vrepro.scenario import load_scenario, parse_scenario
-from vrepro.search.bisect.bisection import Aim
-from vrepro.search.bisect.question import ask
+from vrepro.search.bisect.bisection import BisectTarget
+from vrepro.search.bisect.plan import plan_bisect
 from vrepro.search.bisect.stages import run_bisect
 from vrepro.search.driver import Budget
 from vrepro.search.minimize.reduction import Reduction, run_minimize
-from vrepro.search.sweep.cells import Choice
+from vrepro.search.sweep.cells import SweepSelection
 from vrepro.search.sweep.known import KnownBug
-from vrepro.search.sweep.night import Policy, run_sweep
+from vrepro.search.sweep.night import SweepPolicy, run_sweep
 
 SCENARIO = """
 name: toy
@@ -62,7 +62,7 @@ def backends_run(bench):
 def sweep(bench, toy):
     def sweep(build, bundled=passes, upstream=from_7, policy=None, **choice):
         behave(bench, bundled=bundled, upstream=upstream)
-        return run_sweep(Choice([toy], builds=[build], **choice), policy or Policy(), bench)[0]
+        return run_sweep(SweepSelection([toy], builds=[build], **choice), policy or SweepPolicy(), bench)[0]
 
     return sweep
 
@@ -71,10 +71,10 @@ def sweep(bench, toy):
 def bisect(bench, toy):
     def bisect(bundled, upstream=from_7, budget=None, good="0.1.0", bad="0.9.0", **asked):
         behave(bench, bundled=bundled, upstream=upstream)
-        question = ask(load_scenario(toy), bench.cluster, Cache(), good=good, bad=bad, **asked)
+        question = plan_bisect(load_scenario(toy), bench.cluster, Cache(), good=good, bad=bad, **asked)
         with BisectProgress(1) as progress:
             answer = run_bisect(question, bench.run, bench.store, Cache(), budget=budget, watcher=progress)
-        print_answer(console(), answer)
+        print_bisect(console(), answer)
         return answer
 
     return bisect
@@ -122,7 +122,7 @@ def test_bundled_nights_carry_over_and_upstream_begins_its_own_series(sweep):
 
 
 def test_a_known_bug_matches_under_upstream(sweep):
-    night = sweep("0.7.0", policy=Policy([KnownBug(title="the bug", scenario="toy")]))
+    night = sweep("0.7.0", policy=SweepPolicy([KnownBug(title="the bug", scenario="toy")]))
     assert (night.outcome, [remark.backend for remark in night.known]) == ("no_worse", ["upstream"])
 
 
@@ -131,7 +131,7 @@ def test_each_backends_change_is_bisected_under_that_backend(sweep):
         return "the bug" if minor >= 4 else None
 
     sweep("0.1.0", from_4)
-    changes = sweep("0.9.0", from_4, policy=Policy(bisect=True)).changes
+    changes = sweep("0.9.0", from_4, policy=SweepPolicy(bisect=True)).changes
     assert {change.backend: change.culprit for change in changes} == {"bundled": "0.4.0", "upstream": "0.7.0"}
 
 
@@ -164,7 +164,12 @@ def test_a_fix_and_a_metric_are_followed_under_upstream(bisect):
         passes, lambda minor: "the bug" if minor < 5 else None, good="0.9.0", bad="0.1.0", find="fix"
     )
     metric = bisect(
-        lambda _: size(0), size, good="0.2.0", bad="0.8.0", aim=Aim("kv_cache_tokens"), settings=["env.A=2"]
+        lambda _: size(0),
+        size,
+        good="0.2.0",
+        bad="0.8.0",
+        target=BisectTarget("kv_cache_tokens"),
+        settings=["env.A=2"],
     )
     assert [(one.culprit, one.backend) for one in (fix, metric)] == [
         ("0.5.0", "upstream"),

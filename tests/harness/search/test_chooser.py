@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from vrepro.search.bisect import priors
-from vrepro.search.bisect.chooser import Chooser, Sign
-from vrepro.search.bisect.line import Change
+from vrepro.search.bisect.build_range import Revision
+from vrepro.search.bisect.chooser import BisectVerdict, Chooser
 
 
 def search(chooser, sign_at, width=1, costs=lambda runs: 1.0):
@@ -24,7 +24,9 @@ def search(chooser, sign_at, width=1, costs=lambda runs: 1.0):
 
 
 def steady(culprit, broken=()):
-    return lambda at: Sign.SKIP if at in broken else Sign.BAD if at >= culprit else Sign.GOOD
+    return lambda at: (
+        BisectVerdict.SKIP if at in broken else BisectVerdict.BAD if at >= culprit else BisectVerdict.GOOD
+    )
 
 
 @st.composite
@@ -52,7 +54,7 @@ def test_a_flaky_failure_is_found_and_its_rate_learned():
     for culprit in range(1, 17):
         chooser = Chooser([1] * 16)
         fails = lambda at: at >= culprit and dice.random() < 0.3  # noqa: B023, E731
-        conclusion, _, _ = search(chooser, lambda at: Sign.BAD if fails(at) else Sign.GOOD)  # noqa: B023
+        conclusion, _, _ = search(chooser, lambda at: BisectVerdict.BAD if fails(at) else BisectVerdict.GOOD)  # noqa: B023
         found += conclusion.suspects == range(culprit, culprit + 1)
         rates.append(chooser.belief.rates[0])
     assert found >= 15
@@ -61,7 +63,7 @@ def test_a_flaky_failure_is_found_and_its_rate_learned():
 
 @pytest.mark.parametrize(("min_rate", "passes"), [(0.25, 17), (0.5, 7), (1, 1)])
 def test_a_failure_that_never_shows_costs_only_runs_of_the_ends(min_rate, passes):
-    conclusion, runs, _ = search(Chooser([1] * 9, min_rate=min_rate), lambda at: Sign.GOOD)
+    conclusion, runs, _ = search(Chooser([1] * 9, min_rate=min_rate), lambda at: BisectVerdict.GOOD)
     assert conclusion.outcome == "not_reproduced"
     assert sorted(runs) == [0] + [9] * passes
 
@@ -69,7 +71,9 @@ def test_a_failure_that_never_shows_costs_only_runs_of_the_ends(min_rate, passes
 @pytest.mark.parametrize("rate", [1, 0.5])
 def test_a_failure_that_is_everywhere_has_no_culprit(rate):
     dice = random.Random(1)
-    conclusion, _, _ = search(Chooser([1] * 30), lambda at: Sign.BAD if dice.random() < rate else Sign.GOOD)
+    conclusion, _, _ = search(
+        Chooser([1] * 30), lambda at: BisectVerdict.BAD if dice.random() < rate else BisectVerdict.GOOD
+    )
     assert conclusion.outcome == "bad_at_good"
 
 
@@ -90,7 +94,7 @@ def test_a_right_hint_saves_runs_and_a_wrong_one_does_not_mislead():
 
 
 def test_dear_builds_are_avoided():
-    changes = [Change(str(number), native=number % 8 == 0) for number in range(1, 65)]
+    changes = [Revision(str(number), native=number % 8 == 0) for number in range(1, 65)]
 
     def compiles(cost):
         costs = lambda runs: priors.costs(changes, {0, 64, *runs}, cost)  # noqa: E731
@@ -108,10 +112,13 @@ def test_a_run_stops_mattering_once_the_culprit_lies_before_it():
 
 
 def test_files_and_subjects_weigh_commits():
-    plain, in_traceback = Change("a", "Tidy up", ("vllm/ship.py",)), Change("b", "", ("vllm/x.py",))
-    about_rocm = [Change("c", "[ROCm] Go faster", ("vllm/a.py",)), Change("d", "", ("vllm/_aiter_ops.py",))]
+    plain, in_traceback = Revision("a", "Tidy up", ("vllm/ship.py",)), Revision("b", "", ("vllm/x.py",))
+    about_rocm = [
+        Revision("c", "[ROCm] Go faster", ("vllm/a.py",)),
+        Revision("d", "", ("vllm/_aiter_ops.py",)),
+    ]
     weights = [priors.weight(change, {"vllm/x.py"}) for change in (plain, *about_rocm, in_traceback)]
     assert weights[0] < weights[1] == weights[2] < weights[3]
-    kernel = Change("e", "", ("csrc/rocm/attention.cu", "docs/index.md"))
+    kernel = Revision("e", "", ("csrc/rocm/attention.cu", "docs/index.md"))
     assert priors.changes_what_runs(kernel, compiled=True)
     assert not priors.changes_what_runs(kernel, compiled=False)

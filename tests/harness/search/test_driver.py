@@ -9,13 +9,13 @@ from vrepro.builds.cache import Cache
 from vrepro.diagnose import make_cause
 from vrepro.errors import InputError, UntestableError
 from vrepro.records import Failure, Metrics, StepRecord
-from vrepro.report.bisect import BisectProgress, print_answer
+from vrepro.report.bisect import BisectProgress, print_bisect
 from vrepro.report.terminal import console
 from vrepro.runs import Plan
 from vrepro.scenario import parse_scenario
-from vrepro.search.bisect.bisection import Aim
-from vrepro.search.bisect.line import Change, Line
-from vrepro.search.bisect.question import Question
+from vrepro.search.bisect.bisection import BisectTarget
+from vrepro.search.bisect.build_range import BuildRange, Revision
+from vrepro.search.bisect.plan import BisectPlan
 from vrepro.search.bisect.stages import run_bisect
 from vrepro.search.driver import Budget
 from vrepro.search.journal import Journal
@@ -30,18 +30,18 @@ def bisect(bench, tmp_path):
     (tmp_path / "probe.py").write_text("")
     scenario = parse_scenario("{name: toy, steps: [{script: probe.py}]}", folder=tmp_path).resolve()
 
-    def bisect(behaviour, first=0, last=12, aim=None, find="culprit", **options):
+    def bisect(behaviour, first=0, last=12, target=None, find="culprit", **options):
         bench.behaviour, bench.plans = lambda plan, cancel: behaviour(number(plan)), []
         if behaviour.__code__.co_argcount == 2:
             bench.behaviour = lambda plan, cancel: behaviour(number(plan), cancel)
         builds = tuple(f"0.{minor}.0" for minor in range(first, last + 1))
-        line = Line(builds, tuple(map(Change, builds[1:])))
-        question = Question(
-            Plan(scenario, "full"), line.towards_fix() if find == "fix" else line, aim or Aim()
+        line = BuildRange(builds, tuple(map(Revision, builds[1:])))
+        question = BisectPlan(
+            Plan(scenario, "full"), line.towards_fix() if find == "fix" else line, target or BisectTarget()
         )
         with BisectProgress(options.get("width", 1)) as progress:
             answer = run_bisect(question, bench.run, bench.store, Cache(), watcher=progress, **options)
-        print_answer(console(), answer)
+        print_bisect(console(), answer)
         return answer
 
     return bisect
@@ -74,7 +74,7 @@ def test_any_failure_takes_changing_signatures_as_one(bisect):
         return "the bug" if minor >= 9 else "the bug, in other words" if minor >= 7 else None
 
     assert bisect(changing).candidates == ["0.7.0", "0.8.0", "0.9.0"]
-    assert bisect(changing, aim=Aim(any_failure=True)).culprit == "0.7.0"
+    assert bisect(changing, target=BisectTarget(any_failure=True)).culprit == "0.7.0"
 
 
 def test_a_fix_is_the_first_build_without_the_failure(bisect):
@@ -102,7 +102,7 @@ def test_a_noisy_metric_is_cut_between_its_ends(bisect):
         )
         return {"steps": [step]}
 
-    answer = bisect(throughput, aim=Aim("throughput"))
+    answer = bisect(throughput, target=BisectTarget("throughput"))
     assert answer.culprit == "0.4.0" and 850 < answer.threshold < 950
 
 
@@ -110,7 +110,7 @@ def test_a_metric_that_falls_in_two_steps_says_so(bisect):
     def size(minor):
         return {"metrics": Metrics(kv_cache_tokens=1000 - 300 * (minor >= 3) - 200 * (minor >= 9))}
 
-    answer = bisect(size, aim=Aim("kv_cache_tokens"))
+    answer = bisect(size, target=BisectTarget("kv_cache_tokens"))
     assert answer.culprit == "0.3.0" and "only 60% of the gap" in answer.reason
 
 
@@ -121,7 +121,7 @@ def test_a_metric_that_falls_in_two_steps_says_so(bisect):
 def test_a_metric_that_gives_no_threshold(bisect, metric, outcome, words):
     answer = bisect(
         lambda minor: {"metrics": Metrics(accuracy=0.95 - minor / 2000, accuracy_stderr=0.006)},
-        aim=Aim(metric),
+        target=BisectTarget(metric),
     )
     assert answer.outcome == outcome and words in answer.reason and len(answer.runs) <= 4
 
@@ -160,8 +160,11 @@ def test_a_lost_node_says_nothing_of_the_build(bisect):
     lost = {"failure": Failure.untestable("the Ray job ended without a result: its node died", "probe")}
     with pytest.raises(UntestableError, match="3 runs in a row were lost"):
         bisect(lambda minor: lost)
-    mishaps = [lost, lost]
-    assert bisect(lambda minor: mishaps.pop() if minor == 7 and mishaps else from_7(minor)).culprit == "0.7.0"
+    infra_failures = [lost, lost]
+    assert (
+        bisect(lambda minor: infra_failures.pop() if minor == 7 and infra_failures else from_7(minor)).culprit
+        == "0.7.0"
+    )
 
 
 def test_a_torn_last_line_is_dropped_and_its_run_still_counts(bisect, bench):

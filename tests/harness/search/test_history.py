@@ -6,10 +6,10 @@ from vrepro.builds.spec import Release
 from vrepro.errors import InputError
 from vrepro.process.tools import git
 from vrepro.search.bisect import history
-from vrepro.search.bisect.answer import CommitRecord
-from vrepro.search.bisect.history import line_between, release_line
+from vrepro.search.bisect.history import range_between, release_range
 from vrepro.search.bisect.patching import reverting_patch
 from vrepro.search.bisect.priors import changes_what_runs
+from vrepro.search.bisect.result import CommitRecord
 
 RELEASES = ["0.10.0", "0.9.1", "0.9.0.1", "0.9.0", "0.8.5"]
 
@@ -32,16 +32,16 @@ def made(tmp_path_factory):
 
 
 def line_of(made, good, bad, find="culprit"):
-    return line_between(made.get(good, good), made.get(bad, bad), str(made["repo"]), find, Cache())
+    return range_between(made.get(good, good), made.get(bad, bad), str(made["repo"]), find, Cache())
 
 
 def test_releases_are_ordered_as_versions():
-    line = release_line(Release("0.9.0"), Release("0.10.0"), "culprit", RELEASES)
+    line = release_range(Release("0.9.0"), Release("0.10.0"), "culprit", RELEASES)
     assert line.builds == ("0.9.0", "0.9.0.1", "0.9.1", "0.10.0")
     with pytest.raises(InputError, match="--find fix"):
-        release_line(Release("0.10.0"), Release("0.9.0"), "culprit", RELEASES)
+        release_range(Release("0.10.0"), Release("0.9.0"), "culprit", RELEASES)
     with pytest.raises(InputError, match=r"--bad: vLLM has no release 0\.9\.2"):
-        release_line(Release("0.9.0"), Release("0.9.2"), "culprit", RELEASES)
+        release_range(Release("0.9.0"), Release("0.9.2"), "culprit", RELEASES)
 
 
 def test_a_merge_is_one_change_and_the_inert_are_left_out(made):
@@ -65,7 +65,7 @@ def test_commits_without_a_repository_are_upstreams(made, monkeypatch, tmp_path)
     monkeypatch.setenv("VREPRO_CACHE", str(tmp_path))
     monkeypatch.setattr(history, "UPSTREAM", made["repo"].as_uri())
     with Cache() as cache:
-        line = line_between("0.1.0", made["one"][:9], None, "culprit", cache)
+        line = range_between("0.1.0", made["one"][:9], None, "culprit", cache)
     assert line.clone.is_relative_to(tmp_path) and line.builds == (made["root"], made["one"])
 
 

@@ -13,9 +13,9 @@ from vrepro.errors import InputError
 from vrepro.records import Hardware, Metrics, StepRecord
 from vrepro.report.site.pages import write_site
 from vrepro.report.sweep import sweep_markdown
-from vrepro.search.sweep.cells import Choice
+from vrepro.search.sweep.cells import SweepSelection
 from vrepro.search.sweep.known import load_known_bugs
-from vrepro.search.sweep.night import Policy, run_sweep
+from vrepro.search.sweep.night import SweepPolicy, run_sweep
 from vrepro.search.sweep.retention import expired
 from vrepro.store.baselines import accept
 from vrepro.store.index import INDEX_FILE, Index
@@ -37,8 +37,10 @@ def night(bench, tmp_path):
             return outcome(plan) if callable(outcome) else outcome
 
         bench.behaviour = behave
-        choice = Choice([str(tmp_path / f"{name}.yaml") for name in names], builds=builds, settings=settings)
-        return run_sweep(choice, Policy(**policy), bench)[0]
+        choice = SweepSelection(
+            [str(tmp_path / f"{name}.yaml") for name in names], builds=builds, settings=settings
+        )
+        return run_sweep(choice, SweepPolicy(**policy), bench)[0]
 
     return night
 

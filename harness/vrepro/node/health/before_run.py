@@ -9,9 +9,9 @@ from pathlib import Path
 from vrepro.errors import UntestableError
 from vrepro.gpus import gpu_memory, render_nodes
 from vrepro.node.channel import Channel
-from vrepro.node.hardware import Grant
+from vrepro.node.hardware import GpuAllocation
 from vrepro.node.health import checks
-from vrepro.node.health.checks import Finding
+from vrepro.node.health.checks import HealthCheck
 from vrepro.node.launch import JIT_CACHES, Launch
 from vrepro.node.steps.context import exit_code_of
 from vrepro.paths import cache_root
@@ -29,7 +29,7 @@ for index in range(torch.cuda.device_count()):
 """
 
 
-def _require(*findings: Finding) -> None:
+def _require(*findings: HealthCheck) -> None:
     if errors := [finding for finding in findings if finding.level == "error"]:
         lines = [f"{error.says}; {error.fix}" for error in errors]
         raise UntestableError(f"{UNFIT_NODE}: " + "\n".join(lines))
@@ -40,25 +40,25 @@ def doubted_gpus() -> Path:
     return cache_root() / "doubted-gpus" / platform.node()
 
 
-def note_outcome(failure: Failure | None, grant: Grant) -> None:
-    if failure and failure.kind in _LEAVES_GPUS_IN_DOUBT and grant.ids:
+def note_outcome(failure: Failure | None, allocation: GpuAllocation) -> None:
+    if failure and failure.kind in _LEAVES_GPUS_IN_DOUBT and allocation.ids:
         with contextlib.suppress(OSError):
             doubted_gpus().mkdir(parents=True, exist_ok=True)
-            for name in grant.ids:
+            for name in allocation.ids:
                 (doubted_gpus() / name).touch()
 
 
-async def check_node(scenario: Scenario, grant: Grant, scratch: Path, channel: Channel) -> None:
+async def check_node(scenario: Scenario, allocation: GpuAllocation, scratch: Path, channel: Channel) -> None:
     _require(
         checks.writable("cache", cache_root(), "VREPRO_CACHE"),
         checks.writable("temporary files", scratch, "TMPDIR"),
         checks.shared_memory(scenario),
     )
-    if grant.on_amd:
-        _require(checks.device_files(render_nodes(grant.ids).values()))
+    if allocation.on_amd:
+        _require(checks.device_files(render_nodes(allocation.ids).values()))
     deadline, announced = time.monotonic() + _SECONDS_TO_FREE, False
-    while grant.ids:
-        finding = checks.free_gpu_memory(gpu_memory(grant.gpus.vendor, grant.ids), scenario)
+    while allocation.ids:
+        finding = checks.free_gpu_memory(gpu_memory(allocation.gpus.vendor, allocation.ids), scenario)
         if finding.level != "error" or time.monotonic() > deadline:
             return _require(finding)
         if not announced:
@@ -68,11 +68,11 @@ async def check_node(scenario: Scenario, grant: Grant, scratch: Path, channel: C
     return None
 
 
-async def check_launch(launch: Launch, grant: Grant, channel: Channel) -> list[str]:
+async def check_launch(launch: Launch, allocation: GpuAllocation, channel: Channel) -> list[str]:
     """Returns warnings."""
     _require(*(checks.writable("JIT cache", Path(launch.env[name]), name) for name in JIT_CACHES))
-    locks = checks.build_locks(checks.build_folders(launch.env)) if grant.ids else None
-    if doubted := [doubted_gpus() / name for name in grant.ids if (doubted_gpus() / name).exists()]:
+    locks = checks.build_locks(checks.build_folders(launch.env)) if allocation.ids else None
+    if doubted := [doubted_gpus() / name for name in allocation.ids if (doubted_gpus() / name).exists()]:
         channel.phase("checks", "asking the GPUs, whose last run ended in a fault")
         await _ask_gpus(launch)
         for path in doubted:
@@ -93,4 +93,6 @@ async def _ask_gpus(launch: Launch) -> None:
             output.decode(errors="replace").strip().rpartition("\n")[2] if exit_code else "no answer in time"
         )
         says = f"its GPUs have not worked since a fault ({said[:200]})"
-        _require(Finding(check="GPUs", level="error", says=says, fix="ask its administrator to reset them"))
+        _require(
+            HealthCheck(check="GPUs", level="error", says=says, fix="ask its administrator to reset them")
+        )

@@ -13,7 +13,7 @@ import psutil
 from vrepro.gpus import GpuMemory
 from vrepro.records import Record
 from vrepro.scenario import Scenario
-from vrepro.scenario.flags import world_size
+from vrepro.syntax.flags import world_size
 
 _GIB = 1 << 30
 _LEAST_DISK, _ENOUGH_DISK = 0.1 * _GIB, 20 * _GIB
@@ -23,58 +23,62 @@ _USUAL_SHARE = 0.9  # of a GPU's memory, which vLLM wants free at start-up
 _BUILD_LOCKS = ("lock_*", "build/lock_*", "build/*/build/lock", "*/*/lock")
 
 
-class Finding(Record):
+class HealthCheck(Record):
     check: str
     level: Literal["ok", "warning", "error"] = "ok"
     says: str
     fix: str | None = None
 
 
-def device_files(render_nodes: Iterable[str], dev: Path = Path("/dev")) -> Finding:
+def device_files(render_nodes: Iterable[str], dev: Path = Path("/dev")) -> HealthCheck:
     paths = [dev / "kfd", *(dev / "dri" / name for name in render_nodes)]
     if missing := [path for path in paths if not path.exists()]:
         fix = "in a container, add --device /dev/kfd --device /dev/dri; on a host, load the amdgpu driver"
-        return Finding(check="device files", level="error", says=f"{missing[0]} is missing", fix=fix)
+        return HealthCheck(check="device files", level="error", says=f"{missing[0]} is missing", fix=fix)
     if closed := [path for path in paths if not os.access(path, os.R_OK | os.W_OK)]:
         fix = f"add this user to group {closed[0].stat().st_gid} (render or video), and start Ray again"
-        return Finding(check="device files", level="error", says=f"{closed[0]} may not be opened", fix=fix)
-    return Finding(check="device files", says=f"/dev/kfd and {len(paths) - 1} render nodes can be opened")
+        return HealthCheck(
+            check="device files", level="error", says=f"{closed[0]} may not be opened", fix=fix
+        )
+    return HealthCheck(check="device files", says=f"/dev/kfd and {len(paths) - 1} render nodes can be opened")
 
 
-def free_gpu_memory(memory: Mapping[str, GpuMemory], scenario: Scenario) -> Finding:
+def free_gpu_memory(memory: Mapping[str, GpuMemory], scenario: Scenario) -> HealthCheck:
     if not memory:
         fix = "make /sys/class/drm readable, or busy GPUs will be noticed only by vLLM"
-        return Finding(check="GPU memory", level="warning", says="it cannot be read", fix=fix)
+        return HealthCheck(check="GPU memory", level="warning", says="it cannot be read", fix=fix)
     wanted = _USUAL_SHARE
     with contextlib.suppress(ValueError, TypeError):  # a wrong value is for vLLM to refuse
         wanted = min(float(scenario.flags.get("gpu-memory-utilization", wanted)), 0.98)
     if busy := [name for name, one in memory.items() if one.used_mib > (1 - wanted) * one.total_mib]:
         says = ", ".join(f"GPU {name} has {memory[name].used_mib / 1024:.1f} GiB in use" for name in busy)
         fix = "find the owner with `amd-smi process` or `nvidia-smi`; vrepro ends no process but its own"
-        return Finding(check="GPU memory", level="error", says=says, fix=fix)
+        return HealthCheck(check="GPU memory", level="error", says=says, fix=fix)
     least = min(one.total_mib - one.used_mib for one in memory.values())
-    return Finding(check="GPU memory", says=f"at least {least / 1024:.0f} GiB free on each GPU")
+    return HealthCheck(check="GPU memory", says=f"at least {least / 1024:.0f} GiB free on each GPU")
 
 
-def shared_memory(scenario: Scenario, folder: Path = Path("/dev/shm")) -> Finding:
+def shared_memory(scenario: Scenario, folder: Path = Path("/dev/shm")) -> HealthCheck:
     free = shutil.disk_usage(folder).free if folder.is_dir() else 0
-    finding = Finding(check="/dev/shm", says=f"{free / _GIB:.2f} GiB free")
+    finding = HealthCheck(check="/dev/shm", says=f"{free / _GIB:.2f} GiB free")
     if free < _ENOUGH_SHM:
         finding.level = "error" if free < _LEAST_SHM and world_size(scenario.flags) > 1 else "warning"
         finding.fix = "ranks talk through it; use --shm-size 16g, or a memory-backed emptyDir in Kubernetes"
     return finding
 
 
-def writable(check: str, folder: Path, variable: str) -> Finding:
+def writable(check: str, folder: Path, variable: str) -> HealthCheck:
     """Also whether its disk has room."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         fix = f"make it writable, or point {variable} elsewhere"
-        return Finding(check=check, level="error", says=f"cannot write {folder}: {error.strerror}", fix=fix)
+        return HealthCheck(
+            check=check, level="error", says=f"cannot write {folder}: {error.strerror}", fix=fix
+        )
     free = shutil.disk_usage(folder).free
-    finding = Finding(check=check, says=f"{folder} has {free / _GIB:.1f} GiB free")
+    finding = HealthCheck(check=check, says=f"{folder} has {free / _GIB:.1f} GiB free")
     if free < _ENOUGH_DISK:
         finding.level = "error" if free < _LEAST_DISK else "warning"
         finding.fix = f"free some space (`vrepro clean` drops old builds), or point {variable} elsewhere"
@@ -98,12 +102,12 @@ def stale_locks(folders: Iterable[Path]) -> list[Path]:
     return sorted(path for path in locks if str(path) not in held and path.exists())
 
 
-def build_locks(folders: Iterable[Path]) -> Finding:
+def build_locks(folders: Iterable[Path]) -> HealthCheck:
     if stale := stale_locks(folders):
         says = f"no process here holds {', '.join(map(str, stale[:3]))}, so a build would wait for ever"
         fix = "delete it, unless another machine is building in the same folder"
-        return Finding(check="build locks", level="warning", says=says, fix=fix)
-    return Finding(check="build locks", says="none is stale")
+        return HealthCheck(check="build locks", level="warning", says=says, fix=fix)
+    return HealthCheck(check="build locks", says="none is stale")
 
 
 def build_folders(env: Mapping[str, str]) -> list[Path]:

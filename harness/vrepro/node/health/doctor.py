@@ -14,7 +14,7 @@ from vrepro.errors import UntestableError
 from vrepro.gpus import KFD, amd_gpu_properties, gpu_memory, local_gpus, render_nodes
 from vrepro.node.health import checks
 from vrepro.node.health.before_run import doubted_gpus
-from vrepro.node.health.checks import Finding
+from vrepro.node.health.checks import HealthCheck
 from vrepro.node.launch import JIT_CACHES
 from vrepro.paths import cache_root, model_cache
 from vrepro.process.scratch import LONGEST_FOR_VLLM, temp_root
@@ -24,13 +24,13 @@ from vrepro.scenario import Scenario
 from vrepro.scenario.files import miniature_folder
 
 
-class Examination(Record):
+class NodeReport(Record):
     node: str
     gpus: int = 0
-    findings: list[Finding]
+    findings: list[HealthCheck]
 
 
-def _gpus(scenario: Scenario) -> Iterator[Finding]:
+def _gpus(scenario: Scenario) -> Iterator[HealthCheck]:
     gpus = local_gpus()
     ids = [str(index) for index in range(gpus.count)]
     if KFD.exists():
@@ -39,25 +39,27 @@ def _gpus(scenario: Scenario) -> Iterator[Finding]:
         )
     if not gpus.count:
         fix = "only scenarios with `describe` run here, on a described GPU; real ones need the amdgpu driver"
-        yield Finding(check="GPUs", level="warning", says="none found", fix=fix)
+        yield HealthCheck(check="GPUs", level="warning", says="none found", fix=fix)
         return
-    yield Finding(check="GPUs", says=str(gpus))
+    yield HealthCheck(check="GPUs", says=str(gpus))
     yield checks.free_gpu_memory(gpu_memory(gpus.vendor, ids), scenario)
     if doubted := sorted(path.name for path in doubted_gpus().glob("*")):
         says = f"the last run on GPU {', '.join(doubted)} ended in a fault"
-        yield Finding(check="GPUs", level="warning", says=says, fix="none yet: the next run tests them first")
+        yield HealthCheck(
+            check="GPUs", level="warning", says=says, fix="none yet: the next run tests them first"
+        )
 
 
-def _model(model: str, env: dict[str, str]) -> Finding:
+def _model(model: str, env: dict[str, str]) -> HealthCheck:
     if miniature_folder(model) or Path(model, "config.json").is_file():
-        return Finding(check="model", says=f"{model} is here")
+        return HealthCheck(check="model", says=f"{model} is here")
     if model.startswith(("/", ".")):
-        return Finding(
+        return HealthCheck(
             check="model", level="error", says=f"{model} has no config.json", fix="copy or mount it"
         )
     cached = model_cache(env) / "hub" / f"models--{model.replace('/', '--')}"
     if any(cached.glob("snapshots/*/*.safetensors")):
-        return Finding(check="model", says=f"{model} is in {cached.parent}")
+        return HealthCheck(check="model", says=f"{model} is in {cached.parent}")
     token_file = model_cache(env) / "token"
     token = env.get("HF_TOKEN") or (token_file.read_text().strip() if os.access(token_file, os.R_OK) else "")
     url = f"{env.get('HF_ENDPOINT', 'https://huggingface.co')}/{model}/resolve/main/config.json"
@@ -67,40 +69,44 @@ def _model(model: str, env: dict[str, str]) -> Finding:
             raise httpx.RequestError("HF_HUB_OFFLINE is set")
         reply = httpx.head(url, headers={"Authorization": f"Bearer {token}"} if token else {}, timeout=10)
     except (httpx.HTTPError, httpx.InvalidURL) as error:
-        return Finding(
+        return HealthCheck(
             check="model", level="error", says=f"{model} is not cached, nor in reach ({error})", fix=fix
         )
     if reply.is_error:
         says = f"the hub refuses {model} with status {reply.status_code}"
-        return Finding(
+        return HealthCheck(
             check="model", level="error", says=says, fix="check its name and licence, and HF_TOKEN"
         )
-    return Finding(check="model", level="warning", says=f"the first run would download {model}", fix=fix)
+    return HealthCheck(check="model", level="warning", says=f"the first run would download {model}", fix=fix)
 
 
-def _software(scenario: Scenario) -> Iterator[Finding]:
-    yield Finding(check="versions", says=f"Python {platform.python_version()}, Linux {platform.release()}")
+def _software(scenario: Scenario) -> Iterator[HealthCheck]:
+    yield HealthCheck(
+        check="versions", says=f"Python {platform.python_version()}, Linux {platform.release()}"
+    )
     if not shutil.which("git"):
-        yield Finding(check="git", level="error", says="not found", fix="install git, which builds need")
+        yield HealthCheck(check="git", level="error", says="not found", fix="install git, which builds need")
     if installed := find_installed():
         python, found = installed
         says = f"{found.version} in {python}; torch {found.torch}, ROCm {found.rocm}, AITER {found.aiter}"
-        yield Finding(check="vLLM", says=says)
+        yield HealthCheck(check="vLLM", says=says)
         if local_gpus().vendor == "amd" and not found.rocm:
             says = "its torch is not a ROCm build"
-            yield Finding(check="vLLM", level="error", says=says, fix="install vLLM's ROCm wheel")
+            yield HealthCheck(check="vLLM", level="error", says=says, fix="install vLLM's ROCm wheel")
     else:
-        yield Finding(check="vLLM", says="none is installed; builds come from releases, commits or images")
+        yield HealthCheck(
+            check="vLLM", says="none is installed; builds come from releases, commits or images"
+        )
     try:
         engine = find_engine()
-        yield Finding(check="containers", says=run_tool([engine, "--version"], "run it").strip())
+        yield HealthCheck(check="containers", says=run_tool([engine, "--version"], "run it").strip())
     except UntestableError as error:
         says, _, fix = str(error).partition("; ")
         is_needed = (scenario.build or "").startswith("image:")
-        yield Finding(check="containers", level="error" if is_needed else "warning", says=says, fix=fix)
+        yield HealthCheck(check="containers", level="error" if is_needed else "warning", says=says, fix=fix)
 
 
-def examine(scenario: Scenario) -> Examination:
+def examine(scenario: Scenario) -> NodeReport:
     """`scenario` says which model, variables and flags to check for."""
     env = dict(os.environ) | scenario.env
     own_caches = [name for name in (*JIT_CACHES, "AITER_JIT_DIR") if name in env]
@@ -120,4 +126,4 @@ def examine(scenario: Scenario) -> Examination:
         *([_model(scenario.model, env)] if scenario.model else []),
         *_software(scenario),
     ]
-    return Examination(node=platform.node(), gpus=local_gpus().count, findings=findings)
+    return NodeReport(node=platform.node(), gpus=local_gpus().count, findings=findings)

@@ -24,7 +24,7 @@ class StepContext:
     baseline: Answers = field(default_factory=dict)
     """How a sweep's baseline answered this step's questions."""
     metrics: dict[str, Any] = field(default_factory=dict)
-    """The step fills this as it goes, so that a failure keeps the figures so far."""
+    """The step fills this as it goes, so that a failure keeps the metrics so far."""
 
     def start(self, command: Sequence[str], env: Mapping[str, str], cwd: Path) -> tuple[ProcessTree, Log]:
         """Start a program whose output goes to this step's log. The caller stops and closes them."""

@@ -87,7 +87,7 @@ def _scores(figures: dict[str, Any]) -> dict[str, dict[str, float | None]]:
 
 
 def _collect(step: Eval, output: Path, questions: Questions) -> dict[str, Any]:
-    """lm-eval's own figures, once it has finished."""
+    """lm-eval's own metrics, once it has finished."""
     results = json.loads(next(output.rglob("results_*.json")).read_text())["results"]
     scores = _scores(results.get(step.task) or next(iter(results.values())))
     if not scores:

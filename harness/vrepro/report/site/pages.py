@@ -11,7 +11,6 @@ from urllib.parse import quote
 
 import jinja2
 
-from vrepro.diagnose.signature import printable
 from vrepro.digests import digest_files
 from vrepro.errors import InputError
 from vrepro.paths import files_under
@@ -20,10 +19,11 @@ from vrepro.report.documents import Documents
 from vrepro.report.fault_location import rerun_outcome
 from vrepro.report.junit import junit_xml
 from vrepro.report.site import overview, plots
-from vrepro.search.bisect.line import short
+from vrepro.search.bisect.build_range import short
 from vrepro.search.sweep.summary import Sweep
 from vrepro.store.folders import RESULT_FILE, read_result
 from vrepro.store.index import Entry, Index
+from vrepro.text import printable
 
 REPORT_FOLDER = "report"
 _TEMPLATES = Path(__file__).with_name("templates")

@@ -6,15 +6,14 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from vrepro.diagnose.secrets import is_secret_name, redact
-from vrepro.diagnose.signature import printable
 from vrepro.errors import InputError
+from vrepro.redaction import is_secret_name, redact
 from vrepro.scenario import dump_yaml, parse_scenario
-from vrepro.scenario.paste.launchers import Launches
+from vrepro.scenario.paste.launchers import Invocations
 from vrepro.scenario.paste.page import readings
 from vrepro.scenario.paste.programs import Reading, read_launch
 from vrepro.scenario.paste.shell import Shell
-from vrepro.text import decode_text
+from vrepro.text import decode_text, printable
 
 MAX_BYTES = 8_000_000  # an exported script may carry a miniature model
 _MOST_LAUNCHES = 200
@@ -38,7 +37,7 @@ def import_paste(data: bytes) -> Imported:
         raise InputError(
             f"the paste is over the limit of {MAX_BYTES // 10**6} MB; keep the part with the command"
         )
-    launches = Launches()
+    launches = Invocations()
     try:
         imported = _import(decode_text(data), launches)
     except InputError as error:
@@ -47,7 +46,7 @@ def import_paste(data: bytes) -> Imported:
     return Imported(imported.scenario, list(dict.fromkeys(notes)))
 
 
-def _import(text: str, launches: Launches) -> Imported:
+def _import(text: str, launches: Invocations) -> Imported:
     found = _find(text, launches)
     server = _the_server(found)
     line = server.launch.line
@@ -105,7 +104,7 @@ def _import(text: str, launches: Launches) -> Imported:
     return Imported(scenario, notes)
 
 
-def _find(text: str, launches: Launches) -> list[Reading]:
+def _find(text: str, launches: Invocations) -> list[Reading]:
     """The launches under the plainest reading of the page that finds a sound one."""
     unsound: list[Reading] = []
     for statements in readings(text):

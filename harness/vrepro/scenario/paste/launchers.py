@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Literal
 
-from vrepro.diagnose.secrets import is_secret_name
+from vrepro.redaction import is_secret_name
 from vrepro.scenario.paste.page import WRAPPERS, script_statements
 from vrepro.scenario.paste.shell import Command, Shell
 from vrepro.scenario.paste.words import Word, joined
@@ -32,7 +32,7 @@ _DOCKER_SWITCHES = re.compile(
 
 
 @dataclass
-class Launch:
+class Invocation:
     line: int
     program: Program
     arguments: list[Word]
@@ -42,10 +42,10 @@ class Launch:
 
 
 @dataclass
-class Launches:
+class Invocations:
     """Collects launches from the commands that a shell comes across."""
 
-    found: list[Launch] = field(default_factory=list)
+    found: list[Invocation] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     secrets: set[str] = field(default_factory=set)
     _container: tuple[dict[str, Word], Word] | None = None  # the last one started, for `docker exec`
@@ -83,7 +83,7 @@ class Launches:
             self.notes.append(f"line {line}: the curl request is left out; add a 'requests' step like it")
         elif recognised := _recognise(words):
             unexported = [name for name in shell.variables if name not in environment]
-            self.found.append(Launch(line, *recognised, environment, image, unexported))
+            self.found.append(Invocation(line, *recognised, environment, image, unexported))
 
     def _docker(self, shell: Shell, line: int, words: list[Word], host: dict[str, Word]) -> None:
         words = words[1:] if words and words[0].text == "container" else words

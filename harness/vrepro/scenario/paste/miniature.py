@@ -4,7 +4,7 @@ from typing import Any
 
 from vrepro.errors import InputError
 from vrepro.scenario.files import MINIATURE_PREFIX, miniature_names
-from vrepro.scenario.flags import whole_number
+from vrepro.syntax.flags import whole_number
 from vrepro.text import suggestion
 
 _ABOUT_THE_REAL_MODEL = (

@@ -87,12 +87,12 @@ _SENTENCE = re.compile(r"[A-Z][a-z']*[,:]? [^=\\]*$|[\w ]+:$|[^\\]*\b(?:INFO|WAR
 _OPEN_END = ("&&", "||", "|")
 
 
-class Line(NamedTuple):
+class SourceLine(NamedTuple):
     number: int
     text: str
 
 
-def readings(text: str) -> Iterator[list[Line]]:
+def readings(text: str) -> Iterator[list[SourceLine]]:
     """The page's statements; then, for a page where those launch nothing, bolder readings of it."""
     if text.count("\n") > MOST_LINES:
         raise InputError(
@@ -104,17 +104,17 @@ def readings(text: str) -> Iterator[list[Line]]:
     yield _statements([re.sub(r"^\s*(?:#|\++) ?(?=\S)", "", line) for line in lines])
     spans = ((number, span[1]) for number, line in enumerate(lines, 1) for span in _CODE_SPAN.finditer(line))
     commands = islice(((number, span) for number, span in spans if _MATTERS.search(span)), _MOST_SPANS)
-    yield [Line(number, found.text) for number, span in commands for found in _statements([span])]
+    yield [SourceLine(number, found.text) for number, span in commands for found in _statements([span])]
     yield _statements([re.sub(_LABEL, "", line) for line in lines])
 
 
-def script_statements(script: str, line: int) -> list[Line]:
+def script_statements(script: str, line: int) -> list[SourceLine]:
     """The statements of a script given as an argument, as to `bash -c`."""
-    return [Line(line, found.text) for found in _statements(script.split("\n"))]
+    return [SourceLine(line, found.text) for found in _statements(script.split("\n"))]
 
 
-def _statements(lines: list[str]) -> list[Line]:
-    found: list[Line] = []
+def _statements(lines: list[str]) -> list[SourceLine]:
+    found: list[SourceLine] = []
     functions: set[str] = set()
     budget = 4 * sum(map(len, lines)) + 4 * len(lines) + 1000  # unclosed quotes are read more than once
     index, operators, language = 0, 0, None
@@ -140,7 +140,7 @@ def _statements(lines: list[str]) -> list[Line]:
         if budget < 0 or len(found) >= MOST_STATEMENTS or operators > MOST_OPERATORS:
             raise InputError("the paste holds too much shell code; paste only the commands that start vLLM")
         if not statement.quote and not statement.depth:
-            found.append(Line(index + 1, statement.text))
+            found.append(SourceLine(index + 1, statement.text))
             index = _after_heredocs(lines, end, statement)
         elif _MATTERS.search(start) and re.search(r"^export |=|\s-", statement.text):
             what = f"quote ({statement.quote})" if statement.quote else "parenthesis"

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vrepro.errors import InputError
-from vrepro.scenario.paste.launchers import Launch
+from vrepro.scenario.paste.launchers import Invocation
 from vrepro.scenario.paste.options import Options, parse_mapping, read_options, set_flag
 from vrepro.scenario.paste.words import Word
 
@@ -38,7 +38,7 @@ _PAIR = re.compile(r"""(?:"[^"]*"|\{(?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*\}|\[[^\
 
 @dataclass
 class Reading:
-    launch: Launch
+    launch: Invocation
     starts_engine: bool
     model: str | None = None
     flags: dict[str, Any] = field(default_factory=dict)
@@ -48,7 +48,7 @@ class Reading:
     notes: list[str] = field(default_factory=list)
 
 
-def read_launch(launch: Launch) -> Reading:
+def read_launch(launch: Invocation) -> Reading:
     try:
         if launch.program == "lm_eval":
             return _lm_eval(launch)
@@ -57,7 +57,7 @@ def read_launch(launch: Launch) -> Reading:
         raise InputError(f"line {launch.line}: {error}") from error
 
 
-def _engine(launch: Launch, options: Options) -> Reading:
+def _engine(launch: Invocation, options: Options) -> Reading:
     reading = Reading(launch, True, flags=options.flags, unknown=options.unknown, notes=options.notes)
     named = options.flags.pop("model", None)
     models = options.positional + ([Word(named)] if isinstance(named, str) else [])
@@ -73,7 +73,7 @@ def _engine(launch: Launch, options: Options) -> Reading:
     return reading
 
 
-def _serve(launch: Launch) -> Reading:
+def _serve(launch: Invocation) -> Reading:
     arguments = launch.arguments
     # How an exported script ends: on loopback, at whatever port its caller chooses.
     if [word.text for word in arguments[-4:-1]] == ["--host", "127.0.0.1", "--port"] and arguments[
@@ -88,7 +88,7 @@ def _serve(launch: Launch) -> Reading:
     return reading
 
 
-def _benchmark(launch: Launch) -> Reading:
+def _benchmark(launch: Invocation) -> Reading:
     offline = launch.program != "bench serve"
     options = read_options(launch.arguments, strict=offline)
     own = {
@@ -130,7 +130,7 @@ def _benchmark(launch: Launch) -> Reading:
     return reading
 
 
-def _lm_eval(launch: Launch) -> Reading:
+def _lm_eval(launch: Invocation) -> Reading:
     options = read_options(launch.arguments, _LM_EVAL_ALIASES, strict=False)
     own = options.flags
     arguments = _pairs(own.get("model-args"))

@@ -9,7 +9,7 @@ import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
 from vrepro.errors import InputError
-from vrepro.scenario.paste.page import Line
+from vrepro.scenario.paste.page import SourceLine
 from vrepro.scenario.paste.words import LONGEST_VALUE, Word, expand, joined
 
 _MOST_WORK = 1_000_000  # characters expanded: loops and functions multiply them
@@ -41,8 +41,8 @@ class Shell:
     image: Word | None = None  # of the container that this shell is in
     depth: int = 0
     work: list[int] = field(default_factory=lambda: [0])  # shared with the shells that it starts
-    _functions: dict[str, tuple[Node, list[Line]]] = field(default_factory=dict)
-    _rows: list[Line] = field(default_factory=list)
+    _functions: dict[str, tuple[Node, list[SourceLine]]] = field(default_factory=dict)
+    _rows: list[SourceLine] = field(default_factory=list)
     _condition: int = 0  # the line of the test that the current statement depends on
     _export_all: bool = False
 
@@ -55,13 +55,13 @@ class Shell:
             self.on_command, variables, dict.fromkeys(environment), image, self.depth + 10, self.work
         )
 
-    def run(self, statements: list[Line]) -> None:
+    def run(self, statements: list[SourceLine]) -> None:
         # The grammar can join two lines into one command, so each gets an explicit end; and a block
         # whose lines were all dropped as output needs a body.
         ended = [
-            Line(number, f"{text} :;" if _OPENS_A_BLOCK.search(text[-8:]) else text)
+            SourceLine(number, f"{text} :;" if _OPENS_A_BLOCK.search(text[-8:]) else text)
             if _NEEDS_NO_END.search(text if len(text) < 200 else f"({text[-8:]}")
-            else Line(number, f"{text} ;")
+            else SourceLine(number, f"{text} ;")
             for number, text in statements
             if text
         ]
@@ -92,7 +92,7 @@ class Shell:
         for name in list(self._functions):
             self._walk_rows(*self._functions[name])
 
-    def _parse(self, lines: list[Line]) -> Node:
+    def _parse(self, lines: list[SourceLine]) -> Node:
         source = "".join(f"{line.text}\n" for line in lines).encode(errors="replace")
         self._spend(len(source) // 4)
         return Parser(_BASH).parse(source).root_node
@@ -102,7 +102,7 @@ class Shell:
         if self.work[0] > _MOST_WORK or self.depth > _DEEPEST:
             raise InputError("the script is too long or too deeply nested to follow; paste the plain command")
 
-    def _walk_rows(self, node: Node, lines: list[Line]) -> None:
+    def _walk_rows(self, node: Node, lines: list[SourceLine]) -> None:
         outer = self._rows
         self._rows = [line for line in lines for _ in range(line.text.count("\n") + 1)]
         self._spend(len(self._rows))
@@ -127,7 +127,7 @@ class Shell:
         elif node.type == "function_definition":
             self._functions[_source(children[0])] = (
                 children[-1],
-                [Line(row.number, "") for row in self._rows],
+                [SourceLine(row.number, "") for row in self._rows],
             )
         elif node.type == "for_statement":
             self._loop(node)

@@ -8,8 +8,8 @@ from vrepro.errors import InputError
 from vrepro.records import Result
 from vrepro.runs import Plan
 from vrepro.search.bisect import priors
-from vrepro.search.bisect.chooser import Chooser, Conclusion, Sign
-from vrepro.search.bisect.line import Line
+from vrepro.search.bisect.build_range import BuildRange
+from vrepro.search.bisect.chooser import BisectVerdict, Chooser, Conclusion
 from vrepro.search.bisect.symptoms import (
     LEAST_MEASURES,
     MOST_MEASURES,
@@ -27,7 +27,7 @@ _ENOUGH_TO_CALL_SWAPPED = 3
 
 
 @dataclass(frozen=True)
-class Aim:
+class BisectTarget:
     metric: str | None = None
     any_failure: bool = False
     confidence: float = 0.99
@@ -49,50 +49,52 @@ class Bisection:
 
     def __init__(
         self,
-        line: Line,
+        build_range: BuildRange,
         plan: Callable[[str], Plan],
-        aim: Aim,
+        target: BisectTarget,
         native_cost: float = 0.0,
         symptom: Symptom | None = None,
     ) -> None:
         """Without a `symptom`, it is learned from the ends."""
-        self.line, self.aim, self.symptom = line, aim, symptom
+        self.build_range, self.target, self.symptom = build_range, target, symptom
         self._plan, self._native_cost, self._given = plan, native_cost, symptom
-        self._positions = {build: position for position, build in enumerate(line.builds)}
-        self._last = len(line.changes)
+        self._positions = {build: position for position, build in enumerate(build_range.builds)}
+        self._last = len(build_range.changes)
         self._results: list[tuple[int, Result]] = []
         self.chooser = self._new_chooser()
 
     def _new_chooser(self) -> Chooser:
         files = set(self.symptom.failure.files) if isinstance(self.symptom, SameFailure) else set()
-        weights = [priors.weight(change, files) for change in self.line.changes]
-        chooser = Chooser(weights, self.aim.confidence, self.aim.min_rate)
+        weights = [priors.weight(change, files) for change in self.build_range.changes]
+        chooser = Chooser(weights, self.target.confidence, self.target.min_rate)
         for position, result in self._results:
-            chooser.observe(position, self.sign(result))
+            chooser.observe(position, self.classify(result))
         return chooser
 
     def at(self, position: int) -> list[Result]:
         return [result for where, result in self._results if where == position]
 
     def values(self, position: int) -> list[float]:
-        found = (measures(result).get(self.aim.metric or "") for result in self.at(position))
+        found = (measures(result).get(self.target.metric or "") for result in self.at(position))
         return [value for value in found if value is not None]
 
-    def sign(self, result: Result) -> Sign:
+    def classify(self, result: Result) -> BisectVerdict:
         if self.symptom:
-            return self.symptom.sign(result)
-        return Sign.GOOD if result.verdict == "pass" and not self.aim.metric else Sign.SKIP
+            return self.symptom.classify(result)
+        return (
+            BisectVerdict.GOOD if result.verdict == "pass" and not self.target.metric else BisectVerdict.SKIP
+        )
 
     def _learn_symptom(self) -> Symptom | None:
         if self._given or isinstance(self.symptom, Threshold):
             return self.symptom
-        if self.aim.metric:
+        if self.target.metric:
             errors = [result.metrics.accuracy_stderr or 0.0 for result in self.at(0) + self.at(self._last)]
             # Greedy answers repeat exactly, yet any harmless change of numerics flips a few of them.
-            floor = 2 * fmean(errors) if errors and self.aim.metric.endswith("accuracy") else 0.0
-            return threshold(self.aim.metric, self.values(0), self.values(self._last), floor)
+            floor = 2 * fmean(errors) if errors and self.target.metric.endswith("accuracy") else 0.0
+            return threshold(self.target.metric, self.values(0), self.values(self._last), floor)
         failure = commonest_failure(self.at(self._last))
-        return SameFailure(failure, self.aim.any_failure) if failure else None
+        return SameFailure(failure, self.target.any_failure) if failure else None
 
     def plan(self, key: str) -> Plan:
         return self._plan(key)
@@ -103,13 +105,13 @@ class Bisection:
         self._results.append((position, result))
         before, self.symptom = self.symptom, self._learn_symptom()
         if self.symptom == before:
-            self.chooser.observe(position, self.sign(result))
+            self.chooser.observe(position, self.classify(result))
         else:
             self.chooser = self._new_chooser()
 
     @property
     def _is_measuring_ends(self) -> bool:
-        return bool(self.aim.metric) and not self.symptom
+        return bool(self.target.metric) and not self.symptom
 
     def _end_to_measure(self, running: Sequence[int]) -> int | None:
         measured = {end: len(self.values(end)) for end in (self._last, 0)}
@@ -131,8 +133,10 @@ class Bisection:
             position = 0
         else:
             built = {0, self._last, *busy, *(position for position, _ in self._results)}
-            position = self.chooser.choose(busy, priors.costs(self.line.changes, built, self._native_cost))
-        return None if position is None else self.line.builds[position]
+            position = self.chooser.choose(
+                busy, priors.costs(self.build_range.changes, built, self._native_cost)
+            )
+        return None if position is None else self.build_range.builds[position]
 
     def matters(self, key: str) -> bool:
         return self._is_measuring_ends or self.chooser.matters(self._positions[key])

@@ -13,10 +13,10 @@ from vrepro.search.bisect.belief import Belief, Floats
 Outcome = Literal["found", "range", "not_reproduced", "bad_at_good", "inconclusive"]
 
 _LITTLE_DOUBT, _NEARLY = 0.1, 0.9  # as shares of the most doubt, and of the best run's information
-_SKIPS_A_SIGN = 3
+_SKIPS_PER_VERDICT = 3
 
 
-class Sign(StrEnum):
+class BisectVerdict(StrEnum):
     BAD = "bad"
     GOOD = "good"
     SKIP = "skip"
@@ -41,14 +41,16 @@ class Chooser:
         self._patience = 1 if min_rate == 1 else math.ceil(math.log(1 - confidence) / math.log(1 - min_rate))
         self._bad, self._good, self._skips = np.zeros((3, self.last + 1), dtype=int)
 
-    def observe(self, position: int, sign: Sign) -> None:
-        {Sign.BAD: self._bad, Sign.GOOD: self._good, Sign.SKIP: self._skips}[sign][position] += 1
-        if sign != Sign.SKIP:
-            self.belief.observe(position, sign == Sign.BAD)
+    def observe(self, position: int, sign: BisectVerdict) -> None:
+        {BisectVerdict.BAD: self._bad, BisectVerdict.GOOD: self._good, BisectVerdict.SKIP: self._skips}[sign][
+            position
+        ] += 1
+        if sign != BisectVerdict.SKIP:
+            self.belief.observe(position, sign == BisectVerdict.BAD)
 
     @property
     def _blocked(self) -> np.ndarray:
-        return self._skips > _SKIPS_A_SIGN * (self._bad + self._good)
+        return self._skips > _SKIPS_PER_VERDICT * (self._bad + self._good)
 
     def _runs_at(self, position: int) -> int:
         return int(self._bad[position] + self._good[position] + self._skips[position])

@@ -10,10 +10,10 @@ from vrepro.builds.releases import list_releases
 from vrepro.builds.repositories import find_commit, is_ancestor, open_repository
 from vrepro.builds.spec import UPSTREAM, Commit, Release, is_url, parse_release, parse_spec
 from vrepro.builds.trees import needs_own_build
-from vrepro.diagnose.secrets import redact
 from vrepro.errors import InputError, UntestableError
 from vrepro.process.tools import ToolError, git
-from vrepro.search.bisect.line import Change, Find, Line, short
+from vrepro.redaction import redact
+from vrepro.search.bisect.build_range import BuildRange, Find, Revision, short
 from vrepro.text import suggestion
 
 
@@ -28,7 +28,7 @@ def _misordered(good: str, bad: str, find: Find) -> InputError:
     )
 
 
-def release_line(good: Release, bad: Release, find: Find, releases: list[str]) -> Line:
+def release_range(good: Release, bad: Release, find: Find, releases: list[str]) -> BuildRange:
     for option, end in (("--good", good), ("--bad", bad)):
         if end.version not in releases:
             raise InputError(f"{option}: vLLM has no release {end}; {suggestion(end.version, releases)}")
@@ -36,8 +36,8 @@ def release_line(good: Release, bad: Release, find: Find, releases: list[str]) -
     if old > new:
         raise _misordered(good.version, bad.version, find)
     between = sorted((name for name in releases if old <= Version(name) <= new), key=Version)
-    line = Line(tuple(between), tuple(Change(name, native=True) for name in between[1:]))
-    return line.towards_fix() if find == "fix" else line
+    build_range = BuildRange(tuple(between), tuple(Revision(name, native=True) for name in between[1:]))
+    return build_range.towards_fix() if find == "fix" else build_range
 
 
 def _resolve(clone: Path, repo: str, option: str, rev: str) -> str:
@@ -52,7 +52,7 @@ def _resolve(clone: Path, repo: str, option: str, rev: str) -> str:
     return commit
 
 
-def _commits(clone: Path, old: str, new: str) -> tuple[list[Change], str | None]:
+def _commits(clone: Path, old: str, new: str) -> tuple[list[Revision], str | None]:
     """Oldest first, and the first parent of the oldest."""
     options = (
         "--first-parent",
@@ -72,12 +72,12 @@ def _commits(clone: Path, old: str, new: str) -> tuple[list[Change], str | None]
         hashes, _, subject = header.partition("\n")
         commit, *its_parents = hashes.split()
         files = tuple(names.split("\0")[:-1])
-        changes.append(Change(commit, subject, files, any(map(needs_own_build, files))))
+        changes.append(Revision(commit, subject, files, any(map(needs_own_build, files))))
         parents.append(its_parents[0] if its_parents else None)
     return changes, parents[0]
 
 
-def commit_line(repo: str, clone: Path, good: str, bad: str, find: Find) -> Line:
+def commit_range(repo: str, clone: Path, good: str, bad: str, find: Find) -> BuildRange:
     ends = [_resolve(clone, repo, "--good", good), _resolve(clone, repo, "--bad", bad)]
     old, new = ends if find == "culprit" else ends[::-1]
     if old == new:
@@ -94,8 +94,8 @@ def commit_line(repo: str, clone: Path, good: str, bad: str, find: Find) -> Line
         # A release branch holds fixes that the commits after the fork lack, so it vouches for none of them.
         notes.append(f"{short(old)} is on another branch, so the search starts at the fork, {short(parent)}.")
     builds = (parent, *(change.name for change in commits))
-    line = Line(builds, tuple(commits), repo=repo, clone=clone, notes=tuple(notes))
-    return line.towards_fix() if find == "fix" else line
+    build_range = BuildRange(builds, tuple(commits), repo=repo, clone=clone, notes=tuple(notes))
+    return build_range.towards_fix() if find == "fix" else build_range
 
 
 def _repo_and_revs(good: str, bad: str, repo: str | None) -> tuple[str, str, str]:
@@ -115,15 +115,15 @@ def _repo_and_revs(good: str, bad: str, repo: str | None) -> tuple[str, str, str
     )
 
 
-def line_between(good: str, bad: str, repo: str | None, find: Find, cache: Cache) -> Line:
+def range_between(good: str, bad: str, repo: str | None, find: Find, cache: Cache) -> BuildRange:
     first, second = parse_release(good), parse_release(bad)
     if good == bad or (first and first == second):
         raise InputError(f"--good and --bad are both {good}; give two that differ")
     if first and second and not repo:
-        return release_line(first, second, find, list_releases())
+        return release_range(first, second, find, list_releases())
     repo, good, bad = _repo_and_revs(good, bad, repo)
     try:
-        return commit_line(repo, open_repository(repo, cache, good, bad), good, bad, find)
+        return commit_range(repo, open_repository(repo, cache, good, bad), good, bad, find)
     except ToolError as error:
         if is_url(repo):
             raise

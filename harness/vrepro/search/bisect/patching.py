@@ -9,7 +9,7 @@ from pathlib import Path
 from vrepro.builds.patches import Patch
 from vrepro.builds.repositories import file_at
 from vrepro.process.tools import ToolError, git
-from vrepro.search.bisect.line import Change
+from vrepro.search.bisect.build_range import Revision
 
 
 def _is_built(path: str) -> bool:
@@ -37,7 +37,7 @@ def patch_applies(clone: Path, commit: str, file: str) -> bool:
     return _applies(clone, commit, patch.text.encode(), patch.paths)
 
 
-def reverting_patch(clone: Path, change: Change, onto: str) -> bytes | None:
+def reverting_patch(clone: Path, change: Revision, onto: str) -> bytes | None:
     """None unless it applies cleanly."""
     reverse = ("diff-tree", "--patch", "--binary", "--no-renames", change.name, f"{change.name}^")
     files = [f":(literal){path}" for path in filter(_is_built, change.files)]

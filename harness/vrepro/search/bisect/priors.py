@@ -7,14 +7,14 @@ import numpy as np
 
 from vrepro.builds.trees import needs_own_build
 from vrepro.search.bisect.belief import Floats
-from vrepro.search.bisect.line import Change
+from vrepro.search.bisect.build_range import Revision
 
 _ROCM = re.compile(r"(?<![a-z])(rocm|aiter|amd|hip|gfx\d+|mi\d{3})", re.IGNORECASE)
 # Mild, so that a wrong hint costs a run or two.
 _IN_TRACEBACK, _ABOUT_ROCM = 6.0, 3.0
 
 
-def changes_what_runs(change: Change, *, compiled: bool) -> bool:
+def changes_what_runs(change: Revision, *, compiled: bool) -> bool:
     """Without a real AMD GPU nothing is compiled or installed, so only the package and its metadata count."""
     return any(
         (path.startswith("vllm/") and not path.endswith(".md"))
@@ -24,18 +24,18 @@ def changes_what_runs(change: Change, *, compiled: bool) -> bool:
     )
 
 
-def changes_aiter(change: Change, *, compiled: bool) -> bool:
+def changes_aiter(change: Revision, *, compiled: bool) -> bool:
     folders = ("aiter/", "csrc/", "hsa/", "gradlib/", "3rdparty/") if compiled else ("aiter/",)
     return any(path.startswith(folders) and not path.endswith(".md") for path in change.files)
 
 
-def weight(change: Change, traceback_files: Collection[str]) -> float:
+def weight(change: Revision, traceback_files: Collection[str]) -> float:
     in_traceback = any(path in traceback_files for path in change.files)
     about_rocm = any(map(_ROCM.search, (change.subject, *change.files)))
     return (_IN_TRACEBACK if in_traceback else 1.0) * (_ABOUT_ROCM if about_rocm else 1.0)
 
 
-def costs(changes: Sequence[Change], built: Collection[int], native_cost: float) -> Floats:
+def costs(changes: Sequence[Revision], built: Collection[int], native_cost: float) -> Floats:
     """Of a run at each position, in runs. Builds share compiled code until a native change parts them."""
     group = np.cumsum([0, *(change.native for change in changes)])
     return 1.0 + native_cost * ~np.isin(group, group[list(built)])

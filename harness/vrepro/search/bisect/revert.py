@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from vrepro.records import Result
 from vrepro.runs import Plan
 from vrepro.search.bisect.bisection import Symptom
-from vrepro.search.bisect.chooser import Sign
+from vrepro.search.bisect.chooser import BisectVerdict
 
 _BY_LUCK = 0.1
 _MOST_RUNS = 10
@@ -19,14 +19,14 @@ class Reverted:
         self._key, self._plan, self._symptom = key, plan, symptom
         needed = math.log(_BY_LUCK) / math.log(max(1 - failure_rate, 1e-9))
         self._needed = min(math.ceil(needed), _MOST_RUNS)
-        self._signs: list[Sign] = []
+        self._signs: list[BisectVerdict] = []
 
     def plan(self, key: str) -> Plan:
         return self._plan
 
     def take(self, key: str, result: Result) -> None:
         if key == self._key:
-            self._signs.append(self._symptom.sign(result))
+            self._signs.append(self._symptom.classify(result))
 
     def choose(self, running: Sequence[str]) -> str | None:
         return self._key if len(self._signs) + len(running) < self._needed else None
@@ -35,12 +35,12 @@ class Reverted:
         return True
 
     @property
-    def sign(self) -> Sign | None:
-        if Sign.BAD in self._signs:
-            return Sign.BAD
-        if Sign.SKIP in self._signs:
-            return Sign.SKIP
-        return Sign.GOOD if len(self._signs) >= self._needed else None
+    def sign(self) -> BisectVerdict | None:
+        if BisectVerdict.BAD in self._signs:
+            return BisectVerdict.BAD
+        if BisectVerdict.SKIP in self._signs:
+            return BisectVerdict.SKIP
+        return BisectVerdict.GOOD if len(self._signs) >= self._needed else None
 
     def is_settled(self) -> bool:
         return self.sign is not None

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from vrepro.judge.gates import aiter_kernels
-from vrepro.judge.verdict import figure
+from vrepro.judge.verdict import format_number
 from vrepro.records import Failure, Result
-from vrepro.search.bisect.chooser import Sign
+from vrepro.search.bisect.chooser import BisectVerdict
 
 LEAST_MEASURES, MOST_MEASURES = 2, 8
 """Of a metric, at each end."""
@@ -21,14 +21,14 @@ class SameFailure:
     failure: Failure
     any_will_do: bool = False
 
-    def sign(self, result: Result) -> Sign:
+    def classify(self, result: Result) -> BisectVerdict:
         if not result.failure:
-            return Sign.GOOD
+            return BisectVerdict.GOOD
         if result.verdict == "fail" and (
             self.any_will_do or result.failure.signature == self.failure.signature
         ):
-            return Sign.BAD
-        return Sign.GOOD if self._got_past_it(result) else Sign.SKIP
+            return BisectVerdict.BAD
+        return BisectVerdict.GOOD if self._got_past_it(result) else BisectVerdict.SKIP
 
     def _got_past_it(self, result: Result) -> bool:
         """Trouble in a later step does not undo that the failing one passed."""
@@ -49,7 +49,7 @@ def commonest_failure(results: Sequence[Result]) -> Failure | None:
 
 
 def measures(result: Result) -> dict[str, float]:
-    """Every figure by name. A step's goes by `STEP.NAME`, and by `NAME` if it is the last to have one."""
+    """Every metric by name. A step's goes by `STEP.NAME`, and by `NAME` if it is the last to have one."""
     named: dict[str, object] = {}
     for step in result.steps:
         if step.verdict == "pass":
@@ -77,16 +77,18 @@ class Threshold:
     def value(self) -> float:
         return (self.good + self.bad) / 2
 
-    def sign(self, result: Result) -> Sign:
+    def classify(self, result: Result) -> BisectVerdict:
         measured = measures(result).get(self.metric)
         if measured is None:
-            return Sign.SKIP
-        return Sign.BAD if (measured - self.value) * (self.bad - self.good) > 0 else Sign.GOOD
+            return BisectVerdict.SKIP
+        return (
+            BisectVerdict.BAD if (measured - self.value) * (self.bad - self.good) > 0 else BisectVerdict.GOOD
+        )
 
     def __str__(self) -> str:
         side = "below" if self.bad < self.good else "above"
-        ends = f"good end {figure(self.good)}, bad end {figure(self.bad)}, noise {figure(self.noise)}"
-        return f"{self.metric} {side} {figure(self.value)} ({ends})"
+        value, good, bad, noise = map(format_number, (self.value, self.good, self.bad, self.noise))
+        return f"{self.metric} {side} {value} (good end {good}, bad end {bad}, noise {noise})"
 
 
 def threshold(

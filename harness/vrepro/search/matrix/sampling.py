@@ -74,7 +74,7 @@ def run_matrix(
                 *["the time ran out; the same command goes on from here"] * driver.ran_out,
             ],
             hardware=hardware_in(trial.result for trial in driver.trials),
-            marked_nodes=runner.cluster.marks.reasons,
+            marked_nodes=runner.cluster.bad_nodes.reasons,
         )
         write_whole(journal.folder / MATRIX_FILE, matrix.model_dump_json(indent=1) + "\n")
         if not driver.ran_out:

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from statistics import median
 
-from vrepro.diagnose.secrets import redact
 from vrepro.judge.intervals import share_interval
 from vrepro.records import Record, Result
+from vrepro.redaction import redact
 from vrepro.scenario.secrets import masked
 from vrepro.search.matrix.cells import Values
 

@@ -22,7 +22,7 @@ WHOLE = "{}"
 _UNTESTABLE_TRIES = 2
 
 
-class Threshold(Record):
+class Boundary(Record):
     name: str
     fails_at: int
     clean_at: int
@@ -42,7 +42,7 @@ class Minimized(Record):
     needed: dict[str, int] = {}
     """Each knob that is left, with how many runs were clean without it."""
     dropped: list[str] = []
-    thresholds: list[Threshold] = []
+    thresholds: list[Boundary] = []
     failed: int = 0
     enough: int = 0
     """How many runs had all that is needed; `failed` of them showed the failure."""
@@ -164,7 +164,7 @@ class Reduction:
                 axis.name for axis, value in zip(axes, best, strict=True) if not (value or axis.is_number)
             ],
             thresholds=[
-                Threshold(name=axes[at].name, fails_at=best[at], clean_at=point[at])
+                Boundary(name=axes[at].name, fails_at=best[at], clean_at=point[at])
                 for at, point in neighbours.items()
                 if axes[at].is_number
             ],

@@ -6,8 +6,8 @@ from typing import Any
 
 from vrepro.records import Result
 from vrepro.scenario import Scenario
-from vrepro.scenario.flags import whole_number, world_size
 from vrepro.search.minimize.shrinker import Axis, Point
+from vrepro.syntax.flags import whole_number, world_size
 
 _SIZES = ("max-num-batched-tokens", "max-num-seqs")
 _LENGTHS = ("prompt_tokens", "output_tokens")

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from vrepro.cluster.cluster import Cluster
-from vrepro.diagnose.secrets import redact
 from vrepro.errors import InputError
 from vrepro.paths import known_paths, shipped_models
+from vrepro.redaction import redact
 from vrepro.runs import Plan, plan_run
 from vrepro.scenario import ScenarioFile, load_scenario
 from vrepro.search.backends import also_tries_upstream
@@ -18,7 +18,7 @@ DEFAULT_BUILD = "default"
 
 
 @dataclass(frozen=True)
-class Cell:
+class SweepCell:
     file: ScenarioFile
     plan: Plan
     build: str
@@ -30,7 +30,7 @@ class Cell:
 
 
 @dataclass(frozen=True)
-class Choice:
+class SweepSelection:
     scenarios: Sequence[str] = ()
     tags: Sequence[str] = ()
     builds: Sequence[str] = ()
@@ -40,60 +40,60 @@ class Choice:
     settings: Sequence[str] = ()
 
 
-def _files(choice: Choice) -> tuple[list[ScenarioFile], list[str]]:
+def _files(selection: SweepSelection) -> tuple[list[ScenarioFile], list[str]]:
     """And notes on those left out."""
     names: list[str] = []
-    usual = [path for path in known_paths().values() if choice.tags or path.parent != shipped_models()]
-    for name in choice.scenarios or list(map(str, usual)):
+    usual = [path for path in known_paths().values() if selection.tags or path.parent != shipped_models()]
+    for name in selection.scenarios or list(map(str, usual)):
         is_folder = name not in known_paths() and Path(name).is_dir()
         names += sorted(map(str, Path(name).glob("*.y*ml"))) if is_folder else [name]
     files = [load_scenario(name) for name in dict.fromkeys(names) if Path(name).name != USUAL_FILE.name]
     tags = {tag for file in files for tag in file.resolve().tags}
-    if unknown := [tag for tag in choice.tags if tag not in tags]:
+    if unknown := [tag for tag in selection.tags if tag not in tags]:
         raise InputError(
             f"--tag: no scenario has the tag '{unknown[0]}'; {suggestion(unknown[0], sorted(tags))}"
         )
-    files = [file for file in files if not choice.tags or set(choice.tags) & set(file.resolve().tags)]
+    files = [file for file in files if not selection.tags or set(selection.tags) & set(file.resolve().tags)]
     lacking = [
         file
         for file in files
-        if choice.profile and choice.profile not in (*file.profiles, *file.built_in_profiles)
+        if selection.profile and selection.profile not in (*file.profiles, *file.built_in_profiles)
     ]
     if not files:
-        raise InputError(f"there is no scenario in {', '.join(choice.scenarios)}; they end in .yaml")
-    if choice.scenarios or lacking == files:  # asked for by name, so planning refuses them
+        raise InputError(f"there is no scenario in {', '.join(selection.scenarios)}; they end in .yaml")
+    if selection.scenarios or lacking == files:  # asked for by name, so planning refuses them
         return files, []
-    notes = [f"{file.document['name']} has no profile '{choice.profile}'" for file in lacking]
+    notes = [f"{file.document['name']} has no profile '{selection.profile}'" for file in lacking]
     return [file for file in files if file not in lacking], notes
 
 
-def _plans(file: ScenarioFile, choice: Choice, cluster: Cluster) -> list[Plan]:
+def _plans(file: ScenarioFile, selection: SweepSelection, cluster: Cluster) -> list[Plan]:
     """One for each backend."""
 
     def under(backend: str | None) -> Plan:
         return plan_run(
             file,
             cluster,
-            profile=choice.profile,
+            profile=selection.profile,
             backend=backend,
-            patches=choice.patches,
-            settings=choice.settings,
+            patches=selection.patches,
+            settings=selection.settings,
         )
 
-    if choice.backends:
-        return [under(backend) for backend in dict.fromkeys(choice.backends)]
+    if selection.backends:
+        return [under(backend) for backend in dict.fromkeys(selection.backends)]
     own = under(None)
-    return [own, under("upstream")] if also_tries_upstream(own, None, choice.settings) else [own]
+    return [own, under("upstream")] if also_tries_upstream(own, None, selection.settings) else [own]
 
 
-def plan_cells(choice: Choice, cluster: Cluster) -> tuple[list[Cell], list[str]]:
+def plan_cells(selection: SweepSelection, cluster: Cluster) -> tuple[list[SweepCell], list[str]]:
     """Their builds are set by `on_build`, once those are resolved."""
-    files, notes = _files(choice)
+    files, notes = _files(selection)
     cells = [
-        Cell(file, plan, build)
+        SweepCell(file, plan, build)
         for file in files
-        for plan in _plans(file, choice, cluster)
-        for build in dict.fromkeys(choice.builds or [plan.scenario.build or DEFAULT_BUILD])
+        for plan in _plans(file, selection, cluster)
+        for build in dict.fromkeys(selection.builds or [plan.scenario.build or DEFAULT_BUILD])
     ]
     keys = [cell.key for cell in cells]
     if twice := next((cell for cell in cells if keys.count(cell.key) > 1), None):

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from vrepro.judge.gates import Gate, Observed, Shift, gates_of
+from vrepro.judge.gates import Gate, Shift, StoredRun, gates_of
 from vrepro.records import Result
 from vrepro.scenario.schema import Gates
-from vrepro.search.bisect.chooser import Sign
+from vrepro.search.bisect.chooser import BisectVerdict
 from vrepro.search.bisect.symptoms import SameFailure
 from vrepro.search.sweep.known import KnownBug
 from vrepro.search.sweep.past import Past
@@ -15,14 +15,14 @@ from vrepro.search.sweep.summary import Change, Findings, Kind, Remark
 _NIGHTS_STILL_FLAKY = 7
 
 
-def _signatures(runs: Sequence[Observed]) -> list[str | None]:
+def _signatures(runs: Sequence[StoredRun]) -> list[str | None]:
     """One a run; None for a pass."""
     return [run.result.failure.signature if run.result.failure else None for run in runs]
 
 
 class Assessment:
     def __init__(
-        self, runs: Sequence[Observed], past: Past, limits: Gates, known: Sequence[KnownBug]
+        self, runs: Sequence[StoredRun], past: Past, limits: Gates, known: Sequence[KnownBug]
     ) -> None:
         """`runs` could all be tested."""
         self.findings = Findings()
@@ -43,14 +43,14 @@ class Assessment:
         is_clean = not any(_signatures(self._runs)) and not any(one.is_bad for one in self.findings.changes)
         return self._runs[-1].result if is_clean and (is_gain or not self._past.baseline) else None
 
-    def _remark(self, run: Observed, title: str, **more: Any) -> Remark:
+    def _remark(self, run: StoredRun, title: str, **more: Any) -> Remark:
         result = run.result
         about = {"scenario": result.scenario, "profile": result.profile, "backend": result.backend}
         return Remark.model_validate(
             about | more | {"build": str(result.build), "run": result.id, "title": title}
         )
 
-    def _add_change(self, kind: Kind, remark: Remark, since: Observed | None, **more: Any) -> None:
+    def _add_change(self, kind: Kind, remark: Remark, since: StoredRun | None, **more: Any) -> None:
         before = {"since": since.result.id, "since_build": str(since.result.build)} if since else {}
         self.findings.changes.append(Change.model_validate(dict(remark) | before | more | {"change": kind}))
 
@@ -92,7 +92,7 @@ class Assessment:
             if is_flaky:
                 self.findings.flaky.append(remark)
         for run, failure in (examples[one] for one in dict.fromkeys(last_night) if one and one not in flaky):
-            if any(SameFailure(failure).sign(now.result) != Sign.GOOD for now in self._runs):
+            if any(SameFailure(failure).classify(now.result) != BisectVerdict.GOOD for now in self._runs):
                 continue  # it is still there, or another failure hides it
             remark = self._remark(
                 self._runs[-1], failure.title, signature=failure.signature, kind=failure.kind
@@ -100,10 +100,10 @@ class Assessment:
             self._is_listed(remark)
             self._add_change("fixed", remark, run)
 
-    def _judge_gate(self, gate: Gate, runs: Sequence[Observed]) -> None:
+    def _judge_gate(self, gate: Gate, runs: Sequence[StoredRun]) -> None:
         """A move is told once: it is measured from the baseline, or from the last move that was told."""
 
-        def shift_from(old: Observed) -> Shift | None:
+        def shift_from(old: StoredRun) -> Shift | None:
             shifts = [gate.shift(old, run) for run in runs]
             return shifts[-1] if all(shifts) and len({one.is_worse for one in shifts if one}) == 1 else None
 

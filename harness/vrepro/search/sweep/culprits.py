@@ -8,16 +8,16 @@ from packaging.version import Version
 from vrepro.builds.cache import Cache
 from vrepro.builds.repositories import find_commit, is_ancestor, open_repository
 from vrepro.builds.spec import UPSTREAM, Checkout, Commit, Release, parse_spec
-from vrepro.diagnose.secrets import redact
 from vrepro.errors import InputError, UntestableError
 from vrepro.records import BuildRecord, Result
+from vrepro.redaction import redact
 from vrepro.runs import Runner
-from vrepro.search.bisect.bisection import Aim
-from vrepro.search.bisect.line import Find, short
-from vrepro.search.bisect.question import Question, ask
+from vrepro.search.bisect.bisection import BisectTarget
+from vrepro.search.bisect.build_range import Find, short
+from vrepro.search.bisect.plan import BisectPlan, plan_bisect
 from vrepro.search.bisect.stages import run_bisect
 from vrepro.search.driver import Budget, Watcher, default_width
-from vrepro.search.sweep.cells import Cell, Choice
+from vrepro.search.sweep.cells import SweepCell, SweepSelection
 from vrepro.search.sweep.summary import Change
 from vrepro.store.folders import read_result
 
@@ -60,18 +60,18 @@ def _stopped_early(result: Result) -> bool:
 class Culprits:
     def __init__(
         self,
-        choice: Choice,
+        selection: SweepSelection,
         runner: Runner,
         cache: Cache,
         repo: str | None,
         seconds_left: Callable[[], float],
-        watch: Callable[[Question], Watcher],
+        watch: Callable[[BisectPlan], Watcher],
     ) -> None:
-        self._choice, self._runner, self._cache, self._repo = choice, runner, cache, repo
+        self._selection, self._runner, self._cache, self._repo = selection, runner, cache, repo
         self._seconds_left, self._watch = seconds_left, watch
         self._searched: dict[tuple[object, ...], Change] = {}
 
-    def add_to(self, change: Change, cell: Cell) -> None:
+    def add_to(self, change: Change, cell: SweepCell) -> None:
         """Under one backend, a crash in many scenarios shares one search, as do a metric and its limit."""
         store = self._runner.store
         try:
@@ -92,12 +92,12 @@ class Culprits:
         for field in ("culprit", "bisect", "bisect_note"):
             setattr(change, field, getattr(self._searched[key], field))
 
-    def _search(self, change: Change, cell: Cell, good: Result, bad: Result, metric: str | None) -> None:
+    def _search(self, change: Change, cell: SweepCell, good: Result, bad: Result, metric: str | None) -> None:
         if (seconds := self._seconds_left()) <= 0:
             raise UntestableError("the sweep's time was up")
         runner, cluster = self._runner, self._runner.cluster
         good_end, bad_end, repo, find = _ends(good.build, bad.build, self._repo, self._cache)
-        question = ask(
+        bisect_plan = plan_bisect(
             cell.file,
             cluster,
             self._cache,
@@ -105,21 +105,21 @@ class Culprits:
             bad=bad_end,
             repo=repo,
             find=find,
-            aim=Aim(metric),
+            target=BisectTarget(metric),
             profile=cell.plan.profile,
             backend=cell.plan.scenario.backend,
-            patches=self._choice.patches,
-            settings=self._choice.settings,
+            patches=self._selection.patches,
+            settings=self._selection.settings,
         )
         answer = run_bisect(
-            question,
+            bisect_plan,
             runner.run,
             runner.store,
             self._cache,
-            width=default_width(cluster, question.base),
+            width=default_width(cluster, bisect_plan.base),
             budget=Budget(_MOST_RUNS, seconds, is_strict=True),
-            watcher=self._watch(question),
-            marked_nodes=cluster.marks.reasons,
+            watcher=self._watch(bisect_plan),
+            marked_nodes=cluster.bad_nodes.reasons,
         )
         change.bisect, change.bisect_note = Path(answer.journal).parent.name, answer.reason
         if not answer.culprit:
@@ -128,8 +128,8 @@ class Culprits:
         if change.is_bad == (find == "culprit"):
             change.culprit, change.bisect_note = answer.culprit, f"since {short(answer.culprit)}{subject}"
         else:  # tonight's build is the older one
-            position = [one.name for one in question.line.changes].index(answer.culprit)
-            change.culprit = question.line.builds[position + change.is_bad]
+            position = [one.name for one in bisect_plan.build_range.changes].index(answer.culprit)
+            change.culprit = bisect_plan.build_range.builds[position + change.is_bad]
             change.bisect_note = (
                 f"since {short(change.culprit)}, just before {short(answer.culprit)}{subject}"
             )

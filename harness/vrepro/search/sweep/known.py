@@ -11,9 +11,9 @@ from vrepro.errors import InputError
 from vrepro.paths import shipped_scenarios
 from vrepro.scenario.problems import describe_problems
 from vrepro.scenario.schema import Backend
-from vrepro.scenario.values import OneOrMore, Section, Word
-from vrepro.scenario.yaml_text import Mapping, as_typed, parse_yaml
 from vrepro.search.sweep.summary import Remark
+from vrepro.syntax.values import OneOrMore, Section, Word
+from vrepro.syntax.yaml_text import Mapping, as_typed, parse_yaml
 from vrepro.text import read_text
 
 USUAL_FILE = Path("known-bugs.yaml")

@@ -11,21 +11,21 @@ from statistics import median
 from vrepro.builds.cache import Cache
 from vrepro.cluster.cluster import Cluster
 from vrepro.cluster.nodes import in_words
-from vrepro.diagnose.secrets import redact
 from vrepro.digests import digest
 from vrepro.errors import UntestableError
 from vrepro.records import Night, Result, hardware_in
+from vrepro.redaction import redact
 from vrepro.runs import Runner
 from vrepro.runs.plan import pinned_spec
-from vrepro.search.bisect.question import Question
+from vrepro.search.bisect.plan import BisectPlan
 from vrepro.search.driver import Budget, Driver, Watcher
 from vrepro.search.earlier import fingerprint
 from vrepro.search.journal import SEARCHES_FOLDER, BusyError, End, Journal
-from vrepro.search.sweep.cells import DEFAULT_BUILD, Cell, Choice, on_build, plan_cells
+from vrepro.search.sweep.cells import DEFAULT_BUILD, SweepCell, SweepSelection, on_build, plan_cells
 from vrepro.search.sweep.changes import Assessment
 from vrepro.search.sweep.culprits import Culprits
 from vrepro.search.sweep.known import KnownBug
-from vrepro.search.sweep.past import History, observe
+from vrepro.search.sweep.past import SweepHistory, observe
 from vrepro.search.sweep.schedule import Schedule
 from vrepro.search.sweep.summary import SWEEP_FILE, Findings, Kind, Remark, Sweep, Tested
 from vrepro.store.baselines import accept
@@ -38,7 +38,7 @@ _ORDER: tuple[Kind, ...] = ("new_failure", "fixed", "regressed", "improved")
 
 
 @dataclass(frozen=True)
-class Policy:
+class SweepPolicy:
     known: list[KnownBug] = field(default_factory=list)
     retries: int = 1
     seconds: float | None = None
@@ -48,7 +48,7 @@ class Policy:
     repo: str | None = None
 
 
-def _open_journal(runner: Runner, cells: list[Cell], *, fresh: bool) -> tuple[Journal, dict[str, str]]:
+def _open_journal(runner: Runner, cells: list[SweepCell], *, fresh: bool) -> tuple[Journal, dict[str, str]]:
     """That of the same sweep if it was killed, with the builds that it had resolved; else a new one."""
     key = digest(part for cell in cells for part in (cell.key, fingerprint(cell.plan)))[:8]
     asked, now = list(dict.fromkeys(cell.build for cell in cells)), datetime.now(UTC)
@@ -66,7 +66,7 @@ def _open_journal(runner: Runner, cells: list[Cell], *, fresh: bool) -> tuple[Jo
     return Journal(runner.store, name, {"command": "sweep", "builds": _shown(builds)}), builds
 
 
-def _width(cluster: Cluster, cells: list[Cell]) -> int:
+def _width(cluster: Cluster, cells: list[SweepCell]) -> int:
     """Enough runs at once to fill every kind of node; the queue holds back those that do not fit yet."""
     kinds = {in_words(cell.plan.scenario.needs): cell.plan.scenario.needs for cell in cells}
     try:
@@ -80,7 +80,7 @@ def _shown(builds: dict[str, str]) -> dict[str, str]:
     return {redact(asked): redact(spec) for asked, spec in builds.items()}
 
 
-def _usual_seconds(index: Index, cells: list[Cell]) -> dict[str, float]:
+def _usual_seconds(index: Index, cells: list[SweepCell]) -> dict[str, float]:
     usual = {}
     for cell in cells:
         scenario, profile = cell.plan.scenario, cell.plan.profile
@@ -94,7 +94,7 @@ def _usual_seconds(index: Index, cells: list[Cell]) -> dict[str, float]:
     return usual
 
 
-def _untested(cell: Cell, build: str, results: list[Result]) -> Remark:
+def _untested(cell: SweepCell, build: str, results: list[Result]) -> Remark:
     failure, scenario = results[-1].failure if results else None, cell.plan.scenario
     return Remark(
         scenario=scenario.name,
@@ -107,10 +107,10 @@ def _untested(cell: Cell, build: str, results: list[Result]) -> Remark:
 
 
 class _Night:
-    def __init__(self, cells: list[Cell], store: Path, policy: Policy, index: Index) -> None:
+    def __init__(self, cells: list[SweepCell], store: Path, policy: SweepPolicy, index: Index) -> None:
         self._cells = {cell.key: cell for cell in cells}
         self._store, self._policy = store, policy
-        self.history = History(index)
+        self.history = SweepHistory(index)
 
     def assess(self, key: str, results: list[Result]) -> Assessment | None:
         if not (
@@ -154,16 +154,16 @@ class _Night:
 
 
 def run_sweep(
-    choice: Choice,
-    policy: Policy,
+    selection: SweepSelection,
+    policy: SweepPolicy,
     runner: Runner,
     *,
-    announce: Callable[[list[Cell]], object] = lambda _: None,
-    watch: Callable[[Question | None], Watcher] = lambda _: Watcher(),
+    announce: Callable[[list[SweepCell]], object] = lambda _: None,
+    watch: Callable[[BisectPlan | None], Watcher] = lambda _: Watcher(),
 ) -> tuple[Sweep, list[Result]]:
     """`watch` gives a watcher for the sweep's own runs, and then one for each bisect."""
     store, cluster = runner.store, runner.cluster
-    cells, notes = plan_cells(choice, cluster)
+    cells, notes = plan_cells(selection, cluster)
     width = policy.width or _width(cluster, cells)
     journal, builds = _open_journal(runner, cells, fresh=policy.fresh)
     with journal, contextlib.closing(Index(store)) as index, Cache() as cache:
@@ -186,7 +186,7 @@ def run_sweep(
             width=width,
             budget=budget,
             watcher=watch(None),
-            takes_mishaps=True,
+            takes_infra_failures=True,
         )
         schedule = Schedule(
             plans, _usual_seconds(index, cells), night.wants_retry, policy.retries, driver.seconds_left
@@ -202,12 +202,12 @@ def run_sweep(
             skipped=[*notes, *index.problems()],
         )
         culprits = (
-            Culprits(choice, runner, cache, policy.repo, driver.seconds_left, watch)
+            Culprits(selection, runner, cache, policy.repo, driver.seconds_left, watch)
             if policy.bisect
             else None
         )
         night.conclude(sweep, schedule.results, culprits)
-        sweep.marked_nodes = dict(cluster.marks.reasons)
+        sweep.marked_nodes = dict(cluster.bad_nodes.reasons)
         sweep.seconds = round((datetime.now(UTC) - sweep.started).total_seconds(), 1)
         # First the summary: with its baselines moved, a resumed sweep would no longer see its gains.
         write_whole(journal.folder / SWEEP_FILE, sweep.model_dump_json(indent=1) + "\n")

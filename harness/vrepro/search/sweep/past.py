@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vrepro.errors import InputError
-from vrepro.judge.gates import Observed
+from vrepro.judge.gates import StoredRun
 from vrepro.records import Result
 from vrepro.runs import Plan
 from vrepro.scenario.identity import content_of
@@ -16,20 +16,20 @@ from vrepro.store.index import Entry, Index, Series, series_of
 _NIGHTS_REMEMBERED = 30
 
 
-def observe(store: Path, result: Result) -> Observed:
-    return Observed(result, lambda name: read_records(store / result.id / name))
+def observe(store: Path, result: Result) -> StoredRun:
+    return StoredRun(result, lambda name: read_records(store / result.id / name))
 
 
 @dataclass(frozen=True)
 class Past:
-    baseline: Observed | None
-    nights: list[list[Observed]]
+    baseline: StoredRun | None
+    nights: list[list[StoredRun]]
     """Oldest first, each with the runs that could be tested."""
-    since_baseline: list[list[Observed]]
-    last_pass: Observed | None
+    since_baseline: list[list[StoredRun]]
+    last_pass: StoredRun | None
 
 
-class History:
+class SweepHistory:
     def __init__(self, index: Index) -> None:
         self._store, self._baselines = index.store, index.baselines()
         self._entries: dict[Series, list[Entry]] = defaultdict(list)
@@ -38,7 +38,7 @@ class History:
             if entry.sweep in finished and entry.verdict != "untestable":
                 self._entries[entry.series].append(entry)
 
-    def _observed(self, entry: Entry | None) -> Observed | None:
+    def _observed(self, entry: Entry | None) -> StoredRun | None:
         try:
             return observe(self._store, read_result(self._store / entry.id)) if entry else None
         except InputError:  # pruned meanwhile

@@ -6,9 +6,9 @@ import shutil
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-from vrepro.runs.ticket import is_followed
+from vrepro.runs.handle import is_followed
 from vrepro.search.journal import JOURNAL_FILE, SEARCHES_FOLDER
-from vrepro.store.folders import RESULT_FILE, SCENARIO_FILE, TICKET_FILE, read_records
+from vrepro.store.folders import HANDLE_FILE, RESULT_FILE, SCENARIO_FILE, read_records
 from vrepro.store.index import Index
 
 
@@ -41,7 +41,7 @@ def expired(store: Path, days: float) -> list[Path]:
         store / entry.id for entry in entries if entry.started < oldest.isoformat() and entry.id not in kept
     ]
     for folder in (scenario.parent for scenario in store.glob(f"[0-9]*/{SCENARIO_FILE}")):
-        is_abandoned = not any((folder / name).exists() for name in (RESULT_FILE, TICKET_FILE))
+        is_abandoned = not any((folder / name).exists() for name in (RESULT_FILE, HANDLE_FILE))
         if is_abandoned and folder.stat().st_mtime < oldest.timestamp() and not is_followed(folder):
             folders.append(folder)
     return sorted(folders)

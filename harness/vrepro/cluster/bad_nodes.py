@@ -4,7 +4,7 @@ import math
 import time
 
 
-class Marks:
+class BadNodes:
     def __init__(self) -> None:
         self.reasons: dict[str, str] = {}
         """By node; also of marks that have run out."""

@@ -2,15 +2,15 @@
 
 from typing import Literal
 
-from vrepro.diagnose.secrets import redact
 from vrepro.records import BuildRecord, Evidence, Record, StepRecord
+from vrepro.redaction import redact
 from vrepro.scenario import Scenario
 from vrepro.scenario.secrets import masked
 
 ORDER_FILE = "order.json"
 """The resolved scenario without its secrets. Its relative paths start at its own folder."""
 SECRETS_VARIABLE = "VREPRO_SECRETS"
-TERMS_FILE = "terms.json"
+JOB_SPEC_FILE = "terms.json"
 LEASE_VARIABLE = "VREPRO_LEASE"
 """The lease's key in Ray's store and its grace in seconds, with a space between. Unset means no lease."""
 LEASE_ENDED = "the lease ended: the client was silent for longer than its grace"
@@ -18,7 +18,7 @@ THREADS_VARIABLE = "VREPRO_OMP_NUM_THREADS"
 """The user's own OMP_NUM_THREADS, which Ray overwrites."""
 
 
-class Terms(Record):
+class JobSpec(Record):
     """What a job is told besides its scenario."""
 
     task: Literal["run", "doctor"] = "run"

@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from vrepro.errors import InputError
-from vrepro.scenario.yaml_text import Mapping, Plain
+from vrepro.syntax.yaml_text import Mapping, Plain
 
 _INTEGER = re.compile(r"-?(0|[1-9]\d{0,17}|[1-9]\d{0,2}(_\d{3}){1,5})")
 _DECIMAL = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d{1,2})?")

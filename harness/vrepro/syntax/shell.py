@@ -8,7 +8,7 @@ import tarfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from vrepro.diagnose.signature import printable
+from vrepro.text import printable
 
 
 def quote(text: str) -> str:

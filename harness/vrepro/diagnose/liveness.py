@@ -37,7 +37,7 @@ def _event(text: str) -> tuple[str, str]:
     return "", ""
 
 
-class Pulse:
+class Liveness:
     def __init__(self) -> None:
         self.is_server = False
         self.serving = False

@@ -9,13 +9,13 @@ from pathlib import Path
 
 from vrepro.errors import InputError
 from vrepro.records import Record
-from vrepro.store.folders import RESULT_FILE, TICKET_FILE, read_document
+from vrepro.store.folders import HANDLE_FILE, RESULT_FILE, read_document
 
-TICKET_FORMAT = 1
+HANDLE_FORMAT = 1
 
 
-class Ticket(Record):
-    format: int = TICKET_FORMAT
+class JobHandle(Record):
+    format: int = HANDLE_FORMAT
     address: str
     job_id: str
     node: str
@@ -27,12 +27,14 @@ class Ticket(Record):
     deviations: list[str] = []
 
 
-def read_ticket(folder: Path) -> Ticket:
-    return read_document(folder / TICKET_FILE, Ticket, "its job cannot be found, so run the scenario again")
+def read_handle(folder: Path) -> JobHandle:
+    return read_document(
+        folder / HANDLE_FILE, JobHandle, "its job cannot be found, so run the scenario again"
+    )
 
 
 def uncollected(store: Path) -> list[Path]:
-    folders = (ticket.parent for ticket in sorted(store.glob(f"*/{TICKET_FILE}")))
+    folders = (handle.parent for handle in sorted(store.glob(f"*/{HANDLE_FILE}")))
     return [folder for folder in folders if not (folder / RESULT_FILE).exists()]
 
 

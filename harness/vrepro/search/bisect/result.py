@@ -4,8 +4,8 @@ import re
 from typing import Literal, Self
 
 from vrepro.records import Record, Verdict
-from vrepro.search.bisect.chooser import Outcome, Sign
-from vrepro.search.bisect.line import Change, Find
+from vrepro.search.bisect.build_range import Find, Revision
+from vrepro.search.bisect.chooser import BisectVerdict, Outcome
 
 ANSWER_FORMAT = 1
 ANSWER_FILE = "bisect.json"
@@ -20,7 +20,7 @@ class CommitRecord(Record):
     files: list[str]
 
     @classmethod
-    def of(cls, change: Change) -> Self:
+    def of(cls, change: Revision) -> Self:
         number = re.search(r"(?:^Merge pull request |\()#(\d+)(?: from |\)$)", change.subject)
         return cls(
             hash=change.name,
@@ -37,7 +37,7 @@ class RunRecord(Record):
     build: str
     """A version or a full hash: AITER's in its stage, and the reverted commit's in that one."""
     verdict: Verdict
-    sign: Sign
+    sign: BisectVerdict
     """What it counted as."""
     title: str | None = None
     signature: str | None = None
@@ -48,7 +48,7 @@ class RunRecord(Record):
     backend: str | None = None
 
 
-class Finding(Record):
+class RangeResult(Record):
     """The end of a search over one project's history."""
 
     outcome: Outcome
@@ -66,19 +66,19 @@ class Finding(Record):
     notes: list[str] = []
 
 
-class Answer(Finding):
+class BisectResult(RangeResult):
     format: int = ANSWER_FORMAT
     scenario: str
     profile: str
     backend: str
     """The one that the finding holds for."""
-    other_backends: dict[str, Finding] = {}
+    other_backends: dict[str, RangeResult] = {}
     """What the search came to under the other backend, if it went on from `bundled` to `upstream`."""
     symptom: str | None = None
     signature: str | None = None
     threshold: float | None = None
     confirmation: Confirmation | None = None
-    aiter: Finding | None = None
+    aiter: RangeResult | None = None
     """The search among AITER's commits, when the culprit moves the pin."""
     runs: list[RunRecord] = []
     cancelled: int = 0

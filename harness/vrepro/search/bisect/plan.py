@@ -10,17 +10,17 @@ from vrepro.builds.aiter import PINNED, UPSTREAM_AITER, aiter_option, parse_aite
 from vrepro.builds.cache import Cache
 from vrepro.builds.trees import BASE_DOCKERFILE
 from vrepro.cluster.cluster import Cluster
-from vrepro.diagnose.secrets import redact
 from vrepro.digests import digest
 from vrepro.errors import InputError, UntestableError
 from vrepro.gpus import ACCELERATORS
 from vrepro.records import Result
+from vrepro.redaction import redact
 from vrepro.runs import Plan, plan_run
 from vrepro.scenario import ScenarioFile
 from vrepro.search.backends import also_tries_upstream
-from vrepro.search.bisect.bisection import Aim
-from vrepro.search.bisect.history import line_between
-from vrepro.search.bisect.line import Change, Find, Line
+from vrepro.search.bisect.bisection import BisectTarget
+from vrepro.search.bisect.build_range import BuildRange, Find, Revision
+from vrepro.search.bisect.history import range_between
 from vrepro.search.bisect.patching import patch_applies
 from vrepro.search.bisect.priors import changes_what_runs
 from vrepro.search.earlier import fingerprint
@@ -31,15 +31,15 @@ _SAME_ON_ANY_DAY = ("kv_cache_tokens", "kv_cache_gib", "accuracy", "graphs_captu
 
 
 @dataclass(frozen=True)
-class Question:
+class BisectPlan:
     base: Plan
-    line: Line
-    aim: Aim
+    build_range: BuildRange
+    target: BisectTarget
     devices: frozenset[str] = frozenset()
     """The GPU models that its runs may get."""
     carried: tuple[str, ...] = ()
     """Those of the base's patches that a commit goes without if they do not apply: it needs no such fix."""
-    upstream: "Question | None" = None
+    upstream: "BisectPlan | None" = None
     """The same under the upstream backend, to go on with if the bundled one gives no answer."""
 
     @property
@@ -48,7 +48,7 @@ class Question:
 
     @property
     def native_cost(self) -> float:
-        return _NATIVE_BUILD_COST if self.compiled else 0.0 if self.line.repo else _DOWNLOAD_COST
+        return _NATIVE_BUILD_COST if self.compiled else 0.0 if self.build_range.repo else _DOWNLOAD_COST
 
     @property
     def aiter_repo(self) -> str | None:
@@ -59,17 +59,17 @@ class Question:
     @property
     def name(self) -> str:
         """Of its journal. The confidence and the budget are no part of it, so that they can be raised."""
-        ends = [redact(self.line.spec(self.line.builds[end])) for end in (0, -1)]
-        aim = [self.line.find, str(self.aim.metric), str(self.aim.any_failure)]
-        key = digest([fingerprint(self.base), *ends, *aim, *sorted(self.devices)])
+        ends = [redact(self.build_range.spec(self.build_range.builds[end])) for end in (0, -1)]
+        target = [self.build_range.find, str(self.target.metric), str(self.target.any_failure)]
+        key = digest([fingerprint(self.base), *ends, *target, *sorted(self.devices)])
         return f"bisect-{self.base.scenario.name}-{key}"
 
     def plan(self, build: str, aiter: str | None = None, first_patches: Sequence[Path] = ()) -> Plan:
-        scenario, clone = self.base.scenario, self.line.clone
+        scenario, clone = self.base.scenario, self.build_range.clone
         left_out = [patch for patch in self.carried if clone and not patch_applies(clone, build, patch)]
         patches = [patch for patch in scenario.patches if patch not in left_out]
         update = {
-            "build": self.line.spec(build),
+            "build": self.build_range.spec(build),
             "aiter": f"{self.aiter_repo}@{aiter}" if aiter else scenario.aiter,
             "patches": [*map(str, first_patches), *patches],
         }
@@ -79,11 +79,11 @@ class Question:
         """Timings from another day, runs on other GPUs and runs with a branch of AITER are no evidence."""
         if (aiter := self.base.scenario.aiter) and not re.search(f"@({PINNED}|[0-9a-f]{{7,40}})$", aiter):
             return False
-        is_comparable = not self.aim.metric or self.aim.metric.endswith(_SAME_ON_ANY_DAY)
+        is_comparable = not self.target.metric or self.target.metric.endswith(_SAME_ON_ANY_DAY)
         return is_comparable and (not self.devices or earlier.hardware.device in self.devices)
 
 
-def moved_pin(clone: Path | None, change: Change) -> tuple[str, str] | None:
+def moved_pin(clone: Path | None, change: Revision) -> tuple[str, str] | None:
     """AITER's revisions before and after the commit, if they differ."""
     if not clone or BASE_DOCKERFILE not in change.files:
         return None
@@ -99,31 +99,33 @@ def _devices(plan: Plan, cluster: Cluster) -> frozenset[str]:
     return frozenset(names & set(needs.accelerator or names))
 
 
-def _with_only_what_runs(question: Question) -> Question:
-    line, base = question.line, question.base
-    if not line.repo:
-        if question.aiter_repo:
+def _with_only_what_runs(bisect_plan: BisectPlan) -> BisectPlan:
+    build_range, base = bisect_plan.build_range, bisect_plan.base
+    if not build_range.repo:
+        if bisect_plan.aiter_repo:
             raise InputError(
                 "a release does not say which AITER it pins; add --repo, or name one with --aiter"
             )
-        return question
-    bumps = {change.name for change in line.changes if moved_pin(line.clone, change)}
-    if bumps and question.compiled and not base.scenario.aiter:
+        return bisect_plan
+    bumps = {change.name for change in build_range.changes if moved_pin(build_range.clone, change)}
+    if bumps and bisect_plan.compiled and not base.scenario.aiter:
         pinned = base.scenario.model_copy(update={"aiter": f"{UPSTREAM_AITER}@{PINNED}"})
-        question = replace(question, base=replace(base, scenario=pinned))
-    followed = bumps if question.aiter_repo else set()
-    line = line.keeping(
-        lambda change: change.name in followed or changes_what_runs(change, compiled=question.compiled)
+        bisect_plan = replace(bisect_plan, base=replace(base, scenario=pinned))
+    followed = bumps if bisect_plan.aiter_repo else set()
+    build_range = build_range.keeping(
+        lambda change: change.name in followed or changes_what_runs(change, compiled=bisect_plan.compiled)
     )
-    if bumps and not question.base.scenario.aiter:
+    if bumps and not bisect_plan.base.scenario.aiter:
         note = f"The AITER pin moves in {len(bumps)} of the commits; only --aiter-repo follows it."
-        line = replace(line, notes=(*line.notes, note))
-    if not line.changes:
-        raise InputError(" ".join(["nothing that runs here differs between --good and --bad.", *line.notes]))
-    return replace(question, line=line)
+        build_range = replace(build_range, notes=(*build_range.notes, note))
+    if not build_range.changes:
+        raise InputError(
+            " ".join(["nothing that runs here differs between --good and --bad.", *build_range.notes])
+        )
+    return replace(bisect_plan, build_range=build_range)
 
 
-def ask(
+def plan_bisect(
     file: ScenarioFile,
     cluster: Cluster,
     cache: Cache,
@@ -132,14 +134,14 @@ def ask(
     bad: str,
     repo: str | None = None,
     find: Find = "culprit",
-    aim: Aim | None = None,
+    target: BisectTarget | None = None,
     profile: str | None = None,
     backend: str | None = None,
     patches: Sequence[Path] = (),
     aiter: str | None = None,
     aiter_repo: str | None = None,
     settings: Sequence[str] = (),
-) -> Question:
+) -> BisectPlan:
     """`cache` holds a clone of a repository given by URL, and must stay open during the search."""
 
     def under(backend: str | None) -> Plan:
@@ -156,9 +158,12 @@ def ask(
 
     base = under(backend)
     devices = _devices(base, cluster)
-    line, carried = line_between(good, bad, repo, find, cache), tuple(str(path.resolve()) for path in patches)
-    question = Question(base, line, aim or Aim(), devices, carried)
+    build_range, carried = (
+        range_between(good, bad, repo, find, cache),
+        tuple(str(path.resolve()) for path in patches),
+    )
+    bisect_plan = BisectPlan(base, build_range, target or BisectTarget(), devices, carried)
     if also_tries_upstream(base, backend, settings):
-        upstream = _with_only_what_runs(replace(question, base=under("upstream")))
-        question = replace(question, upstream=upstream)
-    return _with_only_what_runs(question)
+        upstream = _with_only_what_runs(replace(bisect_plan, base=under("upstream")))
+        bisect_plan = replace(bisect_plan, upstream=upstream)
+    return _with_only_what_runs(bisect_plan)

@@ -5,13 +5,13 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from vrepro.diagnose.facts import FactSheet
-from vrepro.diagnose.launches import Launches
+from vrepro.diagnose.launches import KernelLaunches
 from vrepro.diagnose.line_patterns import LineMatch, match_line, match_note
+from vrepro.diagnose.liveness import Liveness
 from vrepro.diagnose.model import Facts
 from vrepro.diagnose.patterns import ILLEGAL_ACCESS
-from vrepro.diagnose.pulse import Pulse
 from vrepro.diagnose.ranks import Ranks
-from vrepro.diagnose.standing import Standing, standing
+from vrepro.diagnose.severity import Severity, severity
 from vrepro.diagnose.tracebacks import FRAME, Traceback
 
 _PATIENCE = 400  # lines for which a silent writer's traceback stays open
@@ -32,11 +32,11 @@ Stream = tuple[bytes, bytes]
 
 
 @dataclass
-class Sighting:
+class Occurrence:
     """One thing that the log says, however many ranks say it."""
 
     what: Traceback | LineMatch
-    standing: Standing
+    severity: Severity
     line: int
     serving: bool  # whether the server was up by then
     after_stop: bool
@@ -44,19 +44,21 @@ class Sighting:
     count: int = 0
 
 
-class Evidence:
+class LogScan:
     def __init__(self) -> None:
         self.line = 0
         self.attentive_until = 0  # up to this line even dull ones are read: they may continue a traceback
         self.doubt_until = 0  # up to this line, routine logging is watched for who carries on
         self.fatal = False
         self.alive_before_fatal = 0  # streams may still be answered 200 while the server dies
-        self.pulse = Pulse()
+        self.liveness = Liveness()
         self.ranks = Ranks()
-        self.sightings: dict[object, dict[object, Sighting]] = {}  # by sort, so that no flood evicts another
+        self.occurrences: dict[
+            object, dict[object, Occurrence]
+        ] = {}  # by sort, so that no flood evicts another
         self.notes: dict[str, tuple[int, str]] = {}  # details printed apart from their failure
         self.crash_stack: list[str] = []
-        self.launches = Launches()
+        self.launches = KernelLaunches()
         self._carried_on: dict[bytes, int] = {}  # each writer's last INFO line; under b"", anyone's
         self._sheet = FactSheet()
         self._open: dict[Stream, Traceback] = {}
@@ -84,7 +86,7 @@ class Evidence:
             self.crash_stack.append(f"  {frame[0]}")
             return
         if found := match_line(level, text) if notable else None:
-            self._sight_line(found, writer, repeats)
+            self._record_line(found, writer, repeats)
         if notable and not level:
             self._read_bare(text)
         if not (found and found.row.interrupts):
@@ -93,44 +95,44 @@ class Evidence:
     def read_calm(self, writer: bytes, level: str, text: str) -> bool:
         """Read a line that was logged below ERROR. Returns whether it meant anything."""
         self.carry_on(writer, level)
-        if self._sheet.read(level, text) | self.pulse.read(text, self.line):
+        if self._sheet.read(level, text) | self.liveness.read(text, self.line):
             return True
         if stated := _RANK_STATED.match(text):
             self.ranks.meet(writer, int(stated[1]))
             return True
         if found := match_line(level, text) if level == "W" else None:
-            self._sight_line(found, writer, 1)
+            self._record_line(found, writer, 1)
         return bool(found)
 
     def reply(self, status_class: bytes) -> None:
         if status_class == b"2":
-            self.pulse.alive, self.pulse.serving = self.line, True
+            self.liveness.alive, self.liveness.serving = self.line, True
             return
         for stream, traceback in list(self._open.items()):
-            if traceback.chain[-1].name and standing(traceback) is Standing.REQUEST:
+            if traceback.chain[-1].name and severity(traceback) is Severity.REQUEST:
                 self._close(stream)
         if self._unanswered and status_class == b"5" and self.line - self._unanswered.last_line < _PATIENCE:
-            self._sight_traceback(self._unanswered, Standing.FAILED_REQUEST)
+            self._record_traceback(self._unanswered, Severity.FAILED_REQUEST)
         self._unanswered = None
 
     def carry_on(self, writer: bytes, level: str) -> None:
         if level == "I" and not self.fatal and len(self._carried_on) < _MOST_WRITERS:
             self._carried_on[writer] = self._carried_on[b""] = self.line
 
-    def outlived(self, sighting: Sighting) -> bool:
+    def outlived(self, occurrence: Occurrence) -> bool:
         """Whether those who reported it went on with their work."""
-        return all(self._carried_on.get(writer, 0) > sighting.line for writer in sighting.writers)
+        return all(self._carried_on.get(writer, 0) > occurrence.line for writer in occurrence.writers)
 
     def finish(self) -> None:
         for stream in list(self._open):
             self._close(stream)
         if self._unanswered:
-            self._sight_traceback(self._unanswered, Standing.REQUEST)
+            self._record_traceback(self._unanswered, Severity.REQUEST)
 
     def tracebacks(self) -> list[Traceback]:
         """In the log's order."""
-        sighted = (sighting.what for sort in self.sightings.values() for sighting in sort.values())
-        return sorted((what for what in sighted if isinstance(what, Traceback)), key=lambda what: what.line)
+        seen = (occurrence.what for sort in self.occurrences.values() for occurrence in sort.values())
+        return sorted((what for what in seen if isinstance(what, Traceback)), key=lambda what: what.line)
 
     def facts(self) -> Facts:
         facts = self._sheet.facts()
@@ -148,13 +150,13 @@ class Evidence:
         return facts
 
     def _read_bare(self, text: str) -> None:
-        self.pulse.read(text, self.line)
+        self.liveness.read(text, self.line)
         self._sheet.read("", text)
         if not self.fatal:
             self.launches.read(text)
         if note := match_note(text):
             name, value = note
-            if name not in self.notes or (self.notes[name][0] < self.pulse.alive and not self.fatal):
+            if name not in self.notes or (self.notes[name][0] < self.liveness.alive and not self.fatal):
                 self.notes[name] = (self.line, value)
         if not self.crash_stack and _CRASH_STACK.search(text):
             self._crash_until = self.attentive_until = self.line + 20
@@ -191,16 +193,16 @@ class Evidence:
         traceback.last_line = self.line
         self.attentive_until = self.line + _PATIENCE
         if traceback.chain[-1].name:
-            traceback.serving = self.pulse.serving
-            traceback.after_stop = 0 < self.pulse.stopped < traceback.line
-            self._heed(standing(traceback))
+            traceback.serving = self.liveness.serving
+            traceback.after_stop = 0 < self.liveness.stopped < traceback.line
+            self._heed(severity(traceback))
 
-    def _heed(self, stands: Standing) -> None:
-        stopping = self.pulse.stopped and self.pulse.serving  # an orderly stop is noisy too
-        if stands is Standing.DOUBTFUL:
+    def _heed(self, harm: Severity) -> None:
+        stopping = self.liveness.stopped and self.liveness.serving  # an orderly stop is noisy too
+        if harm is Severity.DOUBTFUL:
             self.doubt_until = self.line + _PATIENCE
-        elif stands is Standing.FATAL and not self.fatal and not stopping:
-            self.fatal, self.alive_before_fatal = True, self.pulse.alive
+        elif harm is Severity.FATAL and not self.fatal and not stopping:
+            self.fatal, self.alive_before_fatal = True, self.liveness.alive
 
     def _close(self, stream: Stream) -> None:
         traceback = self._open.pop(stream)
@@ -209,33 +211,33 @@ class Evidence:
         traceback.chain = [raised for raised in traceback.chain if raised.name]
         if not traceback.chain:
             return
-        stands = standing(traceback)
-        if stands is Standing.REQUEST:
+        harm = severity(traceback)
+        if harm is Severity.REQUEST:
             self._unanswered = traceback
-        elif stands is not Standing.HARMLESS:
-            self._sight_traceback(traceback, stands)
+        elif harm is not Severity.HARMLESS:
+            self._record_traceback(traceback, harm)
             if len(self._runtime_faults) < _MOST_WRITERS and any(
                 ILLEGAL_ACCESS.search(raised.message[0]) or raised.name.endswith("MemoryCheckError")
                 for raised in traceback.chain
             ):
                 self._runtime_faults.add(traceback.writer)
 
-    def _sight_traceback(self, traceback: Traceback, stands: Standing) -> None:
+    def _record_traceback(self, traceback: Traceback, harm: Severity) -> None:
         first, last = traceback.chain[0], traceback.chain[-1]
         key = (first.name, last.name, _NUMBERS.sub("", last.message[0][:200]), *last.stack[-3:])
-        new = Sighting(traceback, stands, traceback.line, traceback.serving, traceback.after_stop)
-        self._sight(stands, key, new, traceback.writer, 1)
+        new = Occurrence(traceback, harm, traceback.line, traceback.serving, traceback.after_stop)
+        self._record(harm, key, new, traceback.writer, 1)
 
-    def _sight_line(self, found: LineMatch, writer: bytes, repeats: int) -> None:
+    def _record_line(self, found: LineMatch, writer: bytes, repeats: int) -> None:
         if rank := _RANK_IN_TEXT.search(found.text):
             # "Rank 2" counts within one process group, so a global [rank6] prefix is better.
             writer = writer if writer.startswith(b"[rank") else b"rank" + rank[1].encode()
-        if found.row.logged and self.pulse.batch_done and not self.pulse.is_server:
+        if found.row.logged and self.liveness.batch_done and not self.liveness.is_server:
             return  # older releases report their engine's death whenever a script ends
-        stands = found.row.standing
-        new = Sighting(found, stands, self.line, self.pulse.serving, bool(self.pulse.stopped))
-        self._sight(found.row.pattern, _NUMBERS.sub("", found.finding.identity), new, writer, repeats)
-        self._heed(stands)
+        harm = found.row.severity
+        new = Occurrence(found, harm, self.line, self.liveness.serving, bool(self.liveness.stopped))
+        self._record(found.row.pattern, _NUMBERS.sub("", found.finding.identity), new, writer, repeats)
+        self._heed(harm)
         if found.finding.kind == "gpu_memory_fault":
             writer = writer if len(self._driver_faults) + len(self._runtime_faults) < _MOST_WRITERS else b""
             if found.row.counts_fault:
@@ -243,17 +245,17 @@ class Evidence:
             else:
                 self._runtime_faults.add(writer)
 
-    def _sight(self, sort: object, key: object, new: Sighting, writer: bytes, repeats: int) -> None:
-        known = self.sightings.setdefault(sort, {})
+    def _record(self, sort: object, key: object, new: Occurrence, writer: bytes, repeats: int) -> None:
+        known = self.occurrences.setdefault(sort, {})
         key = (key, new.after_stop)
-        lasting = new.standing in (Standing.FATAL, Standing.FAILED_REQUEST)
-        if key in known and not lasting and known[key].line < self.pulse.alive and not self.fatal:
+        lasting = new.severity in (Severity.FATAL, Severity.FAILED_REQUEST)
+        if key in known and not lasting and known[key].line < self.liveness.alive and not self.fatal:
             del known[key]  # the server outlived it that time
         if key not in known and len(known) >= _MOST_OF_A_SORT:
             if lasting:
                 return
             del known[next(iter(known))]
-        sighting = known.setdefault(key, new)
-        sighting.count += repeats
-        if len(sighting.writers) < _MOST_WRITERS:
-            sighting.writers.add(writer)
+        occurrence = known.setdefault(key, new)
+        occurrence.count += repeats
+        if len(occurrence.writers) < _MOST_WRITERS:
+            occurrence.writers.add(writer)

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from vrepro.scenario.flags import as_text, typed
+from vrepro.syntax.flags import as_text, typed
 from vrepro.text import suggestion
 
 MAX_TOKENS = 10_000_000
@@ -80,7 +80,7 @@ OneOrMore = BeforeValidator(_listed, json_schema_input_type=str | list[str])
 
 
 class Bound(Section):
-    """Limits on a figure, both inclusive."""
+    """Limits on a metric, both inclusive."""
 
     min: float | None = None
     max: float | None = None

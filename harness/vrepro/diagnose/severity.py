@@ -7,7 +7,7 @@ from functools import lru_cache
 from vrepro.diagnose.tracebacks import Traceback
 
 
-class Standing(Enum):
+class Severity(Enum):
     FATAL = "ended the server"
     UNCAUGHT = "ended some process, perhaps only a helper"
     FAILED_REQUEST = "ended a request"
@@ -44,38 +44,38 @@ _BACKGROUND = re.compile(r"Exception in (?:thread|callback)|exception was never 
 _TOP_LEVEL = re.compile(r"in (?:<module>|_run_module_as_main|_bootstrap)$")
 
 
-def standing(traceback: Traceback) -> Standing:
+def severity(traceback: Traceback) -> Severity:
     last = traceback.chain[-1]
     where = traceback.writer, traceback.origin, traceback.serving, traceback.headless
-    return _standing(traceback.headline, last.name, "\n".join(last.stack), *where)
+    return _severity(traceback.headline, last.name, "\n".join(last.stack), *where)
 
 
 @lru_cache(maxsize=64)  # a busy server rejects the same request a million times
-def _standing(
+def _severity(
     headline: str, name: str, stack: str, writer: bytes, origin: bytes, serving: bool, headless: bool
-) -> Standing:
+) -> Severity:
     if name.endswith(_INTERRUPTIONS) or (not origin and headline.startswith("Exception ignored")):
-        return Standing.HARMLESS
+        return Severity.HARMLESS
     if headless and headline.startswith(("Call stack:", "Stack (most recent")):
-        return Standing.HARMLESS
+        return Severity.HARMLESS
     if _DEATH.match(headline) or name.endswith("EngineDeadError"):
-        return Standing.FATAL
+        return Severity.FATAL
     if _WORKER_CALL.match(headline) or "in worker_busy_loop" in stack:
         # A serving worker outlives a failed side call, such as loading a LoRA adapter.
-        return Standing.FATAL if not serving or _MODEL_STEP.search(stack) else Standing.DOUBTFUL
+        return Severity.FATAL if not serving or _MODEL_STEP.search(stack) else Severity.DOUBTFUL
     if _UNHANDLED_REQUEST.match(headline):
         rejected = "stream" in headline and name.endswith(_CLIENTS_FAULT)
-        return Standing.REQUEST if rejected else Standing.FAILED_REQUEST
+        return Severity.REQUEST if rejected else Severity.FAILED_REQUEST
     if _MAIN_LOOP.search(stack):
-        return Standing.FATAL
+        return Severity.FATAL
     if _BACKGROUND.search(headline) or "in _bootstrap_inner" in stack:
-        return Standing.BACKGROUND
+        return Severity.BACKGROUND
     if not origin and _TOP_LEVEL.search(stack.partition("\n")[0]):
-        return Standing.UNCAUGHT
+        return Severity.UNCAUGHT
     if not origin and _IGNORED.search(headline):
-        return Standing.HARMLESS
+        return Severity.HARMLESS
     said = f"{headline} {origin.decode(errors='replace')}"
     in_the_front_end = b"APIServer" in writer or _REQUEST.search(stack)
     if _UTILITY_CALL.match(headline) or _REQUEST.search(said) or (serving and in_the_front_end):
-        return Standing.REQUEST
-    return Standing.DOUBTFUL
+        return Severity.REQUEST
+    return Severity.DOUBTFUL

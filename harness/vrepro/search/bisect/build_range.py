@@ -9,7 +9,7 @@ Find = Literal["culprit", "fix"]
 
 
 @dataclass(frozen=True)
-class Change:
+class Revision:
     name: str
     """A full hash, or a version."""
     subject: str = ""
@@ -19,12 +19,12 @@ class Change:
 
 
 @dataclass(frozen=True)
-class Line:
+class BuildRange:
     """From the good end to the bad end: change k, counted from 1, lies between builds k - 1 and k."""
 
     builds: tuple[str, ...]
     """Full hashes, or versions."""
-    changes: tuple[Change, ...]
+    changes: tuple[Revision, ...]
     find: Find = "culprit"
     repo: str | None = None
     """As it goes into a build spec. None for releases."""
@@ -35,7 +35,7 @@ class Line:
         """Read from new to old, a fix is where the failure begins."""
         return replace(self, builds=self.builds[::-1], changes=self.changes[::-1], find="fix")
 
-    def keeping(self, runs: Callable[[Change], bool]) -> Self:
+    def keeping(self, runs: Callable[[Revision], bool]) -> Self:
         """Without the changes to nothing that runs: the builds on the two sides of each are the same."""
         kept = [change for change in self.changes if runs(change)]
         if len(kept) == len(self.changes):

@@ -1,0 +1,1 @@
+"""How values are written: YAML text, `vllm serve` flags, the values of scenario keys, and bash."""
