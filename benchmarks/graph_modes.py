@@ -18,6 +18,7 @@ from pathlib import Path
 from likeness import is_alike, likeness, replies_in
 
 from vrepro import __version__
+from vrepro.errors import ClusterError
 from vrepro.gpus import local_gpus
 from vrepro.judge.verdict import judge
 from vrepro.node.channel import read_frame
@@ -116,7 +117,7 @@ CASES = (
 
 def run_node(scenario: Scenario, folder: RunFolder) -> Evidence:
     evidence = blank_evidence(scenario)
-    evidence.failure = Failure.untestable("the node ended without a result", None)
+    evidence.failure = Failure.untestable(ClusterError("the node ended without a result"), None)
     with tempfile.TemporaryDirectory() as scratch:
         order = Path(scratch, ORDER_FILE)
         order.write_text(scenario.model_dump_json(exclude_defaults=True))

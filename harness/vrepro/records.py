@@ -2,17 +2,18 @@
 
 from collections.abc import Iterable
 from datetime import datetime
+from enum import StrEnum
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict
 
 from vrepro.diagnose import Cause, make_cause
+from vrepro.errors import Origin, UntestableError
 
 RESULT_FORMAT = 1
 QUESTIONS_FILE = "questions.jsonl"
 LOGPROBS_FILE = "logprobs.jsonl"
-UNFIT_NODE = "the node is unfit"
-"""How the title of a failed check begins."""
+
 
 Verdict = Literal["pass", "fail", "untestable"]
 
@@ -21,28 +22,51 @@ class Record(BaseModel):
     model_config = ConfigDict(use_attribute_docstrings=True)
 
 
+class Phase(StrEnum):
+    """The parts of a run, in order."""
+
+    CLUSTER = "cluster"
+    CHECKS = "checks"
+    BUILD = "build"
+    BOOT = "boot"
+    STEP = "step"
+    STOP = "stop"
+
+
 class Failure(Record):
     kind: str
     title: str
     signature: str
     """Equal for one bug across runs and builds."""
+    origin: Origin = Origin.BUILD
+    phase: Phase | None = None
+    """None for a missed expectation of the whole scenario."""
     step: str | None = None
-    """A step's name, or `boot`, `build` or `cluster`."""
+    """The step's name if `phase` is `step`, and otherwise the phase's."""
     ranks: list[int] = []
     excerpt: str = ""
     files: list[str] = []
     """Source files in the traceback."""
 
     @classmethod
-    def of(cls, cause: Cause, step: str | None) -> Self:
-        return cls(step=step, **{name: getattr(cause, name) for name in cls.model_fields if name != "step"})
+    def of(cls, cause: Cause, at: Phase | str | None, origin: Origin = Origin.BUILD) -> Self:
+        """`at` is a phase, or the name of a step."""
+        phase = at if at is None or isinstance(at, Phase) else Phase.STEP
+        return cls(**vars(cause), origin=origin, phase=phase, step=at and str(at))
 
     @classmethod
-    def untestable(cls, reason: str, step: str | None) -> Self:
-        """The first line of `reason` is the title, and the rest is the excerpt."""
-        title, _, detail = reason.partition("\n")
-        failure = cls.of(make_cause("environment", title, excerpt=detail), step)
-        return failure.model_copy(update={"title": title})  # whole, since it ends with the fix
+    def untestable(cls, error: UntestableError, at: Phase | str | None) -> Self:
+        """The message's first line is the title. It is never cut short, since it ends with the fix."""
+        title, _, detail = str(error).partition("\n")
+        failure = cls.of(make_cause("environment", title, excerpt=detail), at, error.origin)
+        return failure.model_copy(update={"title": title})
+
+    @property
+    def at(self) -> Phase | str | None:
+        return self.step if self.phase is Phase.STEP else self.phase
+
+    def is_in_step(self, name: str) -> bool:
+        return self.phase is Phase.STEP and self.step == name
 
 
 class Metrics(Record):
@@ -188,7 +212,7 @@ class Evidence(Record):
         return chosen | {op: "+".join(names) for op, names in self.ops.items()}
 
 
-class Phase(Record):
+class PhaseTime(Record):
     name: str
     seconds: float
 
@@ -237,7 +261,7 @@ class Result(Evidence):
     vrepro: str
     content: str | None = None
     """Equal for runs that did the same, on whatever build."""
-    phases: list[Phase] = []
+    phases: list[PhaseTime] = []
     ray_node: str | None = None
     """The name of the cluster's node that it was sent to."""
     attempts: list[Attempt] = []
@@ -245,6 +269,11 @@ class Result(Evidence):
     """Set for the runs of a sweep."""
     fault_location: FaultLocation | None = None
     """Set once a memory fault has been rerun with serialized launches."""
+
+    @property
+    def is_infra_failure(self) -> bool:
+        """The run was lost or stopped, which says nothing about the build."""
+        return bool(self.failure and self.failure.origin in (Origin.NODE, Origin.CLUSTER, Origin.CANCELLED))
 
     @property
     def has_memory_fault(self) -> bool:

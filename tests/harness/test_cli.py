@@ -64,6 +64,7 @@ def test_a_cluster_that_is_down_is_untestable_and_never_a_miniature(tmp_path):
     )
     result = json.loads(done.stdout)
     assert (done.returncode, result["profile"]) == (125, "full")
+    assert (result["failure"]["origin"], result["failure"]["phase"]) == ("cluster", "cluster")
     assert "cannot reach Ray" in result["failure"]["title"]
 
 

@@ -2,9 +2,10 @@ import pytest
 
 from benchmarks.accuracy_gate import measure
 from vrepro.diagnose import make_cause
+from vrepro.errors import UntestableError
 from vrepro.judge.verdict import judge
 from vrepro.node.job_spec import blank_evidence
-from vrepro.records import Failure
+from vrepro.records import Failure, Phase
 from vrepro.scenario import parse_scenario
 
 
@@ -42,7 +43,10 @@ def test_a_crash_comes_before_the_expectations_that_it_broke():
     crash = Failure.of(make_cause("native_crash", "Worker died"), "boot")
     judgement = judged("expect: {kv_cache_gib: {min: 200}}", failure=crash, kv_cache_gib=1)
     assert (judgement.verdict, judgement.failure) == ("fail", crash)
-    assert judged("", failure=Failure.untestable("disk full", "boot")).verdict == "untestable"
+    assert (
+        judged("", failure=Failure.untestable(UntestableError("disk full"), Phase.BOOT)).verdict
+        == "untestable"
+    )
 
 
 def test_the_lowest_accuracy_counts():

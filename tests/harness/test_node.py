@@ -101,6 +101,7 @@ def test_a_missing_stand_in_makes_even_a_pass_untestable(tmp_path):
     evidence = blank_evidence(scenario_of())
     apply_events(tmp_path / "events", evidence)
     assert (evidence.failure.kind, evidence.failure.title) == ("environment", "no aiter.x")
+    assert evidence.failure.origin == "emulation"
     assert evidence.ops == {"mla": ["vllm"]}
 
 

@@ -41,6 +41,14 @@ def test_a_result_keeps_every_field_and_its_content_digest(folder):
     assert content_of(source) == content_of(read_scenario(folder)) == result.content
 
 
+def test_old_failures_get_their_origin_and_phase():
+    failures = {result.scenario: result.failure for result in map(read_result, RUNS) if result.failure}
+    assert {name: (one.origin, one.phase, one.step) for name, one in failures.items()} == {
+        "every-kind": ("cluster", "cluster", "cluster"),
+        "probed": ("build", "step", "boot"),
+    }
+
+
 def test_the_commands_over_a_store_skip_nothing(command, tmp_path):
     assert len(json.loads(command("history", "--json").stdout)) == len(RUNS) == 7
     assert [entry["id"] for entry in json.loads(command("baseline", "--json").stdout)] == [BASELINE]

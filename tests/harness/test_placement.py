@@ -12,16 +12,18 @@ from vrepro.cluster.bad_nodes import BadNodes
 from vrepro.cluster.nodes import Node, Use
 from vrepro.cluster.queue import PlacementRequest, Queue
 from vrepro.diagnose import make_cause
-from vrepro.errors import UntestableError
+from vrepro.errors import ClusterError, RunCancelledError, UnfitNodeError, UntestableError
 from vrepro.gpus import Gpus
-from vrepro.records import BuildRecord, Failure
+from vrepro.records import BuildRecord, Failure, Result
 from vrepro.runs.blame import Blame
-from vrepro.runs.job import STOPPED, Job
+from vrepro.runs.job import Job
 from vrepro.runs.plan import Plan
 from vrepro.runs.runner import Runner
 from vrepro.scenario import parse_scenario
 from vrepro.scenario.schema import Needs
 from vrepro.store.folders import read_result
+
+ERRORS = {"lost": ClusterError, "unfit": UnfitNodeError, "cancelled": RunCancelledError}
 
 
 def node(name, model="MI355X", **used_by):
@@ -66,9 +68,13 @@ def blame(outcomes, nodes=("a", "b", "c")):
     def run_on(among):
         ran.append(min(among or nodes[:1]))
         verdict, _, title = next(turns[ran[-1]]).partition(": ")
-        failure = None if verdict == "pass" else Failure.untestable(title or "the bug", None)
-        return SimpleNamespace(
-            verdict=verdict, failure=failure, ray_node=ran[-1], content="c", build=BuildRecord(spec="1")
+        error = ERRORS.get(verdict, UntestableError)(title or "the bug")
+        return Result.model_construct(
+            verdict="untestable" if verdict in ERRORS else verdict,
+            failure=None if verdict == "pass" else Failure.untestable(error, None),
+            ray_node=ran[-1],
+            content="c",
+            build=BuildRecord(spec="1"),
         )
 
     judge, needs = Blame(cluster), Needs(gpus=8)
@@ -87,11 +93,14 @@ def test_a_node_is_blamed_only_for_what_it_alone_always_does():
 def test_an_untestable_run_moves_on_until_two_nodes_agree():
     assert blame({"a": ["untestable: no space left"]}) == ("pass", "ab", ["a"])
     assert blame(dict.fromkeys("abc", ("untestable: does not build",))) == ("untestable", "ab", [])
-    assert blame(dict.fromkeys("ab", ("untestable: the Ray job ended without a result",))) == (
-        "pass",
-        "abc",
-        [],
-    )
+    assert blame(dict.fromkeys("ab", ("lost",))) == ("pass", "abc", [])
+
+
+def test_retries_go_by_a_failures_origin_and_not_by_its_words():
+    assert blame(dict.fromkeys("ab", ("unfit",))) == ("pass", "abc", ["a", "b"])
+    assert blame({"a": ["cancelled"]}) == ("untestable", "a", [])
+    for words in ("the node is unfit", "the job was stopped", "cannot reach Ray"):
+        assert blame(dict.fromkeys("abc", (f"untestable: {words}",))) == ("untestable", "ab", [])
 
 
 @pytest.mark.parametrize(("is_cancelled", "verdict"), [(True, "untestable"), (False, "fail")])
@@ -100,7 +109,7 @@ def test_a_failure_counts_unless_its_check_elsewhere_was_cancelled(
 ):
     def run(job, among, cancel):
         job._node = min(among or ["a"])
-        job.give_up(STOPPED)
+        job.give_up(RunCancelledError("stopped"))
         if job._node == "a":
             job._evidence.failure = Failure.of(make_cause("python_exception", "the bug"), "idle")
         elif is_cancelled:

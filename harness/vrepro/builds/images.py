@@ -28,6 +28,16 @@ shutil.copytree(sys.argv[1], sys.argv[2], copy_function=take, ignore=shutil.igno
 """
 
 
+class NoEngineError(UntestableError):
+    fix = (
+        "for image: builds, start Docker or Podman and let this user use it, "
+        "or run Ray inside the image and use --build current"
+    )
+
+    def __str__(self) -> str:
+        return f"{self.args[0]}; {self.fix}"
+
+
 def find_engine() -> str:
     """The first that answers: a machine often has Docker's client and no daemon."""
     names = [os.environ[ENGINE_VARIABLE]] if os.environ.get(ENGINE_VARIABLE) else ["docker", "podman"]
@@ -38,10 +48,7 @@ def find_engine() -> str:
             return engine
         except ToolError:
             trouble = f"`{Path(engine).name} info` fails"
-    raise UntestableError(
-        f"no container engine answers ({trouble}); for image: builds, start Docker or Podman and let this "
-        "user use it, or run Ray inside the image and use --build current"
-    )
+    raise NoEngineError(f"no container engine answers ({trouble})")
 
 
 def mount(path: Path, *, writable: bool = False) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 
 import httpx
 
-from vrepro.errors import InputError, UntestableError
+from vrepro.errors import ClusterError, InputError
 from vrepro.process.tools import run_tool
 from vrepro.redaction import redact
 
@@ -18,7 +18,7 @@ _FIND_DASHBOARD = (
 _DASHBOARD_PORT = "8265"
 
 
-class RayError(UntestableError):
+class RayError(ClusterError):
     pass
 
 

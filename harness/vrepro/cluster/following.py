@@ -14,7 +14,6 @@ from vrepro.cluster.lease import Lease
 from vrepro.node.channel import read_frame
 
 ENDED = ("SUCCEEDED", "FAILED", "STOPPED")
-SILENT = "the job was silent"
 _POLL_SECONDS = 0.2
 _UNREACHABLE_SECONDS = 60
 _PENDING_STOP_SECONDS, _STOP_SECONDS = 3, 45
@@ -96,7 +95,7 @@ class Follower:
             self.catch_up()
         if time.monotonic() - self._last_frame > self._patience and self._told_to_stop is None:
             self._api.stop(self._job_id)
-            raise RayError(f"{SILENT} for {self._patience:g} s, and was stopped")
+            raise RayError(f"the job was silent for {self._patience:g} s, and was stopped")
 
     def _is_past_waiting_for(self, status: str) -> bool:
         """Ray stops a job only once it has started, and on a node that is cut off, never."""

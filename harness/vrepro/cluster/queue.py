@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from vrepro.cluster.api import RayError
 from vrepro.cluster.nodes import Node, Use, in_words
-from vrepro.errors import UntestableError
+from vrepro.errors import ClusterError, RunCancelledError
 from vrepro.scenario.schema import Needs
 
 _SURVEY_SECONDS = 1.0
@@ -65,7 +65,7 @@ class Queue:
         """A node if it is this job's turn, and how many wait before it for the same nodes."""
         request, nodes = self._waiting[job_id], self._nodes()
         if not (open_to_it := {node.id: node for node in self._candidates(request, nodes)}):
-            raise UntestableError(
+            raise ClusterError(
                 f"no live node is left that has {in_words(request.needs)}; see `vrepro doctor`"
             )
         wanted, ahead = set(open_to_it), 0
@@ -103,7 +103,7 @@ class Queue:
                         on_wait(said)
                     self._changed.wait(_SURVEY_SECONDS)
                 if cancel.is_set() or not (node := picked[0]):
-                    raise UntestableError("the job was stopped while it waited for a node")
+                    raise RunCancelledError("the job was stopped while it waited for a node")
                 self._placed[job_id] = (node.id, Use(request.needs.gpus, 1))
             finally:
                 del self._waiting[job_id]

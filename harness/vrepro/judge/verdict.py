@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from vrepro.diagnose import make_cause
+from vrepro.errors import UntestableError
 from vrepro.records import Check, Evidence, Failure, Metrics, Verdict
 from vrepro.scenario import Scenario
 from vrepro.syntax.values import Bound
@@ -68,7 +69,8 @@ def _failure_of(checks: list[Check]) -> Failure | None:
         return failure.model_copy(update={"title": f"{missed.name} is {actual}, expected {missed.expected}"})
     if unknown := next((check for check in checks if check.passed is None), None):
         fix = "docs/scenarios.md says what each expectation needs"
-        return Failure.untestable(f"{unknown.name} is expected but was not measured; {fix}", unknown.step)
+        error = UntestableError(f"{unknown.name} is expected but was not measured; {fix}")
+        return Failure.untestable(error, unknown.step)
     return None
 
 

@@ -9,11 +9,11 @@ import sys
 import time
 from pathlib import Path
 
+from vrepro.errors import ClusterError
 from vrepro.node.channel import Channel
 from vrepro.node.health.doctor import examine
 from vrepro.node.job_spec import (
     JOB_SPEC_FILE,
-    LEASE_ENDED,
     LEASE_VARIABLE,
     SECRETS_VARIABLE,
     THREADS_VARIABLE,
@@ -22,7 +22,7 @@ from vrepro.node.job_spec import (
 )
 from vrepro.node.lease import LeaseWatch
 from vrepro.node.run import NodeRun
-from vrepro.records import Failure
+from vrepro.records import Failure, Phase
 from vrepro.scenario import Scenario
 from vrepro.scenario.files import with_paths
 from vrepro.scenario.secrets import join_secrets, secret_values
@@ -57,11 +57,11 @@ async def _run(scenario: Scenario, job_spec: JobSpec, channel: Channel) -> None:
         loop.add_signal_handler(number, run.cancel)
 
     def end_with_the_lease() -> None:
-        node_run.why_stopped = LEASE_ENDED
+        node_run.why_stopped = ClusterError("the lease ended: the client was silent for too long")
         loop.call_soon_threadsafe(run.cancel)
         time.sleep(_SECONDS_TO_END)  # only a build, which cannot be cancelled, outlasts this
         evidence = blank_evidence(scenario)
-        evidence.failure = Failure.untestable(LEASE_ENDED, "build")
+        evidence.failure = Failure.untestable(node_run.why_stopped, Phase.BUILD)
         channel.finish(evidence.model_dump(mode="json"))
         is_leader = os.getpgrp() == os.getpid()  # of the group that Ray made, which holds the build's tools
         os.kill(0 if is_leader else os.getpid(), signal.SIGKILL)

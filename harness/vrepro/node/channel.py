@@ -12,6 +12,7 @@ import zlib
 from collections.abc import Iterable
 from typing import Any, BinaryIO
 
+from vrepro.records import Phase
 from vrepro.redaction import redact
 
 _MARK = "@vrepro "
@@ -31,8 +32,10 @@ class Channel:
         self._pending: dict[str, bytearray] = {}
         threading.Thread(target=self._flush_often, daemon=True).start()
 
-    def phase(self, name: str, detail: str = "") -> None:
-        self._send(type="phase", name=name, detail=redact(detail, self.secrets), at=time.time())
+    def phase(self, at: Phase | str, detail: str = "") -> None:
+        """`at` is a phase, or the name of a step."""
+        detail, is_step = redact(detail, self.secrets), not isinstance(at, Phase)
+        self._send(type="phase", name=at, is_step=is_step, detail=detail, at=time.time())
 
     def write(self, file: str, text: str) -> None:
         """Append whole lines to a file of the result folder."""

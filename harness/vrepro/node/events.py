@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from vrepro.diagnose import Cause, make_cause
+from vrepro.errors import EmulationError
 from vrepro.records import Evidence, Failure
 from vrepro.scenario.secrets import masked
 
@@ -84,13 +85,13 @@ def apply_events(path: Path, evidence: Evidence) -> None:
             if not any(known.endswith(f".{name}") for known in late):
                 late[name] = during
         metrics.late_kernels, metrics.late_compiles = dict(sorted(late.items())), len(late)
-    step = evidence.failure.step if evidence.failure else None
+    at = evidence.failure.at if evidence.failure else None
     if fault := memory_fault(events):
         by_rank = Counter(str(event["rank"]) for event in _memory_faults(events))
         metrics.memory_faults, metrics.memory_faults_by_rank = by_rank.total(), dict(sorted(by_rank.items()))
-        evidence.failure = Failure.of(fault, step)
+        evidence.failure = Failure.of(fault, at)
     elif untestable:
-        evidence.failure = Failure.untestable(untestable, step)
+        evidence.failure = Failure.untestable(EmulationError(untestable), at)
 
 
 def bundled_note(evidence: Evidence) -> str:

@@ -6,9 +6,9 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from vrepro.errors import UntestableError
+from vrepro.errors import UnfitNodeError
 from vrepro.gpus import KFD, Gpus, local_gpus
-from vrepro.records import UNFIT_NODE, Hardware
+from vrepro.records import Hardware
 from vrepro.scenario import Scenario
 
 _DESCRIBED = "The AMD GPU was only described: ROCm, RCCL and the hardware are untested."
@@ -49,8 +49,8 @@ def allocate_gpus(scenario: Scenario) -> GpuAllocation:
     if visible and scenario.describe and not gpus.vendor and not KFD.exists():
         return GpuAllocation(Gpus(), described=scenario.describe, declared=tuple(ids))
     if gpus.count < needs.gpus or (needs.accelerator and gpus.name not in needs.accelerator):
-        raise UntestableError(
-            f"{UNFIT_NODE}: Ray granted {needs.gpus} GPUs, but this job finds {gpus} on {platform.node()}; "
+        raise UnfitNodeError(
+            f"Ray granted {needs.gpus} GPUs, but this job finds {gpus} on {platform.node()}; "
             "check the node's Ray resources, and that /dev/kfd and /dev/dri may be opened"
         )
     described = None if gpus.vendor == "amd" else scenario.describe

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import psutil
 
-from vrepro.errors import UntestableError
+from vrepro.errors import EmulationError
 
 _LEAST_FREE_BYTES = 512 << 20
 _CGROUP = Path("/sys/fs/cgroup")
@@ -21,7 +21,7 @@ def free_bytes() -> int:
 
 def require_free_memory() -> None:
     if (free := free_bytes()) < _LEAST_FREE_BYTES:
-        raise UntestableError(
+        raise EmulationError(
             f"the dry run was stopped with only {max(free, 0) >> 20} MiB of the host's memory left; "
             "free some, or shorten the prompts"
         )

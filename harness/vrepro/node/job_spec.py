@@ -13,7 +13,6 @@ SECRETS_VARIABLE = "VREPRO_SECRETS"
 JOB_SPEC_FILE = "terms.json"
 LEASE_VARIABLE = "VREPRO_LEASE"
 """The lease's key in Ray's store and its grace in seconds, with a space between. Unset means no lease."""
-LEASE_ENDED = "the lease ended: the client was silent for longer than its grace"
 THREADS_VARIABLE = "VREPRO_OMP_NUM_THREADS"
 """The user's own OMP_NUM_THREADS, which Ray overwrites."""
 

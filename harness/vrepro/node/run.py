@@ -10,7 +10,7 @@ from typing import Any
 from vrepro.builds import Build, prepare_build
 from vrepro.builds.cache import Cache
 from vrepro.builds.conditions import meets
-from vrepro.errors import UntestableError
+from vrepro.errors import EmulationError, RunCancelledError, UnfitNodeError, UntestableError
 from vrepro.node.channel import Channel
 from vrepro.node.events import apply_events, bundled_note, memory_fault, read_events
 from vrepro.node.failures import FailedError
@@ -25,7 +25,7 @@ from vrepro.node.server import Server
 from vrepro.node.steps import RUNNERS
 from vrepro.node.steps.context import StepContext
 from vrepro.process.scratch import scratch_folder
-from vrepro.records import UNFIT_NODE, Evidence, Failure, StepRecord
+from vrepro.records import Evidence, Failure, Phase, StepRecord
 from vrepro.scenario import Scenario
 from vrepro.scenario.secrets import masked
 from vrepro.scenario.steps import Step
@@ -33,13 +33,13 @@ from vrepro.scenario.steps import Step
 
 class NodeRun:
     def __init__(self, scenario: Scenario, job_spec: JobSpec, channel: Channel) -> None:
-        self.why_stopped = "the job was stopped before it finished"
+        self.why_stopped: UntestableError = RunCancelledError("the job was stopped before it finished")
         self._scenario = scenario
         self._job_spec = job_spec
         self._allocation: GpuAllocation | None = None
         self._channel = channel
         self._evidence = blank_evidence(scenario)
-        self._phase = "checks"
+        self._at: Phase | str = Phase.CHECKS
         self._server: Server | None = None
 
     async def run(self) -> Evidence:
@@ -48,14 +48,14 @@ class NodeRun:
             try:
                 await self._run(cleanup)
             except FailedError as error:
-                evidence.failure = Failure.of(error.cause, self._phase)
+                evidence.failure = Failure.of(error.cause, self._at)
             except UntestableError as error:
-                evidence.failure = Failure.untestable(str(error), self._phase)
+                evidence.failure = Failure.untestable(error, self._at)
             except asyncio.CancelledError:
-                evidence.failure = Failure.untestable(self.why_stopped, self._phase)
+                evidence.failure = Failure.untestable(self.why_stopped, self._at)
             except OSError as error:
                 evidence.failure = Failure.untestable(
-                    f"{UNFIT_NODE}: {error}; run `vrepro doctor`", self._phase
+                    UnfitNodeError(f"{error}; run `vrepro doctor`"), self._at
                 )
         evidence.ignored |= replaced_variables(self._scenario, evidence.env) if evidence.env else {}
         if self._scenario.backend == "bundled" and evidence.env:
@@ -64,26 +64,26 @@ class NodeRun:
             note_outcome(evidence.failure, self._allocation)
         if failure := evidence.failure:
             for record in evidence.steps:
-                if record.name == failure.step:
+                if failure.is_in_step(record.name):
                     record.verdict = "untestable" if failure.kind == "environment" else "fail"
         return evidence
 
-    def _enter(self, phase: str, detail: str = "") -> None:
-        self._phase = phase
-        self._channel.phase(phase, detail)
+    def _enter(self, at: Phase | str, detail: str = "") -> None:
+        self._at = at
+        self._channel.phase(at, detail)
 
     async def _run(self, cleanup: contextlib.ExitStack) -> None:
-        self._enter("checks")
+        self._enter(Phase.CHECKS)
         if self._scenario.dry and self._scenario.backend == "bundled":
-            raise UntestableError(
+            raise EmulationError(
                 "a dry run skips the kernels that make up the bundled backend; use --backend upstream"
             )
         allocation = self._allocation = allocate_gpus(self._scenario)
         self._evidence.hardware = hardware_of(allocation, memory_check=self._scenario.memory_check)
         scratch = cleanup.enter_context(scratch_folder())
         await check_node(self._scenario, allocation, scratch, self._channel)
-        self._enter("build")
-        cache = cleanup.enter_context(Cache(lambda detail: self._enter("build", detail)))
+        self._enter(Phase.BUILD)
+        cache = cleanup.enter_context(Cache(lambda detail: self._enter(Phase.BUILD, detail)))
         launch = self._prepare(allocation, cache, scratch)
         self._evidence.hardware.unchecked += await check_launch(launch, allocation, self._channel)
         model = (
@@ -119,13 +119,14 @@ class NodeRun:
             if holds := meets(build, when):
                 evidence.by_version.append(when)
             elif holds is None:
-                evidence.hardware.unchecked.append(f"The rule for '{when}' cannot be told of this build.")
+                why = "this build has no tags or no history to check it against"
+                evidence.hardware.unchecked.append(f"Skipped the by_version rule '{when}': {why}.")
         scenario = self._scenario.with_rules(evidence.by_version)
         evidence.flags = masked(scenario.flags)
         return scenario
 
     async def _boot(self, model: str, launch: Launch, cleanup: contextlib.ExitStack) -> None:
-        self._enter("boot", f"vLLM {self._evidence.build.version}")
+        self._enter(Phase.BOOT, f"vLLM {self._evidence.build.version}")
         started = time.monotonic()
         server = self._server = Server(self._scenario, model, launch, self._channel)
         cleanup.callback(self._stop, server)
@@ -160,7 +161,7 @@ class NodeRun:
             record.metrics = context.metrics
 
     def _stop(self, server: Server) -> None:
-        self._channel.phase("stop")
+        self._channel.phase(Phase.STOP)
         server.stop(gracefully=self._evidence.failure is None)
         facts, metrics = server.log.diagnosis().facts, self._evidence.metrics
         metrics.kv_cache_gib = facts.kv_cache_gib

@@ -69,11 +69,15 @@ def conclusion(matrix: Matrix) -> str:
     return f"{len(failing)} of {len(tested)} cells fail.{rest}"
 
 
+def _warnings(matrix: Matrix) -> list[str]:
+    return [f"warning: {warning}" for warning in matrix.warnings]
+
+
 def notes(matrix: Matrix) -> list[str]:
     return [
         *(f"{letter}: {title} [{signature}]" for signature, (letter, title) in _letters(matrix).items()),
         *dict.fromkeys(f"untestable: {why}" for cell in matrix.cells for why in cell.untestable),
-        *(f"warning: {warning}" for warning in matrix.warnings),
+        *_warnings(matrix),
         *(f"node {node} was set aside: {why}" for node, why in matrix.marked_nodes.items()),
         *(f"hardware: {hardware}" for hardware in matrix.hardware),
     ]
@@ -82,8 +86,9 @@ def notes(matrix: Matrix) -> list[str]:
 def print_matrix(output: Console, matrix: Matrix) -> None:
     print_columns(output, rows(matrix))
     output.print(printable(f"\n{conclusion(matrix)}"), style="bold")
+    warnings = _warnings(matrix)
     for note in notes(matrix):
-        output.print(printable(note), style="yellow" if note.startswith("warning") else "")
+        output.print(printable(note), style="yellow" if note in warnings else "")
 
 
 def matrix_markdown(matrix: Matrix) -> str:

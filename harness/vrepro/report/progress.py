@@ -11,6 +11,7 @@ from rich.text import Text
 
 from vrepro.report.figures import duration
 from vrepro.report.terminal import VERDICT_STYLES, console
+from vrepro.runs.job import QUEUED
 from vrepro.search.driver import How, Strategy, Trial, Watcher
 from vrepro.text import printable
 
@@ -20,7 +21,7 @@ class SearchProgress(Watcher):
         """`label` turns a run's key into a few words."""
         self._console, self._label = console(stderr=True), label
         self._running: list[tuple[str, float]] = []
-        self._phases: dict[str, str] = {}
+        self._phases: dict[str, tuple[str, str]] = {}
         self._seconds: list[float] = []
         self._spinner = Spinner("dots")
         self._live = Live(
@@ -30,7 +31,7 @@ class SearchProgress(Watcher):
     def _render(self) -> Group:
         mark = self._spinner.render(time.time())
         rows = [
-            [f"  {mark} {self._label(key)}", self._phases.get(key, ""), duration(time.time() - since)]
+            [f"  {mark} {self._label(key)}", *self._phases.get(key, ()), duration(time.time() - since)]
             for key, since in list(self._running)
         ]
         return Group(*(Text(printable("  ".join(row))) for row in rows))
@@ -41,13 +42,10 @@ class SearchProgress(Watcher):
             self._live.start()
 
     def phase(self, key: str, name: str, detail: str) -> None:
-        if (
-            name == "queued"
-            and not self._console.is_terminal
-            and not self._phases.get(key, "").startswith(name)
-        ):
+        is_new = self._phases.get(key, ("", ""))[0] != name
+        if name == QUEUED and is_new and not self._console.is_terminal:
             self._console.print(printable(f"     {self._label(key)}  queued {detail}"))
-        self._phases[key] = f"{name} {detail}".strip()
+        self._phases[key] = name, detail
 
     def _ended(self, key: str) -> None:
         self._running.remove(next(run for run in self._running if run[0] == key))

@@ -6,9 +6,8 @@ from collections.abc import Callable, Collection
 
 from vrepro.cluster.cluster import Cluster
 from vrepro.cluster.nodes import Node
-from vrepro.errors import UntestableError
-from vrepro.records import UNFIT_NODE, Result
-from vrepro.runs.job import STOPPED, is_infra_failure
+from vrepro.errors import Origin, UntestableError
+from vrepro.records import Result
 from vrepro.scenario.schema import Needs
 
 _MOST_NODES_TRIED = 3
@@ -44,16 +43,16 @@ class Blame:
         """An untestable run goes to another node, until two give the same reason."""
         tries = [run_on(among)]
         while (last := tries[-1]).failure and last.verdict == "untestable" and last.ray_node:
-            if last.failure.title.startswith(UNFIT_NODE):
+            if last.failure.origin is Origin.NODE:
                 self._cluster.bad_nodes.add(last.ray_node, last.failure.title, _RESTING_SECONDS)
-            is_the_builds = not is_infra_failure(last) and _signature(last) in map(_signature, tries[:-1])
+            is_the_builds = not last.is_infra_failure and _signature(last) in map(_signature, tries[:-1])
             left = {node.name for node in self._nodes(needs)} - {result.ray_node for result in tries}
             left &= set(among or left)
             if (
                 is_the_builds
                 or len(tries) == _MOST_NODES_TRIED
                 or not left
-                or last.failure.title.startswith(STOPPED)
+                or last.failure.origin is Origin.CANCELLED
             ):
                 return last
             tries.append(run_on(left))
@@ -62,7 +61,7 @@ class Blame:
                 result.failure
                 and result.ray_node
                 and last.verdict != "untestable"
-                and not is_infra_failure(result)
+                and not result.is_infra_failure
             ):
                 self._cluster.bad_nodes.add(result.ray_node, result.failure.title, _RESTING_SECONDS)
         return last
@@ -75,7 +74,7 @@ class Blame:
                 self._failed_on[_signature(result), result.build.id].add(result.ray_node)
 
     def _is_in_doubt(self, result: Result) -> bool:
-        """Not if its node has passed the scenario, or another has failed so on this build."""
+        """False if this node has passed the scenario, or another showed this failure on this build."""
         with self._lock:
             others = self._failed_on[_signature(result), result.build.id] - {result.ray_node}
             is_shared = any((node, _signature(result)) not in self._confirmed for node in others)

@@ -12,14 +12,14 @@ from typing import Self
 
 from vrepro import __version__
 from vrepro.cluster.cluster import Cluster
-from vrepro.cluster.following import SILENT, Follower, Frame
+from vrepro.cluster.following import Follower, Frame
 from vrepro.cluster.lease import Lease
 from vrepro.cluster.nodes import Node
 from vrepro.cluster.queue import PlacementRequest
-from vrepro.errors import UntestableError
+from vrepro.errors import ClusterError, RunCancelledError, UntestableError
 from vrepro.judge.verdict import judge
-from vrepro.node.job_spec import LEASE_ENDED, JobSpec, blank_evidence
-from vrepro.records import UNFIT_NODE, Evidence, Failure, Phase, Result
+from vrepro.node.job_spec import JobSpec, blank_evidence
+from vrepro.records import Evidence, Failure, Phase, PhaseTime, Result
 from vrepro.redaction import redact
 from vrepro.runs.handle import JobHandle
 from vrepro.runs.plan import Plan
@@ -29,17 +29,10 @@ from vrepro.store.folders import HANDLE_FILE, RunFolder, read_scenario, write_wh
 Progress = Callable[[str, str, float], object]
 """Called with a phase's name, a detail, and when it began, in seconds on one clock."""
 
-STOPPED = "the job was stopped"
-_NO_RESULT = "the Ray job ended without a result"
-_MISHAPS = (_NO_RESULT, STOPPED, SILENT, "cannot reach Ray", "Ray at ", LEASE_ENDED, UNFIT_NODE)
+
+QUEUED = "queued"
 # Placement groups and tasks hold GPUs that we cannot see, and a node can die under a pending job.
 _PENDING_SECONDS = 60
-
-
-def is_infra_failure(result: Result) -> bool:
-    """The cluster failed us, which says nothing of what was tried."""
-    failure = result.failure if result.verdict == "untestable" else None
-    return bool(failure and (failure.step == "cluster" or failure.title.startswith(_MISHAPS)))
 
 
 class Job:
@@ -51,7 +44,7 @@ class Job:
         self._node: str | None = None
         self._follower: Follower | None = None
         self._evidence: Evidence | None = None
-        self._phase = "cluster"
+        self._at: Phase | str = Phase.CLUSTER
         self._began: list[tuple[str, float]] = []
         self._ended: float | None = None
         self._seconds = 0.0
@@ -69,12 +62,13 @@ class Job:
         """Until the job has ended; or, detached, has started."""
         plan, cluster = self._plan, self._cluster
         if lacking := cluster.lacks(plan.scenario.needs):
-            fix = "use --address for a cluster that has them, or another --profile"
-            raise UntestableError(f"profile '{plan.profile}' {lacking}" + f"; {fix}" * cluster.is_embedded)
+            fix = "; use --address for a cluster that has them, or another --profile"
+            raise ClusterError(f"profile '{plan.profile}' {lacking}{fix if cluster.is_embedded else ''}")
         if cluster.is_embedded:
             self._progress("ray", "embedded", time.time())
         for tries in itertools.count():
-            job_id = f"vrepro-{self.folder.id}" + f"-{tries}" * bool(tries)  # Ray takes an id only once
+            # Ray takes each id only once.
+            job_id = f"vrepro-{self.folder.id}-{tries}" if tries else f"vrepro-{self.folder.id}"
             with cluster.queue.place(
                 job_id, PlacementRequest(plan.scenario.needs, among), self._note_wait, cancel
             ) as node:
@@ -84,7 +78,7 @@ class Job:
         return None
 
     def _note_wait(self, detail: str) -> None:
-        self._progress("queued", detail, time.time())
+        self._progress(QUEUED, detail, time.time())
 
     def _submit(self, job_id: str, node: Node, grace: float | None) -> None:
         cluster, plan = self._cluster, self._plan
@@ -124,20 +118,21 @@ class Job:
         if job.get("start_time") and job.get("end_time"):  # without the time in our queue, or uncollected
             self._seconds = (job["end_time"] - job["start_time"]) / 1000
         if job["status"] == "STOPPED":
-            self.give_up(f"{STOPPED} before it finished")
+            self.give_up(RunCancelledError("the job was stopped before it finished"))
         elif not self._evidence:
             said = self._follower.other_output or (job.get("message") or "").splitlines()[:1]
-            raise UntestableError("\n".join([f"{_NO_RESULT}: {(said or ['?'])[-1]}", *said]))
+            title = f"the Ray job ended without a result: {(said or ['?'])[-1]}"
+            raise ClusterError("\n".join([title, *said]))
 
     def stop(self) -> None:
         if self._follower:
             asyncio.run(self._follower.until_ended(lambda: True))
             self._follower.catch_up()
 
-    def give_up(self, reason: str) -> None:
+    def give_up(self, error: UntestableError) -> None:
         """Replaces any failure that the node saw: stopping a job looks like a crash from inside."""
         self._evidence = self._evidence or blank_evidence(self._plan.scenario)
-        self._evidence.failure = Failure.untestable(reason, self._phase)
+        self._evidence.failure = Failure.untestable(error, self._at)
 
     def _take(self, frame: Frame) -> None:
         if frame["type"] == "file":
@@ -147,17 +142,18 @@ class Job:
                 self._cluster.api.stop(self._id or "")
                 raise UntestableError(f"cannot store the evidence: {error}; free some space") from error
         elif frame["type"] == "phase":
-            self._phase = self._phase if frame["name"] == "stop" else frame["name"]
+            at = frame["name"] if frame.get("is_step", True) else Phase(frame["name"])
+            self._at = self._at if at is Phase.STOP else at
             if not self._began or self._began[-1][0] != frame["name"]:
                 self._began.append((frame["name"], frame["at"]))
             self._progress(frame["name"], frame["detail"], frame["at"])
         elif frame["type"] == "evidence":
             self._evidence, self._ended = Evidence.model_validate(frame["evidence"]), frame["at"]
 
-    def _phases(self) -> list[Phase]:
+    def _phases(self) -> list[PhaseTime]:
         starts = [*self._began, *([("", self._ended)] if self._ended else [])]
         return [
-            Phase(name=name, seconds=round(end - start, 2))
+            PhaseTime(name=name, seconds=round(end - start, 2))
             for (name, start), (_, end) in itertools.pairwise(starts)
         ]
 
@@ -165,12 +161,14 @@ class Job:
         """Always stores a result: a cancelled or interrupted run is untestable, and keeps its evidence."""
         try:
             work()
-        except UntestableError as error:
-            self.give_up(str(error))
+        except RunCancelledError as error:
+            self.give_up(error)
+        except UntestableError as error:  # the node reports the build's errors, so this one is the cluster's
+            self.give_up(ClusterError(str(error)))
         except KeyboardInterrupt:
             with contextlib.suppress(UntestableError, KeyboardInterrupt):  # a second Ctrl-C does not wait
                 self.stop()
-            self.give_up("interrupted")
+            self.give_up(RunCancelledError("interrupted"))
             self._store()
             raise
         return self._store()

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from vrepro.cluster.api import UnknownToRayError
 from vrepro.cluster.cluster import Cluster
-from vrepro.errors import UntestableError
+from vrepro.errors import Origin, UntestableError
 from vrepro.records import Attempt, Failure, Result
 from vrepro.runs.blame import Blame
 from vrepro.runs.handle import JobHandle, only_client_of, read_handle
@@ -43,10 +43,14 @@ class Runner:
 
         result = self._blame.run_where_testable(run_on, needs)
         if self._confirms_on_other_nodes and (opinion := self._blame.second_opinion(result, run_on, needs)):
-            self._discount(results, result.ray_node, f"only node {result.ray_node} fails so")
+            self._discount(
+                results, result.ray_node, Origin.NODE, f"only node {result.ray_node} fails this way"
+            )
             result = opinion
         elif cancel.is_set() and result.verdict == "fail" and results[-1].verdict == "untestable":
-            self._discount(results, result.ray_node, "stopped before another node could confirm this")
+            self._discount(
+                results, result.ray_node, Origin.CANCELLED, "stopped before another node could confirm this"
+            )
         result.attempts = [
             Attempt(
                 id=one.id,
@@ -62,12 +66,13 @@ class Runner:
             write_result(self.store / result.id, result)
         return result
 
-    def _discount(self, results: list[Result], node: str | None, why: str) -> None:
+    def _discount(self, results: list[Result], node: str | None, origin: Origin, why: str) -> None:
         """Makes the failures on `node` untestable, so that no search takes them for evidence."""
         for result in results:
             if result.ray_node == node and result.verdict == "fail" and (failure := result.failure):
-                reason = f"{why}: {failure.title}\n{failure.excerpt}"
-                result.verdict, result.failure = "untestable", Failure.untestable(reason, failure.step)
+                error = UntestableError(f"{why}: {failure.title}\n{failure.excerpt}")
+                error.origin = origin
+                result.verdict, result.failure = "untestable", Failure.untestable(error, failure.at)
                 write_result(self.store / result.id, result)
 
     def detach(self, plan: Plan, progress: Progress = _unseen) -> tuple[str, JobHandle]:

@@ -44,10 +44,14 @@ def sections(document: Mapping, key: str) -> dict[str, Mapping]:
     return {name: section or Mapping(named.places[name]) for name, section in named.items()}
 
 
+class Varied(str):
+    """A `KEY=VALUE` that came from --vary, which its errors then name."""
+
+
 def with_setting(document: Mapping, setting: str) -> Mapping:
     """Apply one `KEY=VALUE`. A step is named by its name or index: `steps.0.requests.count=4`."""
     key, equals, text = setting.partition("=")
-    place = f"--set {key}"
+    place = f"--vary {key}" if isinstance(setting, Varied) else f"--set {key}"
     if not equals or not all(key.split(".")):
         raise InputError(f"--set {setting}: write it as KEY=VALUE, such as flags.block-size=64")
     path = key.split(".")

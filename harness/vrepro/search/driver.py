@@ -14,7 +14,6 @@ from vrepro.cluster.cluster import Cluster
 from vrepro.errors import InputError, UntestableError
 from vrepro.records import Result
 from vrepro.runs import Plan, Progress
-from vrepro.runs.job import is_infra_failure
 from vrepro.search.earlier import Earlier
 from vrepro.search.journal import Journal, Ran
 from vrepro.store.folders import read_result
@@ -199,7 +198,7 @@ class Driver:
                 self._watcher.dropped(
                     key, "cancelled: " + ("out of time" if is_late else "it no longer matters")
                 )
-            elif is_infra_failure(result) and not self._takes_infra_failures:
+            elif result.is_infra_failure and not self._takes_infra_failures:
                 self._note_infra_failure(key, result)
             else:
                 self._infra_failures = 0

@@ -17,6 +17,7 @@ from vrepro.records import Record, Result
 from vrepro.scenario import Scenario, dump_yaml, load_scenario
 from vrepro.scenario.files import gather_inputs
 from vrepro.scenario.secrets import split_secrets
+from vrepro.store.migrations import with_typed_failure
 from vrepro.text import suggestion
 
 RESULT_FILE = "result.json"
@@ -100,7 +101,7 @@ def read_document(path: Path, kind: type[Document], fix: str) -> Document:
 
 
 def read_result(folder: Path) -> Result:
-    return read_document(folder / RESULT_FILE, Result, f"run its {SCENARIO_FILE} again")
+    return with_typed_failure(read_document(folder / RESULT_FILE, Result, f"run its {SCENARIO_FILE} again"))
 
 
 def read_records(path: Path) -> list[dict[str, Any]]:

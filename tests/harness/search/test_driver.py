@@ -7,8 +7,8 @@ import pytest
 
 from vrepro.builds.cache import Cache
 from vrepro.diagnose import make_cause
-from vrepro.errors import InputError, UntestableError
-from vrepro.records import Failure, Metrics, StepRecord
+from vrepro.errors import ClusterError, InputError, UntestableError
+from vrepro.records import Failure, Metrics, Phase, StepRecord
 from vrepro.report.bisect import BisectProgress, print_bisect
 from vrepro.report.terminal import console
 from vrepro.runs import Plan
@@ -67,6 +67,17 @@ def test_a_failure_in_a_later_step_shows_that_the_aimed_one_passed(bisect):
         "steps": [StepRecord(name="probe", kind="script", verdict="pass")],
     }
     assert bisect(lambda minor: from_7(minor) or later).culprit == "0.7.0"
+
+
+@pytest.mark.parametrize(("at", "counts_as"), [(Phase.BOOT, "good"), ("boot", "skip")])
+def test_a_step_named_boot_is_not_the_servers_boot(bisect, at, counts_as):
+    bug = {"failure": Failure.of(make_cause("stall", "the bug"), at)}
+    other = {
+        "failure": Failure.of(make_cause("stall", "another"), "boot"),
+        "metrics": Metrics(boot_seconds=1),
+    }
+    answer = bisect(lambda minor: bug if minor >= 7 else other if minor else None)
+    assert {run.sign for run in answer.runs if run.title == "another"} == {counts_as}
 
 
 def test_any_failure_takes_changing_signatures_as_one(bisect):
@@ -157,7 +168,7 @@ def test_runs_that_no_longer_matter_are_cancelled(bisect):
 
 
 def test_a_lost_node_says_nothing_of_the_build(bisect):
-    lost = {"failure": Failure.untestable("the Ray job ended without a result: its node died", "probe")}
+    lost = {"failure": Failure.untestable(ClusterError("its node died"), "probe")}
     with pytest.raises(UntestableError, match="3 runs in a row were lost"):
         bisect(lambda minor: lost)
     infra_failures = [lost, lost]

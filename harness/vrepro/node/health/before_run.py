@@ -6,7 +6,7 @@ import platform
 import time
 from pathlib import Path
 
-from vrepro.errors import UntestableError
+from vrepro.errors import UnfitNodeError
 from vrepro.gpus import gpu_memory, render_nodes
 from vrepro.node.channel import Channel
 from vrepro.node.hardware import GpuAllocation
@@ -15,7 +15,7 @@ from vrepro.node.health.checks import HealthCheck
 from vrepro.node.launch import JIT_CACHES, Launch
 from vrepro.node.steps.context import exit_code_of
 from vrepro.paths import cache_root
-from vrepro.records import UNFIT_NODE, Failure
+from vrepro.records import Failure, Phase
 from vrepro.scenario import Scenario
 
 _SECONDS_TO_FREE = 60  # the driver takes a while to take back a dead process's memory
@@ -32,7 +32,7 @@ for index in range(torch.cuda.device_count()):
 def _require(*findings: HealthCheck) -> None:
     if errors := [finding for finding in findings if finding.level == "error"]:
         lines = [f"{error.says}; {error.fix}" for error in errors]
-        raise UntestableError(f"{UNFIT_NODE}: " + "\n".join(lines))
+        raise UnfitNodeError("\n".join(lines))
 
 
 def doubted_gpus() -> Path:
@@ -62,7 +62,7 @@ async def check_node(scenario: Scenario, allocation: GpuAllocation, scratch: Pat
         if finding.level != "error" or time.monotonic() > deadline:
             return _require(finding)
         if not announced:
-            channel.phase("checks", f"waiting: {finding.says}")
+            channel.phase(Phase.CHECKS, f"waiting: {finding.says}")
         announced = True
         await asyncio.sleep(1)
     return None
@@ -73,7 +73,7 @@ async def check_launch(launch: Launch, allocation: GpuAllocation, channel: Chann
     _require(*(checks.writable("JIT cache", Path(launch.env[name]), name) for name in JIT_CACHES))
     locks = checks.build_locks(checks.build_folders(launch.env)) if allocation.ids else None
     if doubted := [doubted_gpus() / name for name in allocation.ids if (doubted_gpus() / name).exists()]:
-        channel.phase("checks", "asking the GPUs, whose last run ended in a fault")
+        channel.phase(Phase.CHECKS, "asking the GPUs, whose last run ended in a fault")
         await _ask_gpus(launch)
         for path in doubted:
             path.unlink(missing_ok=True)

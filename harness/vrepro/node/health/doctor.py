@@ -8,9 +8,8 @@ from pathlib import Path
 
 import httpx
 
-from vrepro.builds.images import find_engine
+from vrepro.builds.images import NoEngineError, find_engine
 from vrepro.builds.installed import find_installed
-from vrepro.errors import UntestableError
 from vrepro.gpus import KFD, amd_gpu_properties, gpu_memory, local_gpus, render_nodes
 from vrepro.node.health import checks
 from vrepro.node.health.before_run import doubted_gpus
@@ -18,7 +17,7 @@ from vrepro.node.health.checks import HealthCheck
 from vrepro.node.launch import JIT_CACHES
 from vrepro.paths import cache_root, model_cache
 from vrepro.process.scratch import LONGEST_FOR_VLLM, temp_root
-from vrepro.process.tools import run_tool
+from vrepro.process.tools import ToolError, run_tool
 from vrepro.records import Record
 from vrepro.scenario import Scenario
 from vrepro.scenario.files import miniature_folder
@@ -100,8 +99,8 @@ def _software(scenario: Scenario) -> Iterator[HealthCheck]:
     try:
         engine = find_engine()
         yield HealthCheck(check="containers", says=run_tool([engine, "--version"], "run it").strip())
-    except UntestableError as error:
-        says, _, fix = str(error).partition("; ")
+    except (NoEngineError, ToolError) as error:
+        says, fix = error.args[0], NoEngineError.fix
         is_needed = (scenario.build or "").startswith("image:")
         yield HealthCheck(check="containers", level="error" if is_needed else "warning", says=says, fix=fix)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 
 from vrepro.diagnose import make_cause
-from vrepro.errors import ExitCode, UntestableError
+from vrepro.errors import EmulationError, ExitCode, UntestableError
 from vrepro.node.failures import FailedError, ending
 from vrepro.node.stacks import take_stack
 from vrepro.node.stalls import waiting_place
@@ -52,7 +52,7 @@ async def run_script(step: Script, context: StepContext) -> None:
             f"{script.name} could not test this build: {last_line or 'it gave no reason'}\n{log.last_lines}"
         )
     if step.server and "VREPRO_DRY" in context.launch.env:
-        raise UntestableError(
+        raise EmulationError(
             f"{script.name} failed against a dry server, whose answers are not real\n{log.last_lines}"
         )
     title = f"{script.name} {ending(exit_code)}" + (f": {last_line}" if last_line and exit_code > 0 else "")

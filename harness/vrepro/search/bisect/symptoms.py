@@ -8,7 +8,7 @@ from statistics import fmean
 
 from vrepro.judge.gates import aiter_kernels
 from vrepro.judge.verdict import format_number
-from vrepro.records import Failure, Result
+from vrepro.records import Failure, Phase, Result
 from vrepro.search.bisect.chooser import BisectVerdict
 
 LEAST_MEASURES, MOST_MEASURES = 2, 8
@@ -31,11 +31,12 @@ class SameFailure:
         return BisectVerdict.GOOD if self._got_past_it(result) else BisectVerdict.SKIP
 
     def _got_past_it(self, result: Result) -> bool:
-        """Trouble in a later step does not undo that the failing one passed."""
+        """A later failure does not undo that the boot or step being searched for passed."""
         if self.any_will_do or self.failure.kind == "expectation" or result.verdict == "untestable":
             return False
-        passed = {step.name for step in result.steps if step.verdict == "pass"}
-        return self.failure.step in passed | ({"boot"} if result.metrics.boot_seconds is not None else set())
+        if self.failure.phase is Phase.BOOT:
+            return result.metrics.boot_seconds is not None
+        return any(step.verdict == "pass" and self.failure.is_in_step(step.name) for step in result.steps)
 
     def __str__(self) -> str:
         return "any failure" if self.any_will_do else f"{self.failure.title} [{self.failure.signature}]"

@@ -10,6 +10,7 @@ from vrepro.errors import InputError
 from vrepro.runs import Plan, plan_run
 from vrepro.runs.plan import pinned_spec
 from vrepro.scenario import ScenarioFile
+from vrepro.scenario.layers import Varied
 
 MOST_CELLS, MOST_RUNS = 256, 10_000
 
@@ -83,19 +84,13 @@ def plan_cells(
     plans = {}
     for values in cells:
         chosen = dict(zip(axes, values, strict=True))
-        try:
-            plans[values] = plan_run(
-                file,
-                cluster,
-                profile=chosen.pop("profile", profile),
-                backend=chosen.pop("backend", backend),
-                build=builds.get(chosen.pop("build", build or "")),
-                patches=patches,
-                settings=[*settings, *(f"{key}={value}" for key, value in chosen.items())],
-            )
-        except InputError as error:
-            message = str(error)
-            for key in chosen:
-                message = message.replace(f"--set {key}", f"--vary {key}")
-            raise InputError(message) from error
+        plans[values] = plan_run(
+            file,
+            cluster,
+            profile=chosen.pop("profile", profile),
+            backend=chosen.pop("backend", backend),
+            build=builds.get(chosen.pop("build", build or "")),
+            patches=patches,
+            settings=[*settings, *(Varied(f"{key}={value}") for key, value in chosen.items())],
+        )
     return plans

@@ -34,7 +34,7 @@ class Space:
         self.axes: list[Axis] = []
         self._document = _only_what_failed(scenario, failed)
         self._places: list[Place] = []
-        self._failed_in = failed.failure.step if failed.failure else None
+        self._failure = failed.failure
         knobs = {place: self._add(Axis(name), place) for name, place in self._knobs()}
         for number, step in enumerate(self._document["steps"]):
             if step["requests"]:
@@ -55,7 +55,8 @@ class Space:
     def _knobs(self) -> Iterator[tuple[str, Place]]:
         document = self._document
         for number, step in enumerate(document["steps"]):
-            if step["name"] != self._failed_in and not (step["eval"] and "accuracy" in document["expect"]):
+            has_failed = self._failure and self._failure.is_in_step(step["name"])
+            if not has_failed and not (step["eval"] and "accuracy" in document["expect"]):
                 yield f"steps.{step['name']}", ("steps", number)
         for name, value in document["flags"].items():
             if isinstance(value, dict) and value:

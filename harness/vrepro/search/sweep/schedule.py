@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 
 from vrepro.records import Result
 from vrepro.runs import Plan
-from vrepro.runs.job import is_infra_failure
 
 
 class Schedule:
@@ -28,7 +27,7 @@ class Schedule:
         results = self.results[key]
         results.append(result)
         may_retry = len(results) <= self._retries
-        if not (may_retry and (is_infra_failure(result) or self._wants_retry(key, results))):
+        if not (may_retry and (result.is_infra_failure or self._wants_retry(key, results))):
             self._open.discard(key)
 
     def choose(self, running: Sequence[str]) -> str | None:
