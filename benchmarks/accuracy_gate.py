@@ -5,7 +5,7 @@ import random
 import sys
 from statistics import median
 
-from vrepro.judge.answers import Flips
+from vrepro.steps.flips import Flips
 
 QUESTIONS, ACCURACY, FLIPPING = 1319, 0.95, 0.03
 

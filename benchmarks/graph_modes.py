@@ -26,7 +26,7 @@ from vrepro.node.job_spec import ORDER_FILE, blank_evidence
 from vrepro.records import Evidence, Failure, Result
 from vrepro.report import figures
 from vrepro.scenario import Scenario, load_scenario
-from vrepro.scenario.steps import Step
+from vrepro.steps import Step
 from vrepro.store.folders import RunFolder
 
 PROFILE = "mini-gpu"

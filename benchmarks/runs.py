@@ -25,11 +25,11 @@ from vrepro.node.hardware import allocate_gpus
 from vrepro.node.launch import plan_launch
 from vrepro.node.models import model_path
 from vrepro.node.server import serve_command
-from vrepro.node.steps.traffic import request_bodies
 from vrepro.process.ports import free_ports
 from vrepro.process.scratch import scratch_folder
 from vrepro.process.tree import ProcessTree
 from vrepro.scenario import Scenario, load_scenario
+from vrepro.steps.traffic import request_bodies
 
 VREPRO = str(Path(sys.executable).with_name("vrepro"))
 HEADLINE = ("glm-boot", "glm-prefill-16k", "deepseek-gsm8k")

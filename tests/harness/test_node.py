@@ -17,10 +17,10 @@ from vrepro.node.events import apply_events
 from vrepro.node.job_spec import blank_evidence
 from vrepro.node.launch import plan_launch, verify_build
 from vrepro.node.log import Log
-from vrepro.node.steps.traffic import request_bodies
 from vrepro.process.tree import ProcessTree
 from vrepro.scenario import parse_scenario
-from vrepro.scenario.steps import Requests
+from vrepro.steps.requests import Requests
+from vrepro.steps.traffic import request_bodies
 
 # Its parent exits; it leaves the session, and ignores SIGTERM.
 ORPHAN = """

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from vrepro.node.steps.traffic import endpoint, logprob_bodies, request_bodies
+from vrepro.steps.traffic import endpoint, logprob_bodies, request_bodies
 
 
 def call(url: str, body: dict[str, Any] | None = None, timeout: float = 10) -> bytes:

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from vrepro.export import client
-from vrepro.node.steps import traffic
 from vrepro.paths import BACKENDS_PACKAGE, files_under
 from vrepro.records import Result
 from vrepro.scenario import Scenario
 from vrepro.scenario.files import miniature_folder
+from vrepro.steps import traffic
 from vrepro.syntax import shell
 
 _LARGEST_SHOWN_FILE = 100_000

@@ -6,11 +6,11 @@ from functools import cached_property
 from statistics import fmean, median
 from typing import Any
 
-from vrepro.judge.answers import flips_between
 from vrepro.judge.intervals import timing_noise
 from vrepro.judge.verdict import format_number
 from vrepro.records import LOGPROBS_FILE, QUESTIONS_FILE, Record, Result
 from vrepro.scenario.schema import Gates
+from vrepro.steps.flips import flips_between
 
 _MOST_FLIPS_SHOWN = 20
 _GIB_ROUNDING = 0.011  # vLLM logs two decimals
@@ -207,10 +207,7 @@ def gates_of(tonight: StoredRun, limits: Gates, nights: Sequence[StoredRun]) -> 
     """`nights` are the earlier runs of its series, which show how much timings wander."""
     yield _kv_cache(limits.kv_cache)
     yield from kernel_gates(tonight, *nights)
-    for step in tonight.result.steps:
-        if step.kind == "eval":
-            yield _accuracy(step.name)
-        elif step.kind == "logprobs":
-            yield _logprobs(step.name, limits.logprobs)
-        elif step.kind == "bench":
-            yield from (_timing(step.name, name, limits.timing, tonight, nights) for name in _TIMINGS)
+    for step in tonight.result.steps:  # A gate applies only to the steps that measured its metric.
+        yield _accuracy(step.name)
+        yield _logprobs(step.name, limits.logprobs)
+        yield from (_timing(step.name, name, limits.timing, tonight, nights) for name in _TIMINGS)

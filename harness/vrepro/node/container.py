@@ -48,7 +48,8 @@ def container_settings(
     """For `enter_container`. `ours` names the variables that the scenario and vrepro set."""
     models = model_cache(env)
     written = {scratch, models, *([Path(env["HF_HUB_CACHE"])] if env.get("HF_HUB_CACHE") else [])}
-    read = {Path(step.script.path).parent for step in scenario.steps if step.script}
+    programs = [step.action for step in scenario.steps if not step.action.sends_traffic]
+    read = {Path(path).parent for one in programs for key in one.file_fields if (path := getattr(one, key))}
     read |= {Path(scenario.model)} if scenario.model and Path(scenario.model).is_absolute() else set()
     for folder in (home, *written):
         folder.mkdir(parents=True, exist_ok=True)

@@ -9,11 +9,10 @@ from typing import Any
 
 from vrepro.builds import Build, prepare_build
 from vrepro.builds.cache import Cache
-from vrepro.builds.conditions import meets
 from vrepro.errors import EmulationError, RunCancelledError, UnfitNodeError, UntestableError
 from vrepro.node.channel import Channel
+from vrepro.node.conditions import meets
 from vrepro.node.events import apply_events, bundled_note, memory_fault, read_events
-from vrepro.node.failures import FailedError
 from vrepro.node.hardware import GpuAllocation, allocate_gpus, hardware_of
 from vrepro.node.health.before_run import check_launch, check_node, note_outcome
 from vrepro.node.job_spec import JobSpec, blank_evidence
@@ -22,13 +21,13 @@ from vrepro.node.launch import Launch, plan_launch, verify_build
 from vrepro.node.models import model_path
 from vrepro.node.monitors import Monitors
 from vrepro.node.server import Server
-from vrepro.node.steps import RUNNERS
-from vrepro.node.steps.context import StepContext
+from vrepro.node.step_context import NodeStepContext
 from vrepro.process.scratch import scratch_folder
 from vrepro.records import Evidence, Failure, Phase, StepRecord
 from vrepro.scenario import Scenario
 from vrepro.scenario.secrets import masked
-from vrepro.scenario.steps import Step
+from vrepro.steps import Step
+from vrepro.steps.failures import FailedError
 
 
 class NodeRun:
@@ -92,7 +91,7 @@ class NodeRun:
         cleanup.callback(apply_events, launch.events, self._evidence)
         cleanup.enter_context(Monitors(allocation, self._channel))
         for record, step in zip(self._evidence.steps, self._scenario.named_steps.values(), strict=True):
-            if step.needs_server and not self._server:
+            if step.action.needs_server and not self._server:
                 await self._boot(model, launch, cleanup)
             await self._run_step(step, record, launch)
         if self._server and (cause := self._server.log.diagnosis().cause):
@@ -143,22 +142,21 @@ class NodeRun:
         self._enter(record.name)
         server = self._server
         baseline = self._job_spec.baselines.get(self._evidence.hardware.key, {}).get(record.name, {})
-        context = StepContext(
-            record.name, launch, self._channel, server, self._scenario.timeouts.step, baseline
-        )
-        work = RUNNERS[step.kind](step.action, context)
-        sends_traffic = step.sends_traffic
+        context = NodeStepContext(record.name, self._scenario, launch, self._channel, server, baseline)
+        work, sends_traffic = step.action.run(context), step.action.sends_traffic
         started = time.monotonic()
         try:
             if server and sends_traffic:
-                work = _within(_with_engine_metrics(work, server, context), context.timeout, "step")
+                work = _within(
+                    _with_engine_metrics(work, server, record), self._scenario.timeouts.step, "step"
+                )
             await (server.watchdog.guard(work, expect_progress=sends_traffic) if server else work)
             if fault := memory_fault(read_events(launch.events)):  # whose error was swallowed
                 raise FailedError(fault)
             record.verdict = "pass"
         finally:
             record.seconds = round(time.monotonic() - started, 2)
-            record.metrics = context.metrics
+            record.metrics |= context.metrics.model_dump(exclude_unset=True)
 
     def _stop(self, server: Server) -> None:
         self._channel.phase(Phase.STOP)
@@ -186,7 +184,7 @@ async def _within(work: Coroutine[Any, Any, None], seconds: float, key: str) -> 
         ) from None
 
 
-async def _with_engine_metrics(work: Coroutine[Any, Any, None], server: Server, context: StepContext) -> None:
+async def _with_engine_metrics(work: Coroutine[Any, Any, None], server: Server, record: StepRecord) -> None:
     """Adds what the engine itself says that it did during `work`."""
     with contextlib.closing(work):
         before = await server.cached_tokens()
@@ -194,9 +192,9 @@ async def _with_engine_metrics(work: Coroutine[Any, Any, None], server: Server, 
         await work
     after = await server.cached_tokens()
     if before is not None and after is not None:
-        context.metrics["cached_tokens"] = after - before
+        record.metrics["cached_tokens"] = after - before
     if batches := server.log.take_batches():
         chunks = [prompt_tokens for prompt_tokens, _ in batches if prompt_tokens]
-        context.metrics["chunks"] = chunks[:100]
-        context.metrics["largest_chunk"] = max(chunks, default=0)
-        context.metrics["mixed_batches"] = sum(1 for batch in batches if all(batch))
+        record.metrics["chunks"] = chunks[:100]
+        record.metrics["largest_chunk"] = max(chunks, default=0)
+        record.metrics["mixed_batches"] = sum(1 for batch in batches if all(batch))

@@ -49,6 +49,9 @@ class Server:
             self.tree, self.log, channel, scenario.timeouts.stall, is_dry=bool(scenario.dry)
         )
 
+    def note_progress(self) -> None:
+        self.watchdog.stalls.note_progress()
+
     async def ready(self) -> None:
         while not await self._answers():
             await asyncio.sleep(0.1)

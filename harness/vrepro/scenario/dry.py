@@ -5,7 +5,7 @@ from pathlib import Path
 
 from vrepro.errors import InputError
 from vrepro.scenario.schema import Expect, Scenario
-from vrepro.scenario.steps import Requests, Step
+from vrepro.steps import Step
 from vrepro.syntax.flags import world_size
 from vrepro.syntax.yaml_text import Mapping
 from vrepro.text import read_text
@@ -73,14 +73,9 @@ def without_values(scenario: Scenario) -> tuple[Scenario, list[str]]:
         timings = [key for key in _TIMINGS if getattr(step.expect, key)]
         unjudged += [f"{key} of {name}" for key in timings]
         expect = step.expect.model_copy(update=dict.fromkeys(timings))
-        if step.bench:
-            notes.append(f"The bench step {name} sent one round of its traffic, and was not timed.")
-            step = Step(name=name, requests=next(iter(step.bench.traffic(name).values())))
-        elif step.eval or step.logprobs:
-            notes.append(
-                f"The {step.kind} step {name} needs values and was not judged; it sent two requests."
-            )
-            step, expect = Step(name=name, requests=Requests(count=2, concurrency=2)), type(expect)()
+        if dry := step.action.without_values(name):
+            notes.append(dry.note)
+            step, expect = Step.of(name, dry.action), expect if dry.keeps_expectations else type(expect)()
         steps.append(step.model_copy(update={"expect": expect}))
     if unjudged:
         notes.append(f"These expectations need values or a GPU, and were not judged: {', '.join(unjudged)}.")

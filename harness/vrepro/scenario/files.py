@@ -31,11 +31,10 @@ def with_paths(scenario: Scenario, rename: Callable[[str], str]) -> Scenario:
     document = scenario.to_document()
     for holder in [document, *document.get("history", {}).values()]:
         holder["patches"] = [rename(path) for path in holder.get("patches", [])]
-    for step in document.get("steps", []):
-        if "script" in step:
-            step["script"]["path"] = rename(step["script"]["path"])
-        if "data" in step.get("eval", {}):
-            step["eval"]["data"] = rename(step["eval"]["data"])
+    for step, written in zip(scenario.steps, document.get("steps", []), strict=True):
+        for key in step.action.file_fields:
+            if key in written[step.kind]:
+                written[step.kind][key] = rename(written[step.kind][key])
     if document.get("hf_config", "").startswith((os.sep, ".", "~", f"{_INPUTS}/")):  # else a Hub name
         document["hf_config"] = rename(document["hf_config"])
     return Scenario.model_validate(document)

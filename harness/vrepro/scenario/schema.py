@@ -7,7 +7,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from vrepro.gpus import ACCELERATORS
 from vrepro.scenario.by_version import VersionRule, long_name
-from vrepro.scenario.steps import Requests, Step
+from vrepro.steps import Requests, Step
 from vrepro.syntax.flags import to_arguments
 from vrepro.syntax.values import (
     Bound,
@@ -169,7 +169,7 @@ class Scenario(Section):
 
     @property
     def needs_server(self) -> bool:
-        return any(step.needs_server for step in self.named_steps.values())
+        return any(step.action.needs_server for step in self.named_steps.values())
 
     def with_rules(self, holding: Collection[str]) -> Self:
         """With those `by_version` rules applied whose `when` is in `holding`."""

@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 from vrepro.builds import Build
-from vrepro.builds.conditions import meets
 from vrepro.errors import InputError
+from vrepro.node.conditions import meets
 from vrepro.scenario import dump_yaml, parse_scenario
 from vrepro.scenario.secrets import split_secrets
 

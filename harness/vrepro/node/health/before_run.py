@@ -13,7 +13,7 @@ from vrepro.node.hardware import GpuAllocation
 from vrepro.node.health import checks
 from vrepro.node.health.checks import HealthCheck
 from vrepro.node.launch import JIT_CACHES, Launch
-from vrepro.node.steps.context import exit_code_of
+from vrepro.node.step_context import exit_code_of
 from vrepro.paths import cache_root
 from vrepro.records import Failure, Phase
 from vrepro.scenario import Scenario

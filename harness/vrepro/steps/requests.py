@@ -3,20 +3,54 @@
 import asyncio
 import json
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import httpx
+from pydantic import Field, model_validator
 
 from vrepro.diagnose import Kind, make_cause
-from vrepro.node.failures import FailedError
-from vrepro.node.server import Server
-from vrepro.node.steps.context import StepContext
-from vrepro.node.steps.traffic import endpoint, request_bodies
-from vrepro.scenario.steps import Requests
+from vrepro.records import Record
+from vrepro.steps.base import Action, DryStep, ExportContext, ServerHandle, StepContext, client_call
+from vrepro.steps.failures import FailedError
+from vrepro.steps.traffic import endpoint, request_bodies
+from vrepro.syntax import shell
+from vrepro.syntax.values import Options, Range, Section, Span, Word
 
 _BODY_FIELDS_THAT_END_EARLY = {"ignore_eos", "stop", "stop_token_ids", "n", "truncate_prompt_tokens"}
+
+
+class Traffic(Section):
+    """The fields that `requests` and `bench` share."""
+
+    count: int = Field(default=1, ge=1, le=1_000_000)
+    prompt_tokens: Range = Span(min=32, max=32)
+    """Length of each prompt, shared prefix included."""
+    output_tokens: Range = Span(min=16, max=16)
+    concurrency: int = Field(default=1, ge=1, le=4096)
+    shared_prefix_tokens: int = Field(default=0, ge=0)
+    """How many first tokens come from the one prefix that all steps share."""
+    token_ids: Range = Span(min=100, max=255)
+    """The ids that prompts are drawn from; the default fits any vocabulary."""
+    first: int = Field(default=0, ge=0, le=1_000_000)
+    """Leave out this many requests at the start of the seeded sequence."""
+    seed: int | None = None
+    """Steps with one seed send the same prompts. By default each step has its own."""
+    prompt: Word | None = None
+    """Send this text in place of drawn tokens."""
+    images: int = Field(default=0, ge=0, le=64)
+    """Send each request as a chat message with this many generated images, and about as many text tokens."""
+    image_size: int = Field(default=448, ge=1, le=8192)
+    """Their width and height, in pixels."""
+    body: Options = {}
+    """More fields for the request, such as `temperature`."""
+
+    @model_validator(mode="after")
+    def _prefix_fits(self) -> Self:
+        if self.shared_prefix_tokens > self.prompt_tokens.min:
+            raise ValueError("'shared_prefix_tokens' is above 'prompt_tokens', which includes the prefix")
+        return self
 
 
 @dataclass
@@ -48,7 +82,7 @@ def refusal(status: int, text: str) -> FailedError:
     return failed("python_exception", f"a request failed: {message}", text)
 
 
-async def _stream(server: Server, body: dict[str, Any], reply: Reply) -> None:
+async def _stream(server: ServerHandle, body: dict[str, Any], reply: Reply) -> None:
     started = time.monotonic()
     async with server.client.stream("POST", endpoint(body), json=body) as response:
         if response.status_code != 200:
@@ -59,7 +93,7 @@ async def _stream(server: Server, body: dict[str, Any], reply: Reply) -> None:
             chunk = json.loads(line.removeprefix(b"data: "))
             if "error" in chunk:  # a stream that has begun fails with status 200
                 raise refusal(500, json.dumps(chunk))
-            server.watchdog.stalls.note_progress()
+            server.note_progress()
             reply.seconds = round(time.monotonic() - started, 4)
             reply.first_token_seconds = reply.first_token_seconds or reply.seconds
             for choice in chunk["choices"]:
@@ -79,7 +113,7 @@ async def _lines(response: httpx.Response) -> AsyncIterator[bytes]:
             yield line
 
 
-def _check_counts(body: dict[str, Any], reply: Reply, step: Requests) -> None:
+def _check_counts(body: dict[str, Any], reply: Reply, step: Traffic) -> None:
     if reply.output_tokens is None:
         raise failed("python_exception", "a reply ended before its last chunk")
     if _BODY_FIELDS_THAT_END_EARLY & step.body.keys():
@@ -93,8 +127,7 @@ def _check_counts(body: dict[str, Any], reply: Reply, step: Requests) -> None:
             raise failed("expectation", title, f"request {reply.index}: asked {asked}, got {counted}")
 
 
-async def _send(index: int, body: dict[str, Any], step: Requests, context: StepContext) -> Reply:
-    assert context.server
+async def _send(index: int, body: dict[str, Any], step: Traffic, context: StepContext) -> Reply:
     body, reply = {"model": context.server.model_name, **body}, Reply(context.name, index)
     try:
         await _stream(context.server, body, reply)
@@ -103,14 +136,14 @@ async def _send(index: int, body: dict[str, Any], step: Requests, context: StepC
     except (httpx.HTTPError, ValueError) as error:
         raise failed("python_exception", "the server broke off a reply", repr(error)) from error
     finally:
-        context.channel.record("requests.jsonl", asdict(reply))
+        context.record("requests.jsonl", asdict(reply))
         if not reply.finished:
-            context.channel.record("in_flight.jsonl", {"step": context.name, "index": index, "body": body})
+            context.record("in_flight.jsonl", {"step": context.name, "index": index, "body": body})
     return reply
 
 
 async def send_all(
-    step: Requests, seed: str, context: StepContext, on_reply: Callable[[Reply], object]
+    step: Traffic, seed: str, context: StepContext, on_reply: Callable[[Reply], object]
 ) -> None:
     bodies = enumerate(request_bodies(step.model_dump(), seed), step.first)
 
@@ -126,13 +159,38 @@ async def send_all(
         raise errors.exceptions[0] from None
 
 
-async def run_requests(step: Requests, context: StepContext) -> None:
-    totals = context.metrics
-    totals.update(requests=0, prompt_tokens=0, output_tokens=0)
+class RequestsMetrics(Record):
+    requests: int = 0
+    prompt_tokens: int = 0
+    output_tokens: int = 0
 
-    def count(reply: Reply) -> None:
-        totals["requests"] += 1
-        totals["prompt_tokens"] += reply.prompt_tokens
-        totals["output_tokens"] += reply.output_tokens
 
-    await send_all(step, context.name, context, count)
+class Requests(Traffic, Action[RequestsMetrics]):
+    """Greedy completions of seeded prompts with exact token counts."""
+
+    metrics_type: ClassVar = RequestsMetrics
+    file_fields: ClassVar = ()
+    sends_traffic: ClassVar = True
+
+    async def run(self, context: StepContext[RequestsMetrics]) -> None:
+        totals = context.metrics
+        totals.requests = totals.prompt_tokens = totals.output_tokens = 0
+
+        def count(reply: Reply) -> None:
+            totals.requests += 1
+            totals.prompt_tokens += reply.prompt_tokens or 0
+            totals.output_tokens += reply.output_tokens or 0
+
+        await send_all(self, context.name, context, count)
+
+    def export(self, context: ExportContext, seed: str | None = None) -> Iterator[str]:
+        words = map(shell.quote, [seed or context.record.name, json.dumps(self.model_dump())])
+        yield client_call('requests "$URL"', *words, f"{context.timeout:g}")
+
+    def without_values(self, name: str) -> None:
+        return None
+
+
+def two_requests_for(kind: str, name: str) -> DryStep:
+    note = f"The {kind} step {name} needs values and was not judged; it sent two requests."
+    return DryStep(Requests(count=2, concurrency=2), note)

@@ -1,0 +1,81 @@
+"""The node's side of `steps.base.StepContext`."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from vrepro.diagnose import make_cause
+from vrepro.node.channel import Channel
+from vrepro.node.launch import Launch, inherited_env
+from vrepro.node.log import Log
+from vrepro.node.server import Server
+from vrepro.node.stacks import take_stack
+from vrepro.node.stalls import waiting_place
+from vrepro.process.tree import ProcessTree
+from vrepro.scenario import Scenario
+from vrepro.steps.base import ProgramExit
+from vrepro.steps.failures import FailedError
+from vrepro.steps.flips import Answers
+
+
+class NodeStepContext:
+    def __init__(
+        self,
+        name: str,
+        scenario: Scenario,
+        launch: Launch,
+        channel: Channel,
+        server: Server | None,
+        baseline: Answers,
+    ) -> None:
+        action = scenario.named_steps[name].action
+        self.name, self.baseline, self.record = name, baseline, channel.record
+        self.metrics: Any = action.metrics_type()
+        self.python, self.scratch, self.is_dry = str(launch.build.python), launch.scratch, bool(scenario.dry)
+        self.host_env, self.env = inherited_env(), dict(launch.env)
+        self.env.pop("VREPRO_DRY", None)  # Only the server is dry: other programs compute real values.
+        if server:
+            self.env |= {"VREPRO_SERVER_URL": server.url, "VREPRO_MODEL": server.model_name}
+        self._launch, self._channel, self._server = launch, channel, server
+        # A client that runs over has a slow server, which the run's own limit reports.
+        self._timeout = None if action.sends_traffic else scenario.timeouts.step
+
+    @property
+    def server(self) -> Server:
+        assert self._server
+        return self._server
+
+    async def run_program(
+        self,
+        name: str,
+        command: Sequence[str],
+        env: Mapping[str, str],
+        cwd: Path,
+        poll: Callable = lambda: None,
+    ) -> ProgramExit:
+        log = Log(f"step-{self.name}.log", self._channel)
+        with contextlib.closing(log), self._launch.start(command, log.feed, env, cwd) as tree:
+            try:
+                code = await asyncio.wait_for(exit_code_of(tree, poll), self._timeout)
+            except TimeoutError:
+                raise self._timed_out(name, tree.main_pid) from None
+        return ProgramExit(code, log.last_lines, log.diagnosis(failed=True).cause if code else None)
+
+    def _timed_out(self, name: str, pid: int) -> FailedError:
+        place, text = "an unknown place", ""
+        with contextlib.suppress(psutil.NoSuchProcess):
+            stack = take_stack(psutil.Process(pid), name)
+            place, text = waiting_place(stack.frames), stack.text
+            self._channel.write("stacks.txt", text)
+        return FailedError(make_cause("stall", f"{name} ran out of time in {place}", excerpt=text[:3000]))
+
+
+async def exit_code_of(tree: ProcessTree, poll: Callable = lambda: None) -> int:
+    while (exit_code := tree.wait()) is None:
+        await asyncio.sleep(0.05)
+        poll()
+    return exit_code
