@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.command import wait_until
-from tests.support.repositories import STAND_IN_SERVER
+from tests.support.repositories import STAND_IN_SERVER, commit
 from vrepro.builds import prepare_build
 from vrepro.builds.cache import Cache
 
@@ -116,6 +116,21 @@ def test_an_image_serves_takes_a_patch_and_is_recorded(run, image, tmp_path):
         "sha256:",
     )
     assert not containers_of(image)
+
+
+@pytest.mark.extended
+def test_pytest_is_provided_inside_an_image(run, image, tmp_path):
+    test = "import importlib.util, vllm._version\n"
+    test += "def test_inside():\n    assert not importlib.util.find_spec('ray')\n"
+    commit(tmp_path / "sources", {"tests/test_a.py": test})
+    scenario = {
+        "name": "s",
+        "build": f"image:{image}",
+        "tests_from": "sources",
+        "steps": [{"pytest": "tests"}],
+    }
+    done = run(scenario, embedded=True)
+    assert done.failure is None and done.records("tests.jsonl")[0]["outcome"] == "passed"
 
 
 def test_the_container_goes_when_the_command_is_killed(start, image):

@@ -91,9 +91,9 @@ def test_a_comparison_takes_what_is_left_out_from_history():
     patch = ROOT / "scenarios/patches/shared-expert-dispatch.patch"
 
     def sides(**given):
-        options = {"before": None, "after": None, "patches": (), "backend": None} | given
+        before, after = given.pop("before", None), given.pop("after", None)
         pair = plan_comparison(
-            "x", load_scenario("glm-boot"), Cluster(), profile="mini", settings=(), **options
+            "x", load_scenario("glm-boot"), Cluster(), before, after, given | {"profile": "mini"}
         )
         return [
             (side.plan.scenario.build, side.plan.scenario.backend, side.plan.scenario.patches)

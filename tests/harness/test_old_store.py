@@ -58,13 +58,17 @@ def test_the_commands_over_a_store_skip_nothing(command, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_next_sweep_finds_its_baseline_and_its_last_night(command, tmp_path):
+def test_the_next_sweep_finds_its_baseline(command, tmp_path):
     smaller = {name: text.replace("12.50 GiB", "10.00 GiB") for name, text in STAND_IN_SERVER.items()}
     commit(tmp_path / "vllm", smaller)
     night = json.loads(command("sweep", "served", "--build", "./vllm", "--retries=0", "--json").stdout)
     [change] = (change for change in night["changes"] if change["metric"] == "kv_cache_gib")
     assert (change["change"], change["since"], change["before"]) == ("regressed", BASELINE, 12.5)
 
+
+@pytest.mark.slow
+@pytest.mark.extended
+def test_an_old_nights_failure_is_known_by_its_signature(command):
     night = json.loads(command("sweep", "probed", "--build", "0.35.0", "--json").stdout)
     assert (night["outcome"], len(night["known"])) == ("no_worse", 1)
 

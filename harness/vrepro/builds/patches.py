@@ -65,11 +65,13 @@ def refuse_native(patches: list[Patch]) -> None:
         )
 
 
-def apply_patches(folder: Path, patches: list[Patch], build_name: str, cache: Cache) -> None:
+def apply_patches(
+    folder: Path, patches: list[Patch], build_name: str, cache: Cache, under: str = "vllm"
+) -> None:
     for patch in patches:
         cache.announce(f"applying {patch.name}")
-        # Tests and docs in a pull request's diff are not in the tree; pasted patches lose white space.
-        command = ("apply", "--include=vllm/*", "--ignore-whitespace", "--whitespace=nowarn")
+        # The folder holds only a part of the repository, and pasted patches lose white space.
+        command = ("apply", f"--include={under}/*", "--ignore-whitespace", "--whitespace=nowarn")
         try:
             git(folder, *command, "-", stdin=patch.text.encode())
         except ToolError as error:

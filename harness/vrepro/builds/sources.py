@@ -3,17 +3,21 @@
 import hashlib
 import os
 import re
+import shutil
 import tarfile
 from pathlib import Path
 from urllib.parse import urldefrag, urljoin
 
 import httpx
+from packaging.version import Version
 
 from vrepro.builds.build import Build
 from vrepro.builds.cache import Cache
-from vrepro.builds.repositories import unpack
-from vrepro.builds.spec import PINNED_RELEASE, Checkout, parse_spec
+from vrepro.builds.repositories import open_repository, resolve_commit, unpack
+from vrepro.builds.spec import PINNED_RELEASE, Checkout, Commit, Release, parse_release, parse_spec
+from vrepro.builds.trees import copy_files
 from vrepro.errors import UntestableError
+from vrepro.paths import files_under
 from vrepro.process.tools import git
 from vrepro.redaction import redact
 
@@ -77,3 +81,33 @@ def op_declarations(build: Build, cache: Cache) -> tuple[Path, str | None]:
     except NoSourceArchiveError:
         caveat = f"This build has no native sources, so its compiled ops were taken to be {PINNED_RELEASE}'s."
         return release_sources(PINNED_RELEASE, cache), caveat
+
+
+def _is_outside_package(path: str) -> bool:
+    return not path.startswith(("vllm/", "vllm.egg-info/", "docs/", ".git/"))
+
+
+def copy_sources(other: str | None, build: Build, cache: Cache, folder: Path) -> str:
+    """Copies the sources of `build`, or of the spec `other`, without the package. Returns their name."""
+    folder.mkdir()
+    spec = parse_spec(other or build.spec)
+    if isinstance(spec, Checkout):
+        if (spec.path / ".git").exists():
+            names = git(spec.path, "ls-files", "-z", "--cached", "--others", "--exclude-standard").split("\0")
+        else:
+            names = [str(file.relative_to(spec.path)) for file in files_under(spec.path)]
+        files = (spec.path / name for name in filter(_is_outside_package, names))
+        copy_files(spec.path, filter(Path.is_file, files), folder)
+        return str(spec)
+    if isinstance(spec, Commit):
+        repository = open_repository(spec.repo, cache, spec.rev) if other else build.repository
+        assert repository
+        commit = resolve_commit(repository, spec.rev if other else build.commit or "", spec.repo)
+        unpack(repository, commit, folder, keep=_is_outside_package)
+        return f"commit {commit}"
+    version = str(spec) if isinstance(spec, Release) else (build.version or "").partition("+")[0]
+    if not parse_release(version) or Version(version).is_devrelease:
+        fix = f"name them with --set tests_from=REPO@{build.commit or 'REV'}"
+        raise NoSourceArchiveError(f"{build.spec} is no release, so its tests are unknown; {fix}")
+    shutil.copytree(release_sources(version, cache), folder, dirs_exist_ok=True)
+    return f"vLLM {version}"

@@ -1,10 +1,13 @@
 """The `vrepro` command. Commands import what they need when they run, so that `--help` is quick."""
 
+import re
 import signal
 import sys
 from collections.abc import Callable
+from typing import Any
 
 import typer
+from typer.core import TyperCommand
 
 from vrepro import __version__
 from vrepro.cli.bisect import bisect
@@ -23,6 +26,13 @@ from vrepro.cli.scenarios import check, list_scenarios, schema
 from vrepro.cli.sweep import sweep
 from vrepro.errors import ExitCode, InputError, UntestableError
 
+
+class _Command(TyperCommand):
+    def get_help(self, ctx: Any) -> str:
+        """Typer prints an argument's Python type, and has no switch for that."""
+        return re.sub(r"<(str|list\[str\])>", lambda found: " " * len(found[0]), super().get_help(ctx))
+
+
 app = typer.Typer(
     help="Reproduce vLLM regressions on AMD GPUs, or on one that is only described.",
     epilog="Exit codes: 0 passed, 1 failed, 125 could not be tested, 2 bad input, 130 interrupted.",
@@ -33,14 +43,16 @@ app = typer.Typer(
 )
 command: Callable[..., None]
 for command in (run, compare, sweep, bisect, matrix, minimize, locate, explain):
-    app.command()(command)
-app.command("import")(import_paste)
+    app.command(cls=_Command)(command)
+app.command("import", cls=_Command)(import_paste)
 for command in (export, check):
-    app.command()(command)
+    app.command(cls=_Command)(command)
 app.command("list")(list_scenarios)
 for command in (show, history, baseline, report, prune, doctor, jobs, attach, schema, clean):
-    app.command()(command)
-app.command(context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True})(python)
+    app.command(cls=_Command)(command)
+app.command(
+    cls=_Command, context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True}
+)(python)
 
 
 def _print_version(asked: bool) -> None:

@@ -1,11 +1,13 @@
 """`vrepro bisect`."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Unpack
 
 import typer
 
+import vrepro
 from vrepro.cli import options
 from vrepro.errors import ExitCode
+from vrepro.options import Options
 
 EXIT_CODES = {
     "found": ExitCode.PASSED,
@@ -16,6 +18,7 @@ EXIT_CODES = {
 }
 
 
+@options.with_run_options(build=None, backend=options.SearchBackend)
 def bisect(
     scenario: options.ScenarioArgument,
     good: Annotated[str, typer.Option(metavar="REV", help="A release or revision that passes.")],
@@ -28,10 +31,13 @@ def bisect(
     ] = "culprit",
     metric: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help="Follow a figure: kv_cache_tokens, accuracy, throughput, ..."),
+        typer.Option(metavar="NAME", help="Follow a metric: kv_cache_tokens, accuracy, throughput, ..."),
     ] = None,
     any_failure: Annotated[
         bool, typer.Option("--any-failure", help="Count every failure, not only the bad end's.")
+    ] = False,
+    hold_tests: Annotated[
+        bool, typer.Option("--hold-tests", help="Run the bad end's pytest tests on every build.")
     ] = False,
     confidence: Annotated[float, typer.Option(metavar="P", help="Stop when this sure.")] = 0.99,
     min_rate: Annotated[
@@ -41,71 +47,35 @@ def bisect(
     max_time: options.MaxTime = None,
     parallel: options.Parallel = None,
     fresh: options.Fresh = False,
-    profile: options.Profile = None,
-    backend: options.SearchBackend = None,
-    patches: options.Patches = None,
-    aiter: options.Aiter = None,
-    aiter_repo: options.AiterRepo = None,
-    settings: options.Settings = None,
-    hf_config: options.HfConfig = None,
-    address: options.Address = None,
-    results: options.Results = options.DEFAULT_RESULTS,
     as_json: options.Json = False,
+    **shared: Unpack[Options],
 ) -> None:
     """Find the release or commit that broke a scenario, or fixed it.
 
     After a kill, the same command goes on. Exits 0 when it names one, 1 when the ends are not as given,
     and 125 for a range or no conclusion.
     """
-    import sys
-
-    from vrepro.builds.cache import Cache
-    from vrepro.cli.running import announce, seconds_of
-    from vrepro.cluster.cluster import Cluster
-    from vrepro.report.bisect import BisectProgress, describe_range, print_bisect
+    from vrepro.report.bisect import print_bisect
     from vrepro.report.terminal import console
-    from vrepro.runs import Runner
-    from vrepro.scenario import load_scenario
-    from vrepro.search.bisect.bisection import BisectTarget
-    from vrepro.search.bisect.plan import plan_bisect
-    from vrepro.search.bisect.stages import run_bisect
-    from vrepro.search.driver import Budget, default_width
 
-    file, budget = load_scenario(scenario), Budget(max_runs, seconds_of(max_time))
-    target = BisectTarget(metric, any_failure, confidence, min_rate)
-    with Cluster(address) as cluster, Cache(lambda detail: print(detail, file=sys.stderr)) as cache:
-        bisect_plan = plan_bisect(
-            file,
-            cluster,
-            cache,
-            good=good,
-            bad=bad,
-            repo=repo,
-            find=find,
-            target=target,
-            profile=profile,
-            backend=backend,
-            patches=patches or (),
-            aiter=aiter,
-            aiter_repo=aiter_repo,
-            settings=options.all_settings(settings, hf_config),
-        )
-        width = parallel or default_width(cluster, bisect_plan.base)
-        announce(bisect_plan.base)
-        print(describe_range(bisect_plan.build_range), file=sys.stderr)
-        with BisectProgress(width) as progress:
-            run = Runner(cluster, results, confirms_on_other_nodes=True).run
-            answer = run_bisect(
-                bisect_plan,
-                run,
-                results,
-                cache,
-                width=width,
-                budget=budget,
-                fresh=fresh,
-                watcher=progress,
-                marked_nodes=cluster.bad_nodes.reasons,
-            )
+    answer = vrepro.bisect(
+        scenario,
+        good=good,
+        bad=bad,
+        repo=repo,
+        find=find,
+        metric=metric,
+        any_failure=any_failure,
+        hold_tests=hold_tests,
+        confidence=confidence,
+        min_rate=min_rate,
+        max_runs=max_runs,
+        max_time=max_time,
+        parallel=parallel,
+        fresh=fresh,
+        progress=True,
+        **shared,
+    )
     print_bisect(console(stderr=as_json), answer)
     if as_json:
         print(answer.model_dump_json(indent=1))

@@ -8,7 +8,9 @@ from vrepro.cli import options
 
 
 def clean(
-    days: Annotated[float, typer.Option(min=0, help="Keep what was used within this many days.")] = 14,
+    days: Annotated[
+        float, typer.Option(min=0, metavar="N", help="Keep what was used within this many days.")
+    ] = 14,
     everything: Annotated[bool, typer.Option("--all", help="Remove all that no run is using.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
     as_json: options.Json = False,

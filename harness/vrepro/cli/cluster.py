@@ -96,7 +96,7 @@ def attach(
     from concurrent.futures import ThreadPoolExecutor
     from pathlib import Path
 
-    from vrepro.cli.running import EXIT_CODES, deciding_run
+    from vrepro.api.runs import deciding_run
     from vrepro.cluster.cluster import Cluster
     from vrepro.records import Result
     from vrepro.report.live import LiveProgress
@@ -127,4 +127,4 @@ def attach(
     if as_json:
         every = {"runs": [result.model_dump(mode="json") for result in runs]} if len(runs) > 1 else {}
         print(json.dumps(deciding.model_dump(mode="json") | every, indent=1))
-    raise typer.Exit(EXIT_CODES[deciding.verdict])
+    raise typer.Exit(options.EXIT_CODES[deciding.verdict])

@@ -122,7 +122,7 @@ def baseline(
 
 def prune(
     days: Annotated[
-        float, typer.Option(min=0, max=36500, help="Keep what is younger than this many days.")
+        float, typer.Option(min=0, max=36500, metavar="N", help="Keep what is younger than this many days.")
     ] = 90,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
     results: options.Results = options.DEFAULT_RESULTS,

@@ -1,11 +1,13 @@
 """`vrepro matrix` and `minimize`."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Unpack
 
 import typer
 
+import vrepro
 from vrepro.cli import options
 from vrepro.errors import ExitCode
+from vrepro.options import Options
 
 _MINIMIZE_EXIT_CODES = {
     "minimal": ExitCode.PASSED,
@@ -15,6 +17,7 @@ _MINIMIZE_EXIT_CODES = {
 }
 
 
+@options.with_run_options()
 def matrix(
     scenario: options.ScenarioArgument,
     vary: Annotated[
@@ -29,56 +32,27 @@ def matrix(
     form: Annotated[Literal["text", "markdown"], typer.Option("--format")] = "text",
     max_time: options.MaxTime = None,
     parallel: options.Parallel = None,
-    build: options.Build = None,
-    profile: options.Profile = None,
-    backend: options.Backend = None,
-    patches: options.Patches = None,
-    settings: options.Settings = None,
-    hf_config: options.HfConfig = None,
-    address: options.Address = None,
-    results: options.Results = options.DEFAULT_RESULTS,
     as_json: options.Json = False,
+    **shared: Unpack[Options],
 ) -> None:
     """Run a scenario with knobs varied, and count the failures of each setting. At most 256 cells.
 
     Exits 1 if any run failed, else 125 if a cell could not be tested.
     """
-    from vrepro.cli.running import announce, seconds_of
-    from vrepro.cluster.cluster import Cluster
     from vrepro.report.matrix import matrix_markdown, print_matrix
-    from vrepro.report.progress import SearchProgress
     from vrepro.report.terminal import console
-    from vrepro.runs import Runner
-    from vrepro.scenario import load_scenario
-    from vrepro.search.driver import Budget, default_width
-    from vrepro.search.matrix.cells import cell_values, parse_axes, plan_cells
-    from vrepro.search.matrix.sampling import run_matrix
+    from vrepro.search.matrix.cells import parse_axes
 
-    axes, budget = parse_axes(vary), Budget(seconds=seconds_of(max_time))
-    cells, file = cell_values(axes, one_at_a_time=one_at_a_time, repeat=repeat), load_scenario(scenario)
-    with Cluster(address) as cluster, SearchProgress() as progress:
-        plans = plan_cells(
-            file,
-            cluster,
-            axes,
-            cells,
-            profile=profile,
-            backend=backend,
-            build=build,
-            patches=patches or (),
-            settings=options.all_settings(settings, hf_config),
-        )
-        announce(plans[cells[0]], f"[{len(cells)} cells × {repeat}] ")
-        width = parallel or default_width(cluster, plans[cells[0]])
-        table = run_matrix(
-            list(axes),
-            plans,
-            Runner(cluster, results),
-            repeat=repeat,
-            width=width,
-            budget=budget,
-            watcher=progress,
-        )
+    table = vrepro.matrix(
+        scenario,
+        vary=parse_axes(vary),
+        one_at_a_time=one_at_a_time,
+        repeat=repeat,
+        max_time=max_time,
+        parallel=parallel,
+        progress=True,
+        **shared,
+    )
     if form == "text" or as_json:
         print_matrix(console(stderr=as_json), table)
     if as_json or form == "markdown":
@@ -88,6 +62,7 @@ def matrix(
     raise typer.Exit(ExitCode.PASSED if all(cell.tested for cell in table.cells) else ExitCode.UNTESTABLE)
 
 
+@options.with_run_options(backend=options.SearchBackend)
 def minimize(
     scenario: options.ScenarioArgument,
     tries: Annotated[
@@ -96,15 +71,8 @@ def minimize(
     max_runs: options.MaxRuns = 200,
     max_time: options.MaxTime = None,
     parallel: options.Parallel = None,
-    build: options.Build = None,
-    profile: options.Profile = None,
-    backend: options.SearchBackend = None,
-    patches: options.Patches = None,
-    settings: options.Settings = None,
-    hf_config: options.HfConfig = None,
-    address: options.Address = None,
-    results: options.Results = options.DEFAULT_RESULTS,
     as_json: options.Json = False,
+    **shared: Unpack[Options],
 ) -> None:
     """Shrink a failing scenario, and print the smallest that fails in the same way.
 
@@ -112,43 +80,18 @@ def minimize(
     """
     import sys
 
-    from vrepro.cli.running import announce, seconds_of
-    from vrepro.cluster.cluster import Cluster
     from vrepro.report.minimize import findings, minimized_yaml
-    from vrepro.report.progress import SearchProgress
-    from vrepro.runs import Plan, Runner, plan_run
-    from vrepro.scenario import load_scenario
-    from vrepro.search.backends import also_tries_upstream
-    from vrepro.search.driver import Budget, default_width
-    from vrepro.search.minimize.reduction import Reduction, run_minimize
     from vrepro.text import printable
 
-    file, budget = load_scenario(scenario), Budget(max_runs, seconds_of(max_time))
-    with Cluster(address) as cluster:
-
-        def under(backend: str | None) -> Plan:
-            return plan_run(
-                file,
-                cluster,
-                profile=profile,
-                backend=backend,
-                build=build,
-                patches=patches or (),
-                settings=options.all_settings(settings, hf_config),
-            )
-
-        plan = under(backend)
-        upstream = (
-            under("upstream")
-            if also_tries_upstream(plan, backend, options.all_settings(settings, hf_config))
-            else None
-        )
-        announce(plan)
-        reduction, width = Reduction(plan, tries, upstream), parallel or default_width(cluster, plan)
-        with SearchProgress(reduction.describe) as progress:
-            answer = run_minimize(
-                reduction, Runner(cluster, results), width=width, budget=budget, watcher=progress
-            )
+    answer = vrepro.minimize(
+        scenario,
+        tries=tries,
+        max_runs=max_runs,
+        max_time=max_time,
+        parallel=parallel,
+        progress=True,
+        **shared,
+    )
     if as_json or not (answer.scenario and sys.stdout.isatty()):
         print(printable("\n".join(findings(answer))), file=sys.stderr)
     if as_json:

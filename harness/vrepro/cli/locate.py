@@ -24,7 +24,7 @@ def locate(
 
     Exits 0 if the fault came back, 1 if it did not, and 125 if something else ended the rerun.
     """
-    from vrepro.cli.running import locate_with_progress
+    from vrepro.api import runs
     from vrepro.cluster.cluster import Cluster
     from vrepro.report.terminal import console, print_summary
     from vrepro.runs import Plan
@@ -38,7 +38,7 @@ def locate(
     with Cluster(address) as cluster:
         if lacking := cluster.lacks(plan.scenario.needs):
             raise UntestableError(f"{result.id} {lacking}; give a cluster that has them with --address")
-        location = locate_with_progress(cluster, folder, result, plan)
+        location = runs.locate(cluster, folder, result, plan, progress=True)
     print_summary(console(stderr=as_json), result, folder)
     if as_json:
         print(result.model_dump_json(indent=1))

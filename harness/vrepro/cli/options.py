@@ -1,11 +1,16 @@
 """Arguments and options that several commands share."""
 
-import json
+import functools
+import inspect
 import os
+from collections.abc import Callable
+from inspect import Parameter
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+
+from vrepro.errors import ExitCode
 
 DEFAULT_RESULTS = Path("results")
 
@@ -59,7 +64,9 @@ SearchBackend = Annotated[
         autocompletion=lambda: ["bundled", "upstream"],
     ),
 ]
-Patches = Annotated[list[Path] | None, typer.Option("--patch", help="Apply to a copy of the build.")]
+Patches = Annotated[
+    list[Path] | None, typer.Option("--patch", metavar="FILE", help="Apply to a copy of the build.")
+]
 Aiter = Annotated[
     str | None, typer.Option(metavar="REV", help="Use this revision of AITER; 'pinned' is the build's pin.")
 ]
@@ -87,12 +94,44 @@ Parallel = Annotated[
 ]
 Fresh = Annotated[bool, typer.Option("--fresh", help="Count no result from before this search.")]
 
+EXIT_CODES = {"pass": ExitCode.PASSED, "fail": ExitCode.FAILED, "untestable": ExitCode.UNTESTABLE}
+# The command line's form of each key of `vrepro.Options`.
+_RUN_OPTIONS: dict[str, Any] = {
+    "build": Build,
+    "profile": Profile,
+    "backend": Backend,
+    "patches": Patches,
+    "aiter": Aiter,
+    "aiter_repo": AiterRepo,
+    "settings": Settings,
+    "hf_config": HfConfig,
+    "address": Address,
+    "results": Results,
+}
 
-def all_settings(settings: list[str] | None, hf_config: str | None) -> list[str]:
-    """With --hf-config as one more, whose path starts here and not at the scenario's file."""
-    if hf_config and os.path.exists(hf_config):  # noqa: PTH110 - Path.exists raises on an overlong name
-        hf_config = str(Path(hf_config).resolve())
-    return [
-        *(settings or ()),
-        *([f"hf_config={json.dumps(hf_config, ensure_ascii=False)}"] if hf_config else []),
-    ]
+
+def with_run_options(**changed: Any) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Gives a command those options in its `**options`. `changed` holds other forms, or None to drop one."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(command)
+        def without_unset(**given: Any) -> None:
+            command(
+                **{key: value for key, value in given.items() if value is not None or key not in _RUN_OPTIONS}
+            )
+
+        *own, _ = inspect.signature(command).parameters.values()
+        shared = [
+            Parameter(
+                key,
+                Parameter.KEYWORD_ONLY,
+                default=DEFAULT_RESULTS if key == "results" else None,
+                annotation=form,
+            )
+            for key, form in (_RUN_OPTIONS | changed).items()
+            if form
+        ]
+        without_unset.__signature__ = inspect.Signature([*own, *shared])  # type: ignore[attr-defined]
+        return without_unset
+
+    return decorate

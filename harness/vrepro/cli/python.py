@@ -9,7 +9,8 @@ from vrepro.cli import options
 
 def python(
     arguments: Annotated[
-        list[str] | None, typer.Argument(help="For Python: a file, -m MODULE or -c CODE.")
+        list[str] | None,
+        typer.Argument(metavar="[ARGUMENT]...", help="For Python: a file, -m MODULE or -c CODE."),
     ] = None,
     build: options.Build = None,
     describe: Annotated[
@@ -17,6 +18,8 @@ def python(
     ] = None,
     backend: options.Backend = None,
     patches: options.Patches = None,
+    aiter: options.Aiter = None,
+    aiter_repo: options.AiterRepo = None,
     settings: options.Settings = None,
 ) -> None:
     """Run a build's Python here, on the CPU, as a script step would.
@@ -30,6 +33,7 @@ def python(
     from pathlib import Path
 
     from vrepro.builds import prepare_build
+    from vrepro.builds.aiter import aiter_option
     from vrepro.builds.cache import Cache
     from vrepro.node.hardware import allocate_gpus
     from vrepro.node.launch import plan_launch, verify_build
@@ -44,7 +48,7 @@ def python(
         Cache(lambda detail: print(detail, file=sys.stderr)) as cache,
         scratch_folder() as scratch,
     ):
-        prepared = prepare_build(build, patches or (), cache)
+        prepared = prepare_build(build, patches or (), cache, aiter=aiter_option(aiter, aiter_repo))
         launch = plan_launch(scenario, prepared, allocate_gpus(scenario), cache, scratch)
         verify_build(launch)
         env = launch.env | {"PYTHONPATH": launch.env["PYTHONPATH"] + os.pathsep + str(Path.cwd())}

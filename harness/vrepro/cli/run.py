@@ -1,22 +1,19 @@
 """`vrepro run`."""
 
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Unpack
 
 import typer
 
+import vrepro
 from vrepro.cli import options
+from vrepro.errors import InputError
+from vrepro.options import Options
 
 
+@options.with_run_options()
 def run(
     scenario: options.ScenarioArgument,
-    build: options.Build = None,
-    profile: options.Profile = None,
-    backend: options.Backend = None,
-    patches: options.Patches = None,
-    aiter: options.Aiter = None,
-    aiter_repo: options.AiterRepo = None,
-    settings: options.Settings = None,
-    hf_config: options.HfConfig = None,
     repeat: Annotated[
         int, typer.Option(min=1, max=10_000, metavar="N", help="One failure fails them all.")
     ] = 1,
@@ -29,56 +26,30 @@ def run(
             "--locate-fault", help="After a memory fault on real GPUs, rerun once to name its kernel."
         ),
     ] = False,
-    address: options.Address = None,
-    results: options.Results = options.DEFAULT_RESULTS,
     as_json: options.Json = False,
+    **shared: Unpack[Options],
 ) -> None:
     """Run one scenario as a Ray job."""
     import json
-    import sys
     from collections import Counter
 
-    from vrepro.builds.aiter import aiter_option
-    from vrepro.cli.running import EXIT_CODES, announce, deciding_run, locate_with_progress, run_with_progress
-    from vrepro.cluster.cluster import Cluster
-    from vrepro.errors import InputError
-    from vrepro.report.live import LiveProgress
     from vrepro.report.terminal import console, print_summary
-    from vrepro.runs import Runner, plan_run
-    from vrepro.scenario import load_scenario
 
-    if detach and (not address or repeat > 1):
+    if detach and (not shared.get("address") or repeat > 1):
         raise InputError("--detach leaves one run on a cluster; give --address, and no --repeat")
     if detach and locate_fault:
         raise InputError("--locate-fault cannot follow a detached run; use `vrepro locate` after `attach`")
-    file, output, runs = load_scenario(scenario), console(stderr=as_json), []
-    with Cluster(address) as cluster:
-        plan = plan_run(
-            file,
-            cluster,
-            profile=profile,
-            backend=backend,
-            build=build,
-            patches=patches or (),
-            aiter=aiter_option(aiter, aiter_repo),
-            settings=options.all_settings(settings, hf_config),
-        )
-        runner = Runner(cluster, results)
-        if detach:
-            announce(plan)
-            with LiveProgress() as progress:
-                run_id, handle = runner.detach(plan, progress)
-            print(f"started on node {handle.node}; `vrepro attach {run_id}` collects it", file=sys.stderr)
-            print(json.dumps({"id": run_id, "ray_job_id": handle.job_id}) if as_json else run_id)
-            return
-        for number in range(1, repeat + 1):
-            announce(plan, f"[{number}/{repeat}] " if repeat > 1 else "")
-            runs.append(result := run_with_progress(runner, plan))
-            if locate_fault and result.has_fault_on_real_gpus:
-                locate_with_progress(cluster, results / result.id, result, plan)
-                locate_fault = False  # one rerun serves all repeats
-            print_summary(output, result, results / result.id)
-    deciding = deciding_run(runs)
+    if detach:
+        return _detach(scenario, shared, as_json)
+    output, runs = console(stderr=as_json), []
+
+    def show(result: vrepro.Result) -> None:
+        runs.append(result)
+        print_summary(output, result, Path(shared["results"], result.id))
+
+    deciding = vrepro.run(
+        scenario, repeat=repeat, locate_fault=locate_fault, on_result=show, progress=True, **shared
+    )
     document = deciding.model_dump(mode="json")
     if repeat > 1:
         counts = Counter(result.verdict for result in runs)
@@ -88,4 +59,19 @@ def run(
         document["runs"] = [result.model_dump(mode="json") for result in runs]
     if as_json:
         print(json.dumps(document, indent=1))
-    raise typer.Exit(EXIT_CODES[deciding.verdict])
+    raise typer.Exit(options.EXIT_CODES[deciding.verdict])
+
+
+def _detach(scenario: str, shared: Options, as_json: bool) -> None:
+    import json
+
+    from vrepro.api.common import announce, file_of, open_runner, say
+    from vrepro.report.live import LiveProgress
+    from vrepro.runs import plan_run
+
+    with open_runner(shared) as runner:
+        announce(True, plan := plan_run(file_of(scenario), runner.cluster, **shared))
+        with LiveProgress() as progress:
+            run_id, handle = runner.detach(plan, progress)
+    say(True, f"started on node {handle.node}; `vrepro attach {run_id}` collects it")
+    print(json.dumps({"id": run_id, "ray_job_id": handle.job_id}) if as_json else run_id)

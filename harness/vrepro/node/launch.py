@@ -50,6 +50,7 @@ class Launch:
     build: Build
     env: dict[str, str]
     scratch: Path
+    cache: Cache
     deviations: tuple[str, ...] = ()
 
     @property
@@ -155,7 +156,7 @@ def plan_launch(
         ours = {*_DEFAULTS, *sockets, *scenario.env, *allocation.variables, *JIT_CACHES}
         ours |= env.keys() - inherited.keys()
         env[RUN_VARIABLE] = container_settings(scenario, allocation, env, ours, scratch, jit / "home")
-    return Launch(build, env, scratch, (caveat,) if caveat else ())
+    return Launch(build, env, scratch, cache, (caveat,) if caveat else ())
 
 
 def verify_build(launch: Launch) -> BuildRecord:

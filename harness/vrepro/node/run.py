@@ -142,7 +142,15 @@ class NodeRun:
         self._enter(record.name)
         server = self._server
         baseline = self._job_spec.baselines.get(self._evidence.hardware.key, {}).get(record.name, {})
-        context = NodeStepContext(record.name, self._scenario, launch, self._channel, server, baseline)
+        context = NodeStepContext(
+            record.name,
+            self._scenario,
+            launch,
+            self._channel,
+            server,
+            baseline,
+            self._evidence.build.python or "",
+        )
         work, sends_traffic = step.action.run(context), step.action.sends_traffic
         started = time.monotonic()
         try:

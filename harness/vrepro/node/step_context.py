@@ -8,6 +8,8 @@ from typing import Any
 
 import psutil
 
+from vrepro.builds.patches import Patch, apply_patches
+from vrepro.builds.sources import copy_sources
 from vrepro.diagnose import make_cause
 from vrepro.node.channel import Channel
 from vrepro.node.launch import Launch, inherited_env
@@ -31,6 +33,7 @@ class NodeStepContext:
         channel: Channel,
         server: Server | None,
         baseline: Answers,
+        python_version: str,
     ) -> None:
         action = scenario.named_steps[name].action
         self.name, self.baseline, self.record = name, baseline, channel.record
@@ -40,7 +43,8 @@ class NodeStepContext:
         self.env.pop("VREPRO_DRY", None)  # Only the server is dry: other programs compute real values.
         if server:
             self.env |= {"VREPRO_SERVER_URL": server.url, "VREPRO_MODEL": server.model_name}
-        self._launch, self._channel, self._server = launch, channel, server
+        self.cache, self.python_version = launch.cache, python_version
+        self._scenario, self._launch, self._channel, self._server = scenario, launch, channel, server
         # A client that runs over has a slow server, which the run's own limit reports.
         self._timeout = None if action.sends_traffic else scenario.timeouts.step
 
@@ -48,6 +52,14 @@ class NodeStepContext:
     def server(self) -> Server:
         assert self._server
         return self._server
+
+    def copy_sources(self, folder: Path) -> str:
+        scenario, build = self._scenario, self._launch.build
+        source = copy_sources(scenario.tests_from, build, self.cache, folder)
+        if not scenario.tests_from:  # A pull request's diff brings its own tests.
+            patches = [Patch.read(Path(path)) for path in scenario.patches]
+            apply_patches(folder, patches, build.spec, self.cache, under="tests")
+        return source
 
     async def run_program(
         self,

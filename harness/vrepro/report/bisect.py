@@ -46,8 +46,8 @@ def describe_range(build_range: BuildRange) -> str:
 class BisectProgress(SearchProgress):
     """Also shows the likely range and the time left."""
 
-    def __init__(self, width: int) -> None:
-        super().__init__(short)
+    def __init__(self, width: int, *, quiet: bool = False) -> None:
+        super().__init__(short, quiet=quiet)
         self._width = width
 
     def _remaining(self, search: Bisection) -> str:

@@ -12,8 +12,8 @@ from vrepro.text import printable
 
 
 class LiveProgress:
-    def __init__(self) -> None:
-        self._console = console(stderr=True)
+    def __init__(self, *, quiet: bool = False) -> None:
+        self._console = console(stderr=True, quiet=quiet)
         self._line = ""
         self._began = self._shown_since = time.time()
         self._spinner = Spinner("dots")

@@ -17,9 +17,9 @@ from vrepro.text import printable
 
 
 class SearchProgress(Watcher):
-    def __init__(self, label: Callable[[str], str] = str) -> None:
+    def __init__(self, label: Callable[[str], str] = str, *, quiet: bool = False) -> None:
         """`label` turns a run's key into a few words."""
-        self._console, self._label = console(stderr=True), label
+        self._console, self._label = console(stderr=True, quiet=quiet), label
         self._running: list[tuple[str, float]] = []
         self._phases: dict[str, tuple[str, str]] = {}
         self._seconds: list[float] = []

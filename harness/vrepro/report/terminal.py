@@ -2,6 +2,7 @@
 
 import shlex
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 from rich.text import Text
@@ -17,8 +18,9 @@ _LABEL_WIDTH = 15
 _STACK_LINES = 12
 
 
-def console(*, stderr: bool = False) -> Console:
-    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+def console(*, stderr: bool = False, quiet: bool = False) -> Console:
+    plain: dict[str, Any] = {"markup": False, "highlight": False, "emoji": False, "soft_wrap": True}
+    return Console(stderr=stderr, quiet=quiet, force_terminal=False if quiet else None, **plain)
 
 
 def print_rows(output: Console, rows: dict[str, str | None]) -> None:

@@ -1,13 +1,13 @@
 """Plans the two runs of a before/after comparison."""
 
 import shlex
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from vrepro.builds import parse_spec
 from vrepro.cluster.cluster import Cluster
 from vrepro.errors import InputError
+from vrepro.options import Options
 from vrepro.redaction import redact
 from vrepro.runs.plan import Plan, plan_run
 from vrepro.scenario import ScenarioFile
@@ -26,19 +26,11 @@ def _shown(path: Path) -> str:
 
 
 def plan_comparison(
-    name: str,
-    file: ScenarioFile,
-    cluster: Cluster,
-    *,
-    before: str | None,
-    after: str | None,
-    patches: Sequence[Path],
-    profile: str | None,
-    backend: str | None,
-    settings: Sequence[str],
+    name: str, file: ScenarioFile, cluster: Cluster, before: str | None, after: str | None, options: Options
 ) -> tuple[Side, Side]:
     """A side that the user leaves out comes from `history`; with patches, `after` is `before` plus them."""
-    base = plan_run(file, cluster, profile=profile, backend=backend, settings=settings)
+    patches, backend = list(map(Path, options.get("patches", ()))), options.get("backend")
+    base = plan_run(file, cluster, **options | {"patches": ()})
     history = base.scenario.history
     if not patches and not ((before or history.bad) and (after or history.good)):
         raise InputError(
@@ -52,19 +44,14 @@ def plan_comparison(
         return str(parse_spec(known.build, file.folder)), known_backend, list(map(Path, known.patches))
 
     def side(build: str | None, backend: str | None, patches: list[Path]) -> Side:
-        plan = plan_run(
-            file,
-            cluster,
-            profile=base.profile,
-            backend=backend,
-            build=build,
-            patches=patches,
-            settings=settings,
-        )
+        chosen: Options = {"profile": base.profile, "backend": backend, "build": build, "patches": patches}
+        plan = plan_run(file, cluster, **options | chosen)
         words = ["vrepro", "run", name, "--profile", plan.profile, "--backend", plan.scenario.backend]
         words += ["--build", build] if build else []
         words += [word for path in patches for word in ("--patch", _shown(path))]
-        words += [word for setting in settings for word in ("--set", setting)]
+        words += [word for setting in options.get("settings", ()) for word in ("--set", setting)]
+        for key in ("aiter", "aiter_repo", "hf_config"):
+            words += [f"--{key.replace('_', '-')}", str(options.get(key))] if options.get(key) else []
         return Side(replace(plan, why_this_profile=base.why_this_profile), shlex.join(map(redact, words)))
 
     old = choose(before, history.bad)

@@ -1,20 +1,24 @@
 """Decides what exactly one run will be, and refuses bad input before anything starts."""
 
+import json
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Unpack
 
 from packaging.version import Version
 
 from vrepro.builds import parse_spec
-from vrepro.builds.aiter import PINNED, parse_aiter
+from vrepro.builds.aiter import PINNED, aiter_option, parse_aiter
 from vrepro.builds.patches import Patch
 from vrepro.builds.releases import list_releases
 from vrepro.builds.repositories import resolve_commit
-from vrepro.builds.spec import BuildSpec, Commit, is_url
+from vrepro.builds.spec import BuildSpec, Commit, Current, Image, is_url
 from vrepro.cluster.cluster import Cluster
 from vrepro.errors import InputError, UntestableError
+from vrepro.options import Options
 from vrepro.process.tools import git
 from vrepro.records import Night
 from vrepro.redaction import redact
@@ -93,21 +97,21 @@ def _by_hash(spec: BuildSpec) -> str:
     return str(spec)
 
 
-def plan_run(
-    file: ScenarioFile,
-    cluster: Cluster,
-    *,
-    profile: str | None = None,
-    backend: str | None = None,
-    build: str | None = None,
-    patches: Sequence[Path] = (),
-    aiter: str | None = None,
-    settings: Sequence[str] = (),
-) -> Plan:
-    why = None
+def _settings(options: Options) -> list[str]:
+    """With `hf_config` as one more, whose path starts here and not at the scenario's file."""
+    settings = list(options.get("settings", ()))
+    if hf_config := options.get("hf_config"):
+        where = Path(hf_config).resolve() if os.path.exists(hf_config) else hf_config  # noqa: PTH110
+        settings.append(f"hf_config={json.dumps(str(where), ensure_ascii=False)}")
+    return settings
+
+
+def plan_run(file: ScenarioFile, cluster: Cluster, **options: Unpack[Options]) -> Plan:
+    profile, build, settings, why = options.get("profile"), options.get("build"), _settings(options), None
+    aiter = aiter_option(options.get("aiter"), options.get("aiter_repo"))
     if not profile:
         profile, why = _choose_profile(file, cluster, settings)
-    scenario = file.resolve(profile, settings, backend)
+    scenario = file.resolve(profile, settings, options.get("backend"))
     notes = list(deviations(file.resolve(), scenario))
     if scenario.dry:
         check_dry_run(scenario)
@@ -117,10 +121,14 @@ def plan_run(
         build = exact_spec(build, Path.cwd(), cluster)
     elif scenario.build:
         build = exact_spec(scenario.build, file.folder, cluster)
-    patches = [*map(Path, scenario.patches), *patches]
+    patches = [Path(path) for path in (*scenario.patches, *options.get("patches", ()))]
     for path in patches:
         Patch.read(path)
     update = {"build": build or None, "patches": [str(path.resolve()) for path in patches]}
+    if scenario.tests_from:
+        update["tests_from"] = exact_spec(scenario.tests_from, file.folder, cluster)
+        if isinstance(parse_spec(str(update["tests_from"])), Current | Image):
+            raise InputError("'tests_from' takes a release, a checkout's path or REPO@REV")
     if chosen := aiter or scenario.aiter:
         update["aiter"] = _exact_aiter(chosen, Path.cwd() if aiter else file.folder, cluster)
     return Plan(scenario.model_copy(update=update), profile, why, deviations=tuple(notes))

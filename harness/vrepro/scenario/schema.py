@@ -132,6 +132,8 @@ class Scenario(Section):
     """Patch files to apply to a copy of the build."""
     aiter: Word | None = None
     """An AITER in place of the build's: `REV` or `REPO@REV`. The revision `pinned` is the build's pin."""
+    tests_from: Word | None = None
+    """A release, checkout or `REPO@REV` whose tests a `pytest` step runs, in place of the build's own."""
     jit_cache: Literal["warm", "cold"] = "warm"
     """`cold` starts with empty Triton, Inductor and vLLM caches."""
     env: dict[VariableName, Text] = {}
@@ -170,6 +172,10 @@ class Scenario(Section):
     @property
     def needs_server(self) -> bool:
         return any(step.action.needs_server for step in self.named_steps.values())
+
+    @property
+    def uses_source_tree(self) -> bool:
+        return any(step.action.uses_source_tree for step in self.steps)
 
     def with_rules(self, holding: Collection[str]) -> Self:
         """With those `by_version` rules applied whose `when` is in `holding`."""

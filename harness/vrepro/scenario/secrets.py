@@ -43,7 +43,7 @@ def masked(value: Any, name: str = "") -> Any:
 def split_secrets(scenario: Scenario) -> tuple[Scenario, str]:
     """The scenario fit to be stored, and what `join_secrets` needs to make it whole again."""
     document = scenario.to_document()
-    may_hold_some = ("env", "flags", "build", "aiter", "by_version", "steps")
+    may_hold_some = ("env", "flags", "build", "aiter", "tests_from", "by_version", "steps")
     safe = {key: masked(document[key]) for key in may_hold_some if key in document}
     hidden = {key: document[key] for key in safe if safe[key] != document[key]}
     return Scenario.model_validate(document | safe), json.dumps(hidden)

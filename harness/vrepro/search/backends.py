@@ -1,11 +1,17 @@
 """The bundled backend replaces the code that most of vLLM's bugs live in, so searches also try `upstream`."""
 
-from collections.abc import Sequence
+from vrepro.cluster.cluster import Cluster
+from vrepro.options import Options
+from vrepro.runs import Plan, plan_run
+from vrepro.scenario import ScenarioFile
 
-from vrepro.runs import Plan
 
-
-def also_tries_upstream(plan: Plan, backend: str | None, settings: Sequence[str]) -> bool:
-    """True if the scenario chose the bundled backend, and the user named no backend."""
-    is_named = bool(backend) or any(setting.startswith("backend=") for setting in settings)
-    return plan.scenario.backend == "bundled" and not is_named
+def plan_with_fallback(file: ScenarioFile, cluster: Cluster, options: Options) -> tuple[Plan, Plan | None]:
+    """The plan; and the same under `upstream`, if the scenario and not the user chose the bundled backend."""
+    plan = plan_run(file, cluster, **options)
+    is_named = options.get("backend") or any(
+        one.startswith("backend=") for one in options.get("settings", ())
+    )
+    if plan.scenario.backend != "bundled" or is_named:
+        return plan, None
+    return plan, plan_run(file, cluster, **options | {"backend": "upstream"})

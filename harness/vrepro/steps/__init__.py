@@ -9,6 +9,7 @@ from vrepro.steps.bench import Bench
 from vrepro.steps.eval import Eval
 from vrepro.steps.idle import IdleSeconds
 from vrepro.steps.logprobs import Logprobs
+from vrepro.steps.pytest import PytestArguments
 from vrepro.steps.requests import Requests
 from vrepro.steps.script import Script
 from vrepro.syntax.values import Bound, Name, Section
@@ -41,6 +42,7 @@ class Step(Section):
     bench: Bench | None = None
     logprobs: Logprobs | None = None
     script: Annotated[Script, _short_for("path", Script)] | None = None
+    pytest: PytestArguments | None = None
     expect: StepExpect = StepExpect()
 
     @model_validator(mode="after")

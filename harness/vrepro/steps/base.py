@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
 import httpx
 
+from vrepro.builds.cache import Cache
 from vrepro.diagnose import Cause
 from vrepro.records import Record, StepRecord
 from vrepro.steps.flips import Answers
@@ -41,11 +42,13 @@ class StepContext(Protocol[M]):
     baseline: Answers
     python: str
     """The build's."""
+    python_version: str
     env: dict[str, str]
     """For a program that the build's Python runs."""
     host_env: dict[str, str]
     """For a program that vrepro's own Python runs."""
     scratch: Path
+    cache: Cache
     is_dry: bool
 
     @property
@@ -54,6 +57,9 @@ class StepContext(Protocol[M]):
 
     def record(self, file: str, fields: dict[str, Any]) -> None:
         """Adds a line to a JSON Lines file of the result folder."""
+
+    def copy_sources(self, folder: Path) -> str:
+        """Fills `folder` with the build's repository, less its `vllm` package. Returns where that is from."""
 
     async def run_program(
         self, name: str, command: Sequence[str], env: Mapping[str, str], cwd: Path, poll: Callable = ...
@@ -87,6 +93,8 @@ class Action(ABC, Generic[M]):
     """The fields that name files. Those travel to the node, and are stored and exported with the run."""
     sends_traffic: ClassVar[bool]
     """The watchdog then expects the server to make progress."""
+    uses_source_tree: ClassVar[bool] = False
+    """A bisect then also searches the commits that change only tests."""
 
     @property
     def needs_server(self) -> bool:

@@ -102,8 +102,8 @@ def minimize(bench, toy):
     [
         ({}, ["bundled", "upstream"], "worse"),
         ({"backends": ["bundled"]}, ["bundled"], "no_worse"),
-        ({"settings": ["backend=bundled"]}, ["bundled"], "no_worse"),
-        ({"settings": ["backend=upstream"]}, ["upstream"], "worse"),
+        ({"options": {"settings": ["backend=bundled"]}}, ["bundled"], "no_worse"),
+        ({"options": {"settings": ["backend=upstream"]}}, ["upstream"], "worse"),
     ],
 )
 def test_a_sweep_adds_upstream_unless_a_backend_is_named(sweep, choice, backends, outcome):

@@ -15,9 +15,9 @@ def matrix(bench):
         bench.behaviour, axes = lambda plan, _: behaviour(plan.scenario), parse_axes(vary)
         cells = cell_values(axes, one_at_a_time=one_at_a_time, repeat=repeat)
         file = parse_scenario("{name: toy, model: m, steps: [{requests: {count: 1}}]}")
-        options = {"profile": None, "backend": None, "build": None, "patches": (), "settings": ()}
+
         return run_matrix(
-            list(axes), plan_cells(file, bench.cluster, axes, cells, **options), bench, repeat=repeat, width=3
+            list(axes), plan_cells(file, bench.cluster, axes, cells, {}), bench, repeat=repeat, width=3
         )
 
     return matrix

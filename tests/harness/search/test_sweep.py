@@ -38,7 +38,7 @@ def night(bench, tmp_path):
 
         bench.behaviour = behave
         choice = SweepSelection(
-            [str(tmp_path / f"{name}.yaml") for name in names], builds=builds, settings=settings
+            [str(tmp_path / f"{name}.yaml") for name in names], builds=builds, options={"settings": settings}
         )
         return run_sweep(choice, SweepPolicy(**policy), bench)[0]
 

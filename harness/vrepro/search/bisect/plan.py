@@ -4,25 +4,28 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Unpack
 
 from vrepro.builds import PINNED_RELEASE
-from vrepro.builds.aiter import PINNED, UPSTREAM_AITER, aiter_option, parse_aiter, pin_at
+from vrepro.builds.aiter import PINNED, UPSTREAM_AITER, parse_aiter, pin_at
 from vrepro.builds.cache import Cache
+from vrepro.builds.spec import parse_release
 from vrepro.builds.trees import BASE_DOCKERFILE
 from vrepro.cluster.cluster import Cluster
 from vrepro.digests import digest
 from vrepro.errors import InputError, UntestableError
 from vrepro.gpus import ACCELERATORS
+from vrepro.options import Options
 from vrepro.records import Result
 from vrepro.redaction import redact
-from vrepro.runs import Plan, plan_run
+from vrepro.runs import Plan
 from vrepro.scenario import ScenarioFile
-from vrepro.search.backends import also_tries_upstream
+from vrepro.search.backends import plan_with_fallback
 from vrepro.search.bisect.bisection import BisectTarget
 from vrepro.search.bisect.build_range import BuildRange, Find, Revision
 from vrepro.search.bisect.history import range_between
 from vrepro.search.bisect.patching import patch_applies
-from vrepro.search.bisect.priors import changes_what_runs
+from vrepro.search.bisect.priors import changes_tests, changes_what_runs
 from vrepro.search.earlier import fingerprint
 
 # What a build with other compiled code costs, in runs: a wheel to install or a compile; a release's download.
@@ -79,6 +82,9 @@ class BisectPlan:
         """Timings from another day, runs on other GPUs and runs with a branch of AITER are no evidence."""
         if (aiter := self.base.scenario.aiter) and not re.search(f"@({PINNED}|[0-9a-f]{{7,40}})$", aiter):
             return False
+        tests = self.base.scenario.tests_from
+        if tests and not (parse_release(tests) or re.search("@[0-9a-f]{7,40}$", tests)):
+            return False  # A checkout or a branch held other tests on that day.
         is_comparable = not self.target.metric or self.target.metric.endswith(_SAME_ON_ANY_DAY)
         return is_comparable and (not self.devices or earlier.hardware.device in self.devices)
 
@@ -112,6 +118,8 @@ def _with_only_what_runs(bisect_plan: BisectPlan) -> BisectPlan:
         pinned = base.scenario.model_copy(update={"aiter": f"{UPSTREAM_AITER}@{PINNED}"})
         bisect_plan = replace(bisect_plan, base=replace(base, scenario=pinned))
     followed = bumps if bisect_plan.aiter_repo else set()
+    if base.scenario.uses_source_tree and not base.scenario.tests_from:
+        followed = followed | {change.name for change in build_range.changes if changes_tests(change)}
     build_range = build_range.keeping(
         lambda change: change.name in followed or changes_what_runs(change, compiled=bisect_plan.compiled)
     )
@@ -135,35 +143,23 @@ def plan_bisect(
     repo: str | None = None,
     find: Find = "culprit",
     target: BisectTarget | None = None,
-    profile: str | None = None,
-    backend: str | None = None,
-    patches: Sequence[Path] = (),
-    aiter: str | None = None,
-    aiter_repo: str | None = None,
-    settings: Sequence[str] = (),
+    hold_tests: bool = False,
+    **options: Unpack[Options],
 ) -> BisectPlan:
     """`cache` holds a clone of a repository given by URL, and must stay open during the search."""
+    # Each run gets its own build later.
+    base, upstream = plan_with_fallback(file, cluster, options | {"build": PINNED_RELEASE})
+    if hold_tests and not base.scenario.uses_source_tree:
+        raise InputError(f"--hold-tests needs a pytest step, and {base.scenario.name} has none")
+    devices, build_range = _devices(base, cluster), range_between(good, bad, repo, find, cache)
+    carried = tuple(str(Path(path).resolve()) for path in options.get("patches", ()))
 
-    def under(backend: str | None) -> Plan:
-        return plan_run(
-            file,
-            cluster,
-            profile=profile,
-            backend=backend,
-            build=PINNED_RELEASE,  # each run gets its own
-            patches=patches,
-            aiter=aiter_option(aiter, aiter_repo),
-            settings=settings,
+    def of(plan: Plan, fallback: BisectPlan | None = None) -> BisectPlan:
+        if hold_tests:
+            held = {"tests_from": build_range.spec(build_range.builds[-1])}
+            plan = replace(plan, scenario=plan.scenario.model_copy(update=held))
+        return _with_only_what_runs(
+            BisectPlan(plan, build_range, target or BisectTarget(), devices, carried, fallback)
         )
 
-    base = under(backend)
-    devices = _devices(base, cluster)
-    build_range, carried = (
-        range_between(good, bad, repo, find, cache),
-        tuple(str(path.resolve()) for path in patches),
-    )
-    bisect_plan = BisectPlan(base, build_range, target or BisectTarget(), devices, carried)
-    if also_tries_upstream(base, backend, settings):
-        upstream = _with_only_what_runs(replace(bisect_plan, base=under("upstream")))
-        bisect_plan = replace(bisect_plan, upstream=upstream)
-    return _with_only_what_runs(bisect_plan)
+    return of(base, of(upstream) if upstream else None)

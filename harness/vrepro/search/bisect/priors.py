@@ -24,6 +24,11 @@ def changes_what_runs(change: Revision, *, compiled: bool) -> bool:
     )
 
 
+def changes_tests(change: Revision) -> bool:
+    """Tests also read examples, benchmarks and tools, so only documentation is ruled out."""
+    return any(not path.startswith("docs/") and not path.endswith(".md") for path in change.files)
+
+
 def changes_aiter(change: Revision, *, compiled: bool) -> bool:
     folders = ("aiter/", "csrc/", "hsa/", "gradlib/", "3rdparty/") if compiled else ("aiter/",)
     return any(path.startswith(folders) and not path.endswith(".md") for path in change.files)

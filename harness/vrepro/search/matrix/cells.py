@@ -3,10 +3,10 @@
 import itertools
 import math
 from collections.abc import Sequence
-from pathlib import Path
 
 from vrepro.cluster.cluster import Cluster
 from vrepro.errors import InputError
+from vrepro.options import Options
 from vrepro.runs import Plan, plan_run
 from vrepro.runs.plan import pinned_spec
 from vrepro.scenario import ScenarioFile
@@ -69,28 +69,18 @@ def cell_values(axes: dict[str, list[str]], *, one_at_a_time: bool, repeat: int)
 
 
 def plan_cells(
-    file: ScenarioFile,
-    cluster: Cluster,
-    axes: dict[str, list[str]],
-    cells: list[Values],
-    *,
-    profile: str | None,
-    backend: str | None,
-    build: str | None,
-    patches: Sequence[Path],
-    settings: Sequence[str],
+    file: ScenarioFile, cluster: Cluster, axes: dict[str, list[str]], cells: list[Values], options: Options
 ) -> dict[Values, Plan]:
+    build = options.get("build")
     builds = {text: pinned_spec(text, cluster) for text in axes.get("build", [build] if build else [])}
     plans = {}
     for values in cells:
         chosen = dict(zip(axes, values, strict=True))
-        plans[values] = plan_run(
-            file,
-            cluster,
-            profile=chosen.pop("profile", profile),
-            backend=chosen.pop("backend", backend),
-            build=builds.get(chosen.pop("build", build or "")),
-            patches=patches,
-            settings=[*settings, *(Varied(f"{key}={value}") for key, value in chosen.items())],
-        )
+        own: Options = {
+            "profile": chosen.pop("profile", options.get("profile")),
+            "backend": chosen.pop("backend", options.get("backend")),
+            "build": builds.get(chosen.pop("build", build or "")),
+            "settings": [*options.get("settings", ()), *(Varied("=".join(pair)) for pair in chosen.items())],
+        }
+        plans[values] = plan_run(file, cluster, **options | own)
     return plans

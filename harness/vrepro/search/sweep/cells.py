@@ -1,16 +1,17 @@
 """What a sweep is to run: each scenario on each backend and build, checked before anything starts."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from vrepro.cluster.cluster import Cluster
 from vrepro.errors import InputError
+from vrepro.options import Options
 from vrepro.paths import known_paths, shipped_models
 from vrepro.redaction import redact
 from vrepro.runs import Plan, plan_run
 from vrepro.scenario import ScenarioFile, load_scenario
-from vrepro.search.backends import also_tries_upstream
+from vrepro.search.backends import plan_with_fallback
 from vrepro.search.sweep.known import USUAL_FILE
 from vrepro.text import suggestion
 
@@ -35,9 +36,7 @@ class SweepSelection:
     tags: Sequence[str] = ()
     builds: Sequence[str] = ()
     backends: Sequence[str] = ()
-    profile: str | None = None
-    patches: Sequence[Path] = ()
-    settings: Sequence[str] = ()
+    options: Options = field(default_factory=Options)
 
 
 def _files(selection: SweepSelection) -> tuple[list[ScenarioFile], list[str]]:
@@ -54,36 +53,22 @@ def _files(selection: SweepSelection) -> tuple[list[ScenarioFile], list[str]]:
             f"--tag: no scenario has the tag '{unknown[0]}'; {suggestion(unknown[0], sorted(tags))}"
         )
     files = [file for file in files if not selection.tags or set(selection.tags) & set(file.resolve().tags)]
-    lacking = [
-        file
-        for file in files
-        if selection.profile and selection.profile not in (*file.profiles, *file.built_in_profiles)
-    ]
+    profile = selection.options.get("profile")
+    lacking = [file for file in files if profile and profile not in (*file.profiles, *file.built_in_profiles)]
     if not files:
         raise InputError(f"there is no scenario in {', '.join(selection.scenarios)}; they end in .yaml")
     if selection.scenarios or lacking == files:  # asked for by name, so planning refuses them
         return files, []
-    notes = [f"{file.document['name']} has no profile '{selection.profile}'" for file in lacking]
+    notes = [f"{file.document['name']} has no profile '{profile}'" for file in lacking]
     return [file for file in files if file not in lacking], notes
 
 
 def _plans(file: ScenarioFile, selection: SweepSelection, cluster: Cluster) -> list[Plan]:
     """One for each backend."""
-
-    def under(backend: str | None) -> Plan:
-        return plan_run(
-            file,
-            cluster,
-            profile=selection.profile,
-            backend=backend,
-            patches=selection.patches,
-            settings=selection.settings,
-        )
-
-    if selection.backends:
-        return [under(backend) for backend in dict.fromkeys(selection.backends)]
-    own = under(None)
-    return [own, under("upstream")] if also_tries_upstream(own, None, selection.settings) else [own]
+    if not selection.backends:
+        return list(filter(None, plan_with_fallback(file, cluster, selection.options)))
+    backends = dict.fromkeys(selection.backends)
+    return [plan_run(file, cluster, **selection.options | {"backend": backend}) for backend in backends]
 
 
 def plan_cells(selection: SweepSelection, cluster: Cluster) -> tuple[list[SweepCell], list[str]]:

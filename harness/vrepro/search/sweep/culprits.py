@@ -106,10 +106,7 @@ class Culprits:
             repo=repo,
             find=find,
             target=BisectTarget(metric),
-            profile=cell.plan.profile,
-            backend=cell.plan.scenario.backend,
-            patches=self._selection.patches,
-            settings=self._selection.settings,
+            **self._selection.options | {"profile": cell.plan.profile, "backend": cell.plan.scenario.backend},
         )
         answer = run_bisect(
             bisect_plan,

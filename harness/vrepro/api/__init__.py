@@ -1,0 +1,1 @@
+"""The commands as typed functions that return records. `vrepro` itself exports them."""

@@ -1,0 +1,37 @@
+"""`explain`."""
+
+import io
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO
+
+from vrepro.diagnose import Facts, Kind, UnreadableLog, diagnose_stream
+from vrepro.errors import InputError
+
+
+@dataclass
+class Explanation(Facts):
+    """A log's first cause, and its facts. `kind` is `none` for a log that shows no failure."""
+
+    kind: Kind = "none"
+    title: str | None = None
+    signature: str | None = None
+    ranks: list[int] = field(default_factory=list)
+    excerpt: str = ""
+    files: list[str] = field(default_factory=list)
+
+
+def explain(log: str | Path | bytes | IO[bytes]) -> Explanation:
+    """Names the first cause of a failure in any vLLM log: a path, its bytes, or a binary file."""
+    try:
+        if isinstance(log, str | Path):
+            with Path(log).open("rb") as file:
+                return explain(file)
+        if isinstance(log, io.TextIOBase):
+            raise InputError("the log is open as text; open it with 'rb', or give its path")
+        diagnosis = diagnose_stream(io.BytesIO(log) if isinstance(log, bytes) else log)
+    except OSError as error:
+        raise InputError(f"{str(log)[:200]}: cannot read it: {error.strerror}; give a file") from error
+    except UnreadableLog as error:
+        raise InputError(f"{getattr(log, 'name', 'the log')}: cannot read it: {error}") from error
+    return Explanation(**vars(diagnosis.facts), **vars(diagnosis.cause) if diagnosis.cause else {})

@@ -1,0 +1,207 @@
+"""The `pytest` step: the build's own tests, judged by the report that pytest writes as they run."""
+
+import contextlib
+import json
+import os
+import re
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from vrepro.diagnose import Cause, diagnose_bytes, make_cause
+from vrepro.digests import digest
+from vrepro.errors import UntestableError
+from vrepro.process.tools import uv
+from vrepro.records import Record
+from vrepro.steps.base import Action, ExportContext, ProgramExit, StepContext
+from vrepro.steps.failures import FailedError, ending
+from vrepro.syntax import shell
+from vrepro.syntax.values import OneOrMore, Section, Text, Word
+
+TESTS_FILE = "tests.jsonl"
+# vLLM's conftest.py imports tblib, and its CI uses these plugins.
+_TOOLS = ("pytest", "pytest-reportlog", "pytest-asyncio", "pytest-timeout", "pytest-forked", "tblib")
+# Captured output would die with the process, and take the driver's report of a GPU fault along.
+_OPTIONS = ("--verbose", "--capture=no", "--tb=native", "--color=no")
+_PYTESTS_OWN_EXIT_CODES = range(6)
+_MISSING_PACKAGE = re.compile(r"ModuleNotFoundError: No module named '(?!vllm[.'])")
+_ENGINE_IS_GONE = re.compile(
+    r"EngineDeadError|EngineGenerateError|Engine core initialization failed|Server exited"
+)
+_PYTESTS_ERROR = re.compile(r"^(?:ERROR: (?!usage)|E  +|.*pytest: error: )(.*)", re.MULTILINE)
+_PATHS_HINT = "paths start at the top of the repository, as in tests/kernels/test_cache.py"
+
+
+@dataclass
+class Outcome:
+    test: str
+    outcome: Literal["passed", "failed", "skipped", "not_collected", "unfinished"] = "unfinished"
+    seconds: float = 0.0
+    message: str = ""
+    traceback: str = ""
+
+
+class PytestMetrics(Record):
+    source: str | None = None
+    """Where the tests came from."""
+    exit_code: int | None = None
+    passed: int = 0
+    failed: int = 0
+    skipped: int = 0
+
+
+def _not_an_option(package: str) -> str:
+    if package.startswith("-"):
+        raise ValueError(f"'{package}' is no package; write it as 'name' or 'name==1.2'")
+    return package
+
+
+class Pytest(Section, Action[PytestMetrics]):
+    """pytest, run by the build's Python in a copy of the build's own source tree."""
+
+    args: Annotated[list[Text], Field(min_length=1), OneOrMore]
+    """For pytest. Paths start at the top of the repository."""
+    packages: Annotated[list[Annotated[Word, AfterValidator(_not_an_option)]], OneOrMore] = []
+    """More packages that the tests import. They are installed without their dependencies."""
+
+    metrics_type: ClassVar = PytestMetrics
+    file_fields: ClassVar = ()
+    sends_traffic: ClassVar = False
+    uses_source_tree: ClassVar = True
+
+    async def run(self, context: StepContext[PytestMetrics]) -> None:
+        tree, report = context.scratch / f"source-{context.name}", context.scratch / f"{context.name}.jsonl"
+        context.metrics.source = context.copy_sources(tree)
+        # Both come last, so that they cannot shadow the build.
+        path = os.pathsep.join([context.env["PYTHONPATH"], str(tree), str(self._tools(context))])
+        command = [context.python, "-m", "pytest", f"--report-log={report}", *_OPTIONS, *self.args]
+        try:
+            done = await context.run_program("pytest", command, context.env | {"PYTHONPATH": path}, tree)
+        except FailedError as error:  # It ran out of time.
+            raise FailedError(_in_running_test(_keep(report, context)[0], error.cause)) from None
+        context.metrics.exit_code = done.code
+        _judge(*_keep(report, context), done)
+
+    def _tools(self, context: StepContext[PytestMetrics]) -> Path:
+        def install(folder: Path) -> None:
+            command = ("pip", "install", "--target", str(folder), "--python-version", context.python_version)
+            uv(*command, "--python", sys.executable, *_TOOLS, purpose="install pytest")
+            if self.packages:  # Their dependencies would shadow the build's own torch.
+                purpose = f"install {', '.join(self.packages)}; check the step's 'packages'"
+                uv(*command, "--python", sys.executable, "--no-deps", *self.packages, purpose=purpose)
+
+        key = digest([context.python_version, *_TOOLS, *self.packages])
+        return context.cache.entry("environments", f"pytest-{key}", install)
+
+    def export(self, context: ExportContext) -> Iterator[str]:
+        source = context.record.metrics.get("source", "the build")
+        yield shell.comment(f"TESTS holds the sources of {source}, and PYTHON has pytest.")
+        yield 'if [ ! -d "${TESTS:-}" ]; then echo "set TESTS to a checkout of vLLM"; exit 125; fi'
+        yield "./python -m pytest --version || exit 125"
+        # The checkout's own `vllm` folder must not stand in for the build, so the tests run in a copy.
+        folder = f"source-{context.record.name}"
+        yield f'mkdir {folder} && tar -C "$TESTS" --exclude=./vllm --exclude=./.git -c . | tar -C {folder} -x'
+        arguments = " ".join(map(shell.quote, self.args))
+        yield f"(cd {folder} && ../python -m pytest {arguments} -rp --color=no) | tee pytest.log"
+        yield "grep -q '^PASSED ' pytest.log || exit 125"
+
+    def without_values(self, name: str) -> None:
+        return None
+
+
+PytestArguments = Annotated[
+    Pytest,
+    BeforeValidator(
+        lambda value: {"args": value} if isinstance(value, str | list) else value,
+        json_schema_input_type=Pytest | list[str | float] | str,
+    ),
+]
+
+
+def _described(longrepr: Any) -> tuple[str, str]:
+    """The message and the traceback of a report. A skip's is a list, and a failed import's is text."""
+    if not isinstance(longrepr, dict):
+        text = str(longrepr[-1] if isinstance(longrepr, list) else longrepr or "")
+        return text.strip().rpartition("\n")[2].removeprefix("E   "), text
+    entries = longrepr["reprtraceback"]["reprentries"]
+    traceback = "\n".join(line.rstrip("\n") for entry in entries for line in entry["data"]["lines"])
+    return (longrepr.get("reprcrash") or {}).get("message", "").partition("\n")[0], traceback
+
+
+def _keep(report: Path, context: StepContext[PytestMetrics]) -> tuple[list[Outcome], bool]:
+    """Stores each test's outcome. Also returns whether pytest got to its own end."""
+    tests: dict[str, Outcome] = {}
+    has_ended = False
+    for line in report.read_bytes().splitlines() if report.exists() else ():
+        entry = {}
+        with contextlib.suppress(ValueError):  # A crash may cut the last line short.
+            entry = json.loads(line)
+        has_ended |= "exitstatus" in entry
+        when, outcome = entry.get("when", "collect"), entry.get("outcome")
+        if not outcome or (when == "collect" and outcome == "passed"):
+            continue
+        test = tests.setdefault(entry["nodeid"], Outcome(entry["nodeid"]))
+        test.seconds = round(test.seconds + entry.get("duration", 0), 3)
+        is_result = outcome in ("failed", "skipped") or (when, outcome) == ("call", "passed")
+        if is_result and test.outcome != "failed":
+            test.outcome = "not_collected" if (when, outcome) == ("collect", "failed") else outcome
+            test.message, test.traceback = _described(entry.get("longrepr"))
+    for test in tests.values():
+        context.record(TESTS_FILE, {"step": context.name, **vars(test)})
+    counts, metrics = Counter(test.outcome for test in tests.values()), context.metrics
+    metrics.passed, metrics.failed, metrics.skipped = counts["passed"], counts["failed"], counts["skipped"]
+    return list(tests.values()), has_ended
+
+
+def _in_test(test: Outcome, cause: Cause) -> Cause:
+    # A signature leaves out numbers and paths, but those in a test's id tell one test from another.
+    named = make_cause(cause.kind, f"{test.test}: {cause.title}")
+    return replace(cause, title=named.title, signature=digest([test.test, cause.signature])[:12])
+
+
+def _in_running_test(tests: list[Outcome], cause: Cause) -> Cause:
+    running = [test for test in tests if test.outcome == "unfinished"]
+    return _in_test(running[-1], cause) if running else cause
+
+
+def _cause_of(test: Outcome, done: ProgramExit) -> Cause:
+    is_import = test.outcome == "not_collected" and test.traceback.startswith("ImportError while importing")
+    if is_import or _MISSING_PACKAGE.match(test.message):
+        fix = "if a package is missing, add it to the step's 'packages'"
+        return make_cause("environment", f"{test.message}; {fix}", excerpt=test.traceback)
+    if (
+        _ENGINE_IS_GONE.search(test.message) and done.cause
+    ):  # The test itself sees only that the engine is gone.
+        return done.cause
+    cause = diagnose_bytes(test.traceback.encode(errors="replace"), failed=True).cause
+    return cause or make_cause("python_exception", test.message or "it failed", excerpt=test.traceback)
+
+
+def _judge(tests: list[Outcome], has_ended: bool, done: ProgramExit) -> None:
+    broken = [test for test in tests if test.outcome in ("failed", "not_collected")]
+    causes = [_in_test(test, _cause_of(test, done)) for test in broken]
+    crash = done.cause if done.code not in _PYTESTS_OWN_EXIT_CODES else None
+    if not has_ended and (tests or done.code not in _PYTESTS_OWN_EXIT_CODES):
+        title = f"pytest {ending(done.code)} early"
+        causes.append(
+            _in_running_test(tests, crash or make_cause("native_crash", title, excerpt=done.last_lines))
+        )
+    if causes:
+        # A test that could not be tested must not hide one that failed.
+        raise FailedError(min(causes, key=lambda cause: cause.kind == "environment"))
+    if has_ended and done.code not in _PYTESTS_OWN_EXIT_CODES:
+        title = f"pytest {ending(done.code)} after its tests"
+        raise FailedError(crash or make_cause("native_crash", title, excerpt=done.last_lines))
+    outcomes = {test.outcome for test in tests}
+    if outcomes == {"skipped"}:
+        raise UntestableError(f"every test was skipped: {tests[0].message}\n{done.last_lines}")
+    if done.code != 0 or "passed" not in outcomes or "unfinished" in outcomes:
+        said = _PYTESTS_ERROR.findall(done.last_lines)
+        why = said[-1] if said else f"it {ending(done.code)}"
+        what = "did not finish its tests" if tests else "ran no test"
+        raise UntestableError(f"pytest {what} ({why[:200]}); {_PATHS_HINT}\n{done.last_lines}")
