@@ -1,8 +1,9 @@
 """Text files as people save them, and help with words as people type them."""
 
-import codecs
 import difflib
+import json
 import re
+import statistics
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -11,32 +12,23 @@ from vrepro.errors import InputError
 # Control characters, and the marks that reorder text on a screen.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
-# UTF-32 first: its little-endian mark begins with UTF-16's.
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
-
-def _encoding_of(data: bytes) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if data.startswith(mark):
-            return encoding
-    head = data[:256]
-    if head.count(0) > len(head) // 4:
-        return "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
-    return "utf-8"
+def encoding_of(data: bytes) -> str:
+    """Which of UTF-8, UTF-16 and UTF-32 the start of `data` is in."""
+    # The library looks at four bytes, which may hold a stray NUL or a character beyond Latin-1.
+    fours = (data[at : at + 4] for at in range(0, min(len(data), 512), 4))
+    guesses = [json.detect_encoding(four) if any(four) else "utf-8" for four in fours] or ["utf-8"]
+    has_byte_order_mark = guesses[0] in ("utf-8-sig", "utf-16", "utf-32")
+    return guesses[0] if has_byte_order_mark else statistics.mode(guesses)
 
 
 def decode_text(data: bytes) -> str:
     """Decode UTF-8, UTF-16 or Windows-1252, with line ends as `\\n` and no byte-order mark."""
-    encoding = _encoding_of(data)
+    encoding = encoding_of(data)
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError:
-        text = data.decode("cp1252" if encoding == "utf-8" else encoding, errors="replace")
+        text = data.decode("cp1252" if "utf-8" in encoding else encoding, errors="replace")
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 

@@ -4,6 +4,8 @@ import asyncio
 import io
 import json
 import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
@@ -18,11 +20,13 @@ from vrepro.errors import UntestableError
 from vrepro.node import knobs
 from vrepro.node.channel import Channel
 from vrepro.node.hardware import GpuAllocation
-from vrepro.node.health import before_run, checks
+from vrepro.node.health import before_run, checks, doctor
 from vrepro.node.launch import plan_launch
 from vrepro.process.tree import ProcessTree
 from vrepro.records import Failure
 from vrepro.scenario import Scenario
+from vrepro.scenario.paste import import_paste
+from vrepro.syntax.flags import world_size
 
 SCENARIO = Scenario(name="s", model="m", env={"HF_TOKEN": "opensesame1", "HIP_VISIBLE_DEVICES": "7"})
 GRANT = GpuAllocation(gpus.Gpus(2, "amd", "MI355X"), ("1", "2"))
@@ -150,3 +154,30 @@ def test_knobs_without_effect(tmp_path):
         knobs.overridden_flags(flags, knobs.settings_in(said + "\nsetting cudagraph_mode=PIECEWISE"))
     )
     assert later["flags.compilation-config.cudagraph_mode"] == "vLLM overrode it with PIECEWISE"
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        self.send_response(200 if self.headers["Authorization"] == "Bearer opensesame1" else 401)
+        self.end_headers()
+
+
+def test_the_doctor_looks_for_a_model_in_the_cache_and_then_on_the_hub(tmp_path, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with HTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        env = {"HF_HOME": str(tmp_path), "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}"}
+        assert "status 401" in doctor._model("a/b", env | {"HF_TOKEN": "wrong"}).says
+        assert doctor._model("a/b", env | {"HF_TOKEN": "opensesame1"}).level == "warning"
+        assert "OFFLINE" in doctor._model("a/b", env | {"HF_HUB_OFFLINE": "1"}).says
+        hub.shutdown()
+    assert "cannot be fetched" in doctor._model("a/b", env).says
+    for name in ("refs/main", "snapshots/abc/config.json", "snapshots/abc/model.safetensors"):
+        (path := tmp_path / "hub/models--a--b" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("abc")
+    assert doctor._model("a/b", env).level == "ok"
+
+
+def test_import_and_the_checks_count_the_same_ranks():
+    imported = import_paste(b"vllm serve a/b -tp 2 -pcp 2").scenario
+    assert imported["needs"]["gpus"] == world_size(imported["flags"]) == 4

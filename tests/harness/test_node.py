@@ -10,6 +10,7 @@ from tests.support.command import still_alive, wait_until
 from vrepro.builds import Build
 from vrepro.builds.cache import Cache
 from vrepro.errors import UntestableError
+from vrepro.export.setup import wrappers
 from vrepro.gpus import Gpus, amd_gpu_properties
 from vrepro.node import hardware
 from vrepro.node.channel import Channel, read_frame
@@ -18,6 +19,7 @@ from vrepro.node.job_spec import blank_evidence
 from vrepro.node.launch import plan_launch, verify_build
 from vrepro.node.log import Log
 from vrepro.process.tree import ProcessTree
+from vrepro.records import BuildRecord, Result
 from vrepro.scenario import parse_scenario
 from vrepro.steps.requests import Requests
 from vrepro.steps.traffic import request_bodies
@@ -137,6 +139,8 @@ def test_declared_gpus_that_are_not_there_make_a_run_untestable(launch, monkeypa
 def test_a_list_of_plugins_still_lets_ours_load(launch):
     env = launch("backend: bundled, describe: MI355X, env: {VLLM_PLUGINS: theirs}").env
     assert set(env["VLLM_PLUGINS"].split(",")) == {"theirs", "vrepro_bundled", "vrepro_described"}
+    result = Result.model_construct(backend="bundled", build=BuildRecord(spec="x"), env=env)
+    assert f"export VLLM_PLUGINS={env['VLLM_PLUGINS']}" in "\n".join(wrappers(result, scenario_of()))
 
 
 def test_another_vllm_than_the_one_asked_for_is_refused(launch, tmp_path):

@@ -14,6 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from filelock import FileLock, Timeout
+
 from vrepro.errors import UntestableError
 from vrepro.paths import cache_root
 
@@ -21,18 +23,13 @@ KINDS = ("trees", "environments", "repositories", "models", "jit", "node")
 _PARTIAL = ".partial"
 
 
-@contextlib.contextmanager
-def _locked(path: Path, purpose: str, mode: int) -> Iterator[None]:
-    locks = path.parent / ".locks"
-    locks.mkdir(parents=True, exist_ok=True)
-    with (locks / f"{path.name.removesuffix(_PARTIAL)}.{purpose}").open("w") as file:
-        fcntl.flock(file, mode)
-        yield
+def _lock_path(path: Path, purpose: str) -> Path:
+    return path.parent / ".locks" / f"{path.name.removesuffix(_PARTIAL)}.{purpose}"
 
 
-def writing(path: Path) -> contextlib.AbstractContextManager[None]:
+def writing(path: Path) -> FileLock:
     """Be the only one who changes an entry."""
-    return _locked(path, "write", fcntl.LOCK_EX)
+    return FileLock(_lock_path(path, "write"))
 
 
 class Cache:
@@ -47,7 +44,9 @@ class Cache:
         path = cache_root() / kind / key
         partial = path.with_name(key + _PARTIAL)
         try:
-            self._in_use.enter_context(_locked(path, "use", fcntl.LOCK_SH))
+            _lock_path(path, "use").parent.mkdir(parents=True, exist_ok=True)
+            # filelock has no shared lock, and the node's bootstrap takes this one with flock too.
+            fcntl.flock(self._in_use.enter_context(_lock_path(path, "use").open("w")), fcntl.LOCK_SH)
             with writing(path):
                 if not path.exists():
                     shutil.rmtree(partial, ignore_errors=True)
@@ -83,7 +82,7 @@ def prune(unused_days: float, *, dry_run: bool = False) -> Iterator[Pruned]:
         try:
             if path.suffix != _PARTIAL and time.time() - path.stat().st_mtime < unused_days * 86400:
                 continue
-            with _locked(path, "use", fcntl.LOCK_EX | fcntl.LOCK_NB):
+            with FileLock(_lock_path(path, "use"), blocking=False):
                 size = sum(file.lstat().st_size for file in path.rglob("*"))
                 if not dry_run:
                     doomed = path if path.suffix == _PARTIAL else path.with_name(path.name + _PARTIAL)
@@ -92,7 +91,7 @@ def prune(unused_days: float, *, dry_run: bool = False) -> Iterator[Pruned]:
                         path.rename(doomed)  # first, so that an interrupt leaves no half entry
                     shutil.rmtree(doomed)
             yield Pruned(path, size)
-        except BlockingIOError:
+        except Timeout:
             yield Pruned(path, 0, in_use=True)
         except FileNotFoundError:
             continue

@@ -12,6 +12,7 @@ from typing import IO, Any
 
 from vrepro.diagnose.model import Diagnosis
 from vrepro.diagnose.reader import BLOCK, LogReader
+from vrepro.text import encoding_of
 
 _SNIFFED = 512
 _COMPRESSED: dict[bytes, Callable[[Any], Any]] = {
@@ -20,12 +21,6 @@ _COMPRESSED: dict[bytes, Callable[[Any], Any]] = {
     b"\xfd7zXZ\x00": lzma.open,
 }
 _ARCHIVES = {b"PK\x03\x04": "a zip archive", b"\x28\xb5\x2f\xfd": "compressed with zstd"}
-_MARKS = (  # UTF-32's mark starts like UTF-16's, so it comes first
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 class UnreadableLog(ValueError):
@@ -42,18 +37,6 @@ def diagnose_stream(binary_file: IO[bytes], failed: bool = False) -> Diagnosis:
     for chunk in _as_utf8(_decompressed(binary_file)):
         reader.feed(chunk)
     return reader.diagnosis(failed)
-
-
-def wide_encoding(head: bytes) -> str | None:
-    """The codec of text that starts with these bytes, unless it is ASCII-compatible."""
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding
-    even, odd = head[0:_SNIFFED:2], head[1:_SNIFFED:2]
-    for zeros, letters, encoding in ((odd, even, "utf-16-le"), (even, odd, "utf-16-be")):
-        if zeros.count(0) > 0.6 * len(zeros) and letters.count(0) < 0.1 * len(letters):
-            return encoding
-    return None
 
 
 class _Rewound:
@@ -91,8 +74,8 @@ def _decompressed(file: IO[bytes]) -> Iterator[bytes]:
 
 def _as_utf8(chunks: Iterator[bytes]) -> Iterator[bytes]:
     head = next(chunks, b"")
-    encoding = wide_encoding(head)
-    if encoding is None:
+    encoding = encoding_of(head)
+    if "utf-8" in encoding:
         yield head.removeprefix(codecs.BOM_UTF8)
         yield from chunks
         return

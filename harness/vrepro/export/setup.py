@@ -52,6 +52,8 @@ def _settings(result: Result, scenario: Scenario) -> Iterator[str]:
     if uses_our_backends(result):
         yield f"export VREPRO_BACKEND={shell.quote(result.backend)}"
         path.append("$HERE")
+    if "VLLM_PLUGINS" in result.env:  # The run's list also has ours, which vLLM would otherwise skip.
+        yield f"export VLLM_PLUGINS={shell.quote(result.env['VLLM_PLUGINS'])}"
     if path:
         yield f'export PYTHONPATH="{":".join(path)}${{PYTHONPATH:+:$PYTHONPATH}}"'
 

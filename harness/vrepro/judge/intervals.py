@@ -5,16 +5,12 @@ from collections.abc import Sequence
 from itertools import pairwise
 from statistics import median, variance
 
-_Z_95 = 1.96
-
 
 def share_interval(count: float, total: int) -> tuple[float, float]:
     """Wilson's 95% interval, which stays honest at 0 of N and N of N."""
-    if not total:
-        return 0.0, 1.0
-    middle = (count + _Z_95**2 / 2) / (total + _Z_95**2)
-    half = _Z_95 * math.sqrt(count * (total - count) / total + _Z_95**2 / 4) / (total + _Z_95**2)
-    return max(0.0, middle - half), min(1.0, middle + half)
+    from scipy.stats import binomtest  # It takes half a second to import.
+
+    return tuple(binomtest(round(count), total).proportion_ci(method="wilson")) if total else (0.0, 1.0)
 
 
 def timing_noise(before: Sequence[float], after: Sequence[float], nights: Sequence[float] = ()) -> float:

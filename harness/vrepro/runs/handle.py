@@ -1,11 +1,12 @@
 """What it takes to find a job again: a file in the folder of each run on a cluster, until it has a result."""
 
 import contextlib
-import fcntl
 import os
 from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
+
+from filelock import lock_descriptor
 
 from vrepro.errors import InputError
 from vrepro.records import Record
@@ -42,12 +43,9 @@ def uncollected(store: Path) -> list[Path]:
 def only_client_of(folder: Path) -> Iterator[None]:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"another vrepro is following {folder.name}; wait for it, or stop it") from None
-        except OSError:
-            pass  # NFS cannot lock a folder
+        with contextlib.suppress(OSError):  # NFS cannot lock a folder.
+            if not lock_descriptor(descriptor, blocking=False):
+                raise InputError(f"another vrepro is following {folder.name}; wait for it, or stop it")
         yield
     finally:
         os.close(descriptor)

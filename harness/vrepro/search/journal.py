@@ -3,12 +3,12 @@
 It names runs by id, since the result folders are the truth. docs/bisect.md describes the format.
 """
 
-import fcntl
 import os
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
+from filelock import lock_descriptor
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from vrepro.errors import InputError, UntestableError
@@ -65,7 +65,8 @@ class Journal:
         except OSError as error:
             raise InputError(f"cannot write {self.path}: {error}; choose a folder with --results") from error
         try:
-            self._lock()
+            if not lock_descriptor(self._file.fileno(), blocking=False):
+                raise BusyError(f"this search is already running ({self.path}); wait for it, or stop it")
             self._entries = self._read()
         except InputError:
             self._file.close()
@@ -74,14 +75,6 @@ class Journal:
         if not self._entries or (fresh and (not self.start.fresh or isinstance(self._entries[-1], End))):
             self._entries = []
             self.append(Start(at=datetime.now(UTC), fresh=fresh, question=question))
-
-    def _lock(self) -> None:
-        try:
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise BusyError(
-                f"this search is already running ({self.path}); wait for it, or stop it"
-            ) from None
 
     def _read(self) -> list[Entry]:
         """The entries from the last start on."""

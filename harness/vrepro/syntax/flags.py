@@ -15,15 +15,35 @@ _SWITCH_WORDS = {"yes": True, "on": True, "no": False, "off": False}
 # `on` and `no` are ordinary values too, so they are booleans only under a name that reads like a switch.
 _SWITCH_NAME = re.compile(r"(no|enable|disable|enforce|trust|skip|use|allow|async|fuse|calculate)[-_]")
 _WITHOUT_NEGATION = {"disable-log-stats", "aggregate-engine-logging", "headless"}
-_LONG_NAMES = {
+ALIASES = {
     "tp": "tensor-parallel-size",
     "pp": "pipeline-parallel-size",
     "dp": "data-parallel-size",
     "ep": "enable-expert-parallel",
+    "dcp": "decode-context-parallel-size",
+    "pcp": "prefill-context-parallel-size",
+    "dpa": "data-parallel-address",
+    "dpb": "data-parallel-backend",
+    "dpe": "data-parallel-external-lb",
+    "dph": "data-parallel-hybrid-lb",
+    "dpl": "data-parallel-size-local",
+    "dpm": "data-parallel-multi-port-external-lb",
+    "dpn": "data-parallel-rank",
+    "dpp": "data-parallel-rpc-port",
+    "dpr": "data-parallel-start-rank",
+    "ac": "attention-config",
     "cc": "compilation-config",
+    "dc": "diffusion-config",
+    "sc": "speculative-config",
+    "asc": "api-server-count",
     "q": "quantization",
+    "n": "nnodes",
+    "r": "node-rank",
     "O": "optimization-level",
 }
+# Stored scenarios may hold the other aliases, and must still open.
+_REFUSED_ALIASES = ("tp", "pp", "dp", "ep", "cc", "q", "O")
+PARALLEL_SIZES = tuple(f"{kind}-parallel-size" for kind in ("tensor", "pipeline", "data", "prefill-context"))
 
 
 def typed(value: Any, name: str = "", *, in_json: bool = False) -> Any:
@@ -60,8 +80,8 @@ def with_canonical_names(flags: Mapping) -> Mapping:
         place = flags.places[written]
         name, *path = written.lstrip("-").split(".")
         name = name.replace("_", "-")
-        if name in _LONG_NAMES:
-            raise InputError(f"{place}: flags go by their long names; did you mean '{_LONG_NAMES[name]}'?")
+        if name in _REFUSED_ALIASES:
+            raise InputError(f"{place}: flags go by their long names; did you mean '{ALIASES[name]}'?")
         if name == "model":
             raise InputError(f"{place}: the model is no flag; did you mean the top-level key 'model'?")
         if not re.fullmatch(r"[A-Za-z][A-Za-z0-9-]*", name):
@@ -82,9 +102,7 @@ def whole_number(value: Any) -> int | None:
 
 def world_size(flags: dict[str, Any]) -> int:
     """How many ranks the flags ask for."""
-    return math.prod(
-        whole_number(flags.get(f"{kind}-parallel-size")) or 1 for kind in ("tensor", "pipeline", "data")
-    )
+    return math.prod(whole_number(flags.get(name)) or 1 for name in PARALLEL_SIZES)
 
 
 def to_arguments(flags: dict[str, Any]) -> list[str]:

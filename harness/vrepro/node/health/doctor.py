@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-import httpx
+import huggingface_hub as hub
 
 from vrepro.builds.images import NoEngineError, find_engine
 from vrepro.builds.installed import find_installed
@@ -56,26 +56,27 @@ def _model(model: str, env: dict[str, str]) -> HealthCheck:
         return HealthCheck(
             check="model", level="error", says=f"{model} has no config.json", fix="copy or mount it"
         )
-    cached = model_cache(env) / "hub" / f"models--{model.replace('/', '--')}"
-    if any(cached.glob("snapshots/*/*.safetensors")):
-        return HealthCheck(check="model", says=f"{model} is in {cached.parent}")
-    token_file = model_cache(env) / "token"
-    token = env.get("HF_TOKEN") or (token_file.read_text().strip() if os.access(token_file, os.R_OK) else "")
-    url = f"{env.get('HF_ENDPOINT', 'https://huggingface.co')}/{model}/resolve/main/config.json"
-    fix = f"run `hf download {model}` on this node"
+    folder, fix = (
+        env.get("HF_HUB_CACHE") or model_cache(env) / "hub",
+        f"run `hf download {model}` on this node",
+    )
     try:
-        if env.get("HF_HUB_OFFLINE", "0") not in ("", "0"):
-            raise httpx.RequestError("HF_HUB_OFFLINE is set")
-        reply = httpx.head(url, headers={"Authorization": f"Bearer {token}"} if token else {}, timeout=10)
-    except (httpx.HTTPError, httpx.InvalidURL) as error:
-        return HealthCheck(
-            check="model", level="error", says=f"{model} is not cached, nor in reach ({error})", fix=fix
+        config = hub.try_to_load_from_cache(model, "config.json", cache_dir=folder)
+        if isinstance(config, str) and any(Path(config).parent.glob("*.safetensors")):
+            return HealthCheck(check="model", says=f"{model} is in {folder}")
+        if env.get("HF_HUB_OFFLINE", "0") not in ("", "0"):  # The library sees only the node's variables.
+            raise hub.errors.OfflineModeIsEnabled("HF_HUB_OFFLINE is set")
+        url = hub.hf_hub_url(model, "config.json", endpoint=env.get("HF_ENDPOINT"))
+        hub.get_hf_file_metadata(url, token=env.get("HF_TOKEN"), timeout=10)
+    except hub.errors.HfHubHTTPError as error:
+        says, fix = (
+            f"the hub refuses {model} with status {error.response.status_code}",
+            "check its name and licence, and HF_TOKEN",
         )
-    if reply.is_error:
-        says = f"the hub refuses {model} with status {reply.status_code}"
-        return HealthCheck(
-            check="model", level="error", says=says, fix="check its name and licence, and HF_TOKEN"
-        )
+        return HealthCheck(check="model", level="error", says=says, fix=fix)
+    except (hub.errors.HTTPError, OSError, ValueError) as error:
+        says = f"{model} is not cached, and cannot be fetched ({error})"
+        return HealthCheck(check="model", level="error", says=says, fix=fix)
     return HealthCheck(check="model", level="warning", says=f"the first run would download {model}", fix=fix)
 
 

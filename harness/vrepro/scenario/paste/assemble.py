@@ -1,7 +1,6 @@
 """Choose the one server that a paste starts, and write its scenario."""
 
 import json
-import math
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -13,13 +12,13 @@ from vrepro.scenario.paste.launchers import Invocations
 from vrepro.scenario.paste.page import readings
 from vrepro.scenario.paste.programs import Reading, read_launch
 from vrepro.scenario.paste.shell import Shell
+from vrepro.syntax.flags import PARALLEL_SIZES, world_size
 from vrepro.text import decode_text, printable
 
 MAX_BYTES = 8_000_000  # an exported script may carry a miniature model
 _MOST_LAUNCHES = 200
 
 _LINK = re.compile(r"https://github\.com/[\w.-]{1,100}/[\w.-]{1,100}/(?:issues|pull)/\d{1,9}")
-_PARALLEL = ("tensor", "pipeline", "data", "prefill-context")
 _OF_THE_MACHINE = re.compile(r".*(?:PATH|HOME|DIR|CACHE|ROOT|PRELOAD|PROXY|proxy)")
 _OF_THE_SERVER = re.compile(r"(?:VLLM|AITER|HIP|HSA|ROCR|NCCL|RCCL|AMD|TRITON)_\w+|CUDA_VISIBLE_DEVICES")
 
@@ -200,11 +199,10 @@ def _environment(server: Reading, secrets: set[str], notes: list[str]) -> tuple[
 
 
 def _gpus(flags: dict[str, Any]) -> int:
-    sizes = {f"{axis}-parallel-size": str(flags.get(f"{axis}-parallel-size", 1)) for axis in _PARALLEL}
-    for name, size in sizes.items():
-        if not re.fullmatch(r"[1-9][0-9]{0,3}", size):
+    for name in PARALLEL_SIZES:
+        if not re.fullmatch(r"[1-9][0-9]{0,3}", size := str(flags.get(name, 1))):
             raise InputError(f"--{name} takes a number of GPUs, not '{size[:40]}'")
-    return math.prod(map(int, sizes.values()))
+    return world_size(flags)
 
 
 def _steps(found: list[Reading]) -> list[dict[str, Any]]:

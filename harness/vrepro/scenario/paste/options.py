@@ -10,33 +10,8 @@ from typing import Any
 from vrepro.errors import InputError
 from vrepro.scenario.paste.repair import SMART_QUOTES
 from vrepro.scenario.paste.words import Word
+from vrepro.syntax.flags import ALIASES
 
-ALIASES = {
-    "tp": "tensor-parallel-size",
-    "pp": "pipeline-parallel-size",
-    "dp": "data-parallel-size",
-    "ep": "enable-expert-parallel",
-    "dcp": "decode-context-parallel-size",
-    "pcp": "prefill-context-parallel-size",
-    "dpa": "data-parallel-address",
-    "dpb": "data-parallel-backend",
-    "dpe": "data-parallel-external-lb",
-    "dph": "data-parallel-hybrid-lb",
-    "dpl": "data-parallel-size-local",
-    "dpm": "data-parallel-multi-port-external-lb",
-    "dpn": "data-parallel-rank",
-    "dpp": "data-parallel-rpc-port",
-    "dpr": "data-parallel-start-rank",
-    "ac": "attention-config",
-    "cc": "compilation-config",
-    "dc": "diffusion-config",
-    "sc": "speculative-config",
-    "asc": "api-server-count",
-    "q": "quantization",
-    "n": "nnodes",
-    "r": "node-rank",
-    "O": "optimization-level",
-}
 # argparse takes any unambiguous start of a name; these are the ones that people rely on.
 _ABBREVIATIONS = {
     "tensor-parallel": "tensor-parallel-size",

@@ -1,10 +1,11 @@
 """Removes old results, but none that a later sweep or an unfinished search would miss."""
 
 import contextlib
-import fcntl
 import shutil
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
+
+from filelock import lock_descriptor
 
 from vrepro.runs.handle import is_followed
 from vrepro.search.journal import JOURNAL_FILE, SEARCHES_FOLDER
@@ -14,11 +15,7 @@ from vrepro.store.index import Index
 
 def _is_running(journal: Path) -> bool:
     with journal.open("rb") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-    return False
+        return not lock_descriptor(file.fileno(), blocking=False)
 
 
 def expired(store: Path, days: float) -> list[Path]:
