@@ -1,6 +1,6 @@
 """A regression-reproduction harness for vLLM on AMD GPUs. It never imports torch or vLLM.
 
-docs/reference/python.md describes the functions here. They load on first use, to keep `--help` quick.
+docs/python.md describes the functions here. They load on first use, to keep `--help` quick.
 """
 
 import importlib

@@ -39,7 +39,7 @@ class NoEngineError(UntestableError):
 
 
 def find_engine() -> str:
-    """The first that answers: a machine often has Docker's client and no daemon."""
+    """The first engine that answers. A machine often has Docker's client and no daemon."""
     names = [os.environ[ENGINE_VARIABLE]] if os.environ.get(ENGINE_VARIABLE) else ["docker", "podman"]
     trouble = f"{' or '.join(names)} is not installed"
     for engine in filter(None, map(shutil.which, names)):

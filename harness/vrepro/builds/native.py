@@ -1,4 +1,4 @@
-"""Finds the compiled code for a source on a real AMD GPU. It is never that of other native sources."""
+"""Finds the compiled code for a source on a real AMD GPU. It is always built from the same native sources."""
 
 import sys
 from collections.abc import Callable, Mapping, Sequence

@@ -126,10 +126,18 @@ def _current(installed: Installed | None, on_amd: bool) -> Native:
 
 def _python_only(name: str, source: Source, patches: list[Patch], cache: Cache) -> Build:
     tree = patched_tree(source.tree, patches, name, cache) if patches else source.tree
+    natives = [patch.name for patch in patches if patch.native_paths]
+    unchecked = [f"{patch} changes native code, which was not compiled." for patch in natives]
+    return _from_tree(name, source, tree, patches, shared_python(cache), unchecked)
+
+
+def _from_tree(
+    name: str, source: Source, tree: Path, patches: list[Patch], python: Path, unchecked: list[str]
+) -> Build:
     return Build(
         spec=name,
         id=tree.name,
-        python=shared_python(cache),
+        python=python,
         package=tree / "vllm",
         tree=tree,
         version=source.version,
@@ -137,11 +145,7 @@ def _python_only(name: str, source: Source, patches: list[Patch], cache: Cache) 
         commit=source.commit,
         modified=source.modified,
         patches=tuple(patch.name for patch in patches),
-        unchecked=tuple(
-            f"{patch.name} changes native code, which was not compiled."
-            for patch in patches
-            if patch.native_paths
-        ),
+        unchecked=tuple(unchecked),
     )
 
 
@@ -169,20 +173,7 @@ def _over_native(
         unchecked.append(
             f"This commit pins AITER {pin}, but {present or 'none'} is there; see --aiter pinned."
         )
-    return Build(
-        spec=name,
-        id=tree.name,
-        python=native.python,
-        package=tree / "vllm",
-        tree=tree,
-        native=native.origin,
-        version=source.version,
-        repository=source.repository,
-        commit=source.commit,
-        modified=source.modified,
-        patches=tuple(patch.name for patch in patches),
-        unchecked=tuple(unchecked),
-    )
+    return replace(_from_tree(name, source, tree, patches, native.python, unchecked), native=native.origin)
 
 
 def _is_pinned(version: str, pin: str) -> bool:

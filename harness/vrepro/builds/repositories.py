@@ -63,15 +63,8 @@ def open_repository(repo: str, cache: Cache, *revs: str) -> Path:
             ):
                 # A pull request's commits are on no branch, and come only when asked for.
                 kept_as = "refs/" + (rev.removeprefix("refs/") if "/" in rev else f"asked/{rev}")
-                git(
-                    path,
-                    "fetch",
-                    "--quiet",
-                    "--",
-                    repo,
-                    f"+{rev}:{kept_as}",
-                    purpose=f"fetch the revision {rev}",
-                )
+                purpose = f"fetch the revision {rev}"
+                git(path, "fetch", "--quiet", "--", repo, f"+{rev}:{kept_as}", purpose=purpose)
     return path
 
 

@@ -28,7 +28,7 @@ class Wheel:
 
 
 def _links(url: str) -> list[str]:
-    """Nothing for a page that is not there. Any other trouble must not be taken for that."""
+    """Empty for a missing page. Any other error is raised, so that it is not taken for a missing wheel."""
     try:
         is_local = urlsplit(url).hostname in ("127.0.0.1", "localhost", "::1")
         response = httpx.get(url, follow_redirects=True, timeout=60, trust_env=not is_local)

@@ -1,4 +1,4 @@
-"""Nodes that this command has found wanting. They get work only when no other node can take it."""
+"""Nodes that failed during this command. They get work only when no other node can take it."""
 
 import math
 import time
@@ -7,7 +7,7 @@ import time
 class BadNodes:
     def __init__(self) -> None:
         self.reasons: dict[str, str] = {}
-        """By node; also of marks that have run out."""
+        """By node; also for nodes that are no longer avoided."""
         self._until: dict[str, float] = {}
 
     def add(self, node: str, reason: str, seconds: float = math.inf) -> None:

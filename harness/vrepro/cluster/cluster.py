@@ -36,7 +36,7 @@ class Cluster:
         self._embedded: EmbeddedRay | None = None
         self._lock = threading.Lock()
         self.grace = None if self.is_embedded else lease_grace()
-        """Of its jobs' leases. An embedded Ray needs none: it ends with us."""
+        """How long a job's lease lasts. An embedded Ray needs no lease, since it ends with us."""
         self.bad_nodes = BadNodes()
         self.queue = Queue(self.survey, self.bad_nodes.holds)
 

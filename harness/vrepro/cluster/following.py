@@ -50,7 +50,7 @@ class Follower:
                 self._on_frame(frame)
 
     def catch_up(self) -> None:
-        """Ray's stream lags by up to two seconds; this does not. A dead node has nothing to give."""
+        """Reads the whole output, since Ray's stream lags by up to two seconds. A dead node has none."""
         with contextlib.suppress(RayError):
             output = self._api.output(self._job_id)
             self.other_output = []
@@ -72,7 +72,7 @@ class Follower:
                 await asyncio.sleep(1)
 
     def _poll(self, should_stop: bool) -> dict[str, Any] | None:
-        """None while Ray does not answer, but may yet."""
+        """Returns None while Ray has been unreachable for only a short time."""
         try:
             if should_stop and self._told_to_stop is None:
                 self._api.stop(self._job_id)

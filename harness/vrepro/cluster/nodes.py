@@ -54,7 +54,8 @@ def read_nodes(nodes: list[dict[str, Any]], actors: list[dict[str, Any]]) -> lis
     found = {}
     for node in nodes:
         ray_type, total = (node.get("labels") or {}).get(ACCELERATOR_LABEL, ""), node["resources_total"]
-        name = node["node_name"] + f"-{node['node_id'][:6]}" * (names[node["node_name"]] > 1)
+        name = node["node_name"]
+        name = f"{name}-{node['node_id'][:6]}" if names[name] > 1 else name
         gpus = Gpus(int(total.get("GPU", 0)), name=models.get(ray_type, ray_type))
         found[node["node_id"]] = Node(node["node_id"], name, gpus, total.get("CPU", 0))
     for actor in actors:

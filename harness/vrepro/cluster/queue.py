@@ -29,14 +29,14 @@ class PlacementRequest:
 
 
 class Queue:
-    """First come, first served; but a run that waits holds back only those that want its nodes' GPUs."""
+    """First come, first served. A waiting run blocks only later runs that could use the same nodes."""
 
     def __init__(self, survey: Callable[[], list[Node]], is_marked: Callable[[str], bool]) -> None:
         self._survey, self._is_marked = survey, is_marked
         self._changed = threading.Condition()
         self._waiting: dict[str, PlacementRequest] = {}
         self._placed: dict[str, tuple[str, Use]] = {}
-        """Ours, which Ray may not show yet."""
+        """The jobs that we have placed, which Ray may not show yet."""
         self._seen: list[Node] = []
         self._asked = self._answered = -math.inf
 

@@ -17,9 +17,7 @@ class LineRow(Row):
 
     severity: Severity = Severity.FATAL  # a doubtful row is a clue: it counts only if the server then fails
     explains: tuple[Kind, ...] = ()  # the kinds of failure that a clue may stand in for
-    logged: bool = (
-        False  # written through vLLM's logger; other rows never match there, where prompts are quoted
-    )
+    logged: bool = False  # written through vLLM's logger, where other rows would match quoted prompts
     interrupts: bool = True  # never a line of the traceback that it lands in
     counts_fault: bool = False
 
@@ -243,7 +241,7 @@ def match_note(text: str) -> tuple[str, str] | None:
 
 
 def death_by(code: int, silent: Finding) -> Finding:
-    """Sharpen a wordless death by its exit code: -N from Python, 128 + N from a shell."""
+    """Names the signal behind a silent death, from its exit code: -N from Python, 128 + N from a shell."""
     names = {member.value: member.name for member in signal.Signals}
     name = names.get(-code if code < 0 else code - 128)
     if name is None:

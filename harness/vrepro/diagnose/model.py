@@ -54,7 +54,7 @@ class Tier(IntEnum):
     """How far from the root a finding lies. A lower tier wins wherever it stands in the log."""
 
     ROOT = 0  # says what went wrong
-    RELAYED = 1  # a root, retold by another process without its traceback
+    RELAYED = 1  # a root, repeated by another process without its traceback
     SYMPTOM = 2  # a collective's error or an abort: the cause, unless something explains it
     SILENCE = 3  # a death or a time-out that gives no reason
     VICTIM = 4  # a peer went away

@@ -167,9 +167,8 @@ class LogScan:
             was_named = bool(traceback.chain[-1].name)
             patience = _MESSAGE_PATIENCE if was_named else _PATIENCE
             said_at = self._said.get(stream, (0, ""))[0]
-            adrift = (
-                not stream[0] and said_at < self.line - 1
-            )  # with no prefix, only adjacent lines are its own
+            # With no prefix, only adjacent lines belong to the traceback.
+            adrift = not stream[0] and said_at < self.line - 1
             if was_named and not stream[1] and (adrift or _SHELL_TRACE.match(text, traceback.indent)):
                 traceback.sealed = True
             if self.line - traceback.last_line <= patience and traceback.add(text):

@@ -20,17 +20,8 @@ _ALARMS = (
     *(b"most recent call", b"shutting down", b"kv cache", b"processed prompts"),
 )
 _NEWS = (
-    *(
-        b"kv cache",
-        b"backend",
-        b"version",
-        b" | ",
-        b"shut",
-        b"startup c",
-        b" took ",
-        b" takes ",
-        b"broadcast block",
-    ),
+    *(b"kv cache", b"backend", b"version", b" | ", b"shut", b"startup c", b" took ", b" takes "),
+    b"broadcast block",
     *(b"world_size=", b"llm engine", b"nccl==", b"sigterm", b"baton", b" build [", b" jit "),
 )
 _CALM = re.compile(rb"(?:INFO|DEBUG|WARNING)(?: \d\d-\d\d |:  )")

@@ -56,7 +56,7 @@ def last_words(text: str) -> Cause | None:
 
 
 def _candidates(scan: LogScan) -> list[Candidate]:
-    """Everything sighted, in the log's order, but for the noise of an orderly stop."""
+    """Every occurrence, in the log's order, but for the noise of an orderly stop."""
     everything = [
         Candidate(explain_traceback(s.what) if isinstance(s.what, Traceback) else s.what.finding, s)
         for sort in scan.occurrences.values()
@@ -84,7 +84,7 @@ def _choose(candidates: list[Candidate], scan: LogScan, failed: bool) -> Candida
     last_words = [c for c in doubtful if not scan.outlived(c.occurrence)]
     logged = [c for c in last_words + of_severity(Severity.BACKGROUND) if not c.row]
     if deaths:
-        # A client's traceback after the death is a victim's; a shell's word on the death is news.
+        # A client's traceback after the death is a victim's; a shell's report of the death adds to it.
         chosen = _best(
             deaths + [c for c in uncaught if c.row or c.occurrence.line < deaths[0].occurrence.line]
         )
@@ -93,9 +93,8 @@ def _choose(candidates: list[Candidate], scan: LogScan, failed: bool) -> Candida
         return _explained(chosen, clues)
     if requests := of_severity(Severity.FAILED_REQUEST, since=0):
         return _best(requests)
-    if (
-        scan.liveness.is_server and scan.liveness.serving and not failed
-    ):  # a client that shares the log is not the server
+    # A client that shares the log is not the server.
+    if scan.liveness.is_server and scan.liveness.serving and not failed:
         uncaught = [c for c in uncaught if c.row or _OF_THE_SERVER.search(b"".join(c.occurrence.writers))]
     if uncaught:
         return _explained(uncaught[-1] if failed else _best(uncaught), clues)

@@ -1,4 +1,4 @@
-"""Holds evidence against a scenario's expectations."""
+"""Checks evidence against a scenario's expectations."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

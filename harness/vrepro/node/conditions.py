@@ -9,7 +9,7 @@ from vrepro.scenario.by_version import COMMIT_CONDITION
 
 
 def meets(build: Build, when: str) -> bool | None:
-    """None if that cannot be told: a release has no history, and a clone without tags no version."""
+    """None if that is unknown: a release has no history, and a clone without tags no version."""
     if condition := COMMIT_CONDITION.fullmatch(when):
         word, commit = condition.groups()
         if not (build.repository and build.commit and find_commit(build.repository, commit)):

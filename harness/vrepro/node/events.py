@@ -19,7 +19,7 @@ def read_events(path: Path) -> list[Event]:
 
 
 def _memory_faults(events: list[Event]) -> list[Event]:
-    """Those before our own scaffolding gave way: what happens after that says nothing of the build."""
+    """The faults before the first emulation error. Later ones say nothing about the build."""
     kinds = [event["event"] for event in events]
     trusted = events[: kinds.index("untestable")] if "untestable" in kinds else events
     return [event for event in trusted if event["event"] == "memory_fault"]

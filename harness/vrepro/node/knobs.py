@@ -1,4 +1,4 @@
-"""Finds the scenario's variables and flags that had no effect, since they would make a comparison a lie."""
+"""Finds the scenario's variables and flags that had no effect, since they would mislead a comparison."""
 
 import difflib
 import re

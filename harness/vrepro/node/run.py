@@ -183,7 +183,7 @@ class NodeRun:
 
 
 async def _within(work: Coroutine[Any, Any, None], seconds: float, key: str) -> None:
-    """Slow is not broken: a stall has its own detector."""
+    """Running out of time is untestable and not a failure, since stalls have their own detector."""
     try:
         await asyncio.wait_for(work, seconds)
     except TimeoutError:

@@ -70,7 +70,7 @@ class Server:
         return True
 
     def _owns_port(self) -> bool:
-        """With the port taken, it is the other process that answers."""
+        """False if another process had taken the port, and is the one that answers."""
         for process in self.tree.processes():
             with contextlib.suppress(psutil.Error):
                 listening = (link for link in process.net_connections("tcp") if link.status == "LISTEN")
@@ -87,7 +87,7 @@ class Server:
         return [sample for family in text_string_to_metric_families(lines) for sample in family.samples]
 
     async def cache_settings(self) -> list[dict[str, str]]:
-        """Of each engine."""
+        """The cache settings of each engine."""
         return [sample.labels for sample in await self._samples("vllm:cache_config_info")]
 
     async def cached_tokens(self) -> int | None:

@@ -85,7 +85,7 @@ class StallDetector:
 
     def _moves(self, stack: Stack) -> bool:
         if not stack.frames or any(_COMPILING.search(frame.file) for frame in stack.frames):
-            return True  # a busy process that we cannot see into gets the benefit of the doubt
+            return True  # A busy process whose stack cannot be read counts as working.
         is_new = (stack.pid, stack.frames) not in self._seen
         self._seen.add((stack.pid, stack.frames))
         return is_new and not _is_waiting(stack)

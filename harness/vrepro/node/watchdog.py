@@ -52,7 +52,7 @@ class Watchdog:
             while not task.done() and not self._is_down():
                 before = time.monotonic()
                 await asyncio.wait([task], timeout=_POLL_SECONDS)
-                if time.monotonic() - before > _FROZEN_SECONDS:  # we stood still ourselves
+                if time.monotonic() - before > _FROZEN_SECONDS:  # This process was frozen too.
                     self.stalls.note_progress()
                 self.stalls.note_progress(self._log.last_news)
                 if self._is_dry:

@@ -35,25 +35,14 @@ def container_name(stem: str, pid: int) -> str:
 def main(settings_file: str, *arguments: str) -> int:
     settings = json.loads(Path(settings_file).read_text())
     run = json.loads(os.environ.pop(RUN_VARIABLE, "{}"))
-    engine, name = (
-        settings["engine"],
-        container_name(run.get("name", f"vrepro-{os.urandom(4).hex()}"), os.getpid()),
-    )
+    engine = settings["engine"]
+    name = container_name(run.get("name", f"vrepro-{os.urandom(4).hex()}"), os.getpid())
     os.environ["VREPRO_PYTHONPATH"] = os.environ.pop("PYTHONPATH", "")
     variables = {*run.get("variables", []), *(name for name in os.environ if name.startswith("VREPRO_"))}
-    command = [
-        engine,
-        "run",
-        "--rm",
-        "--interactive",
-        "--name",
-        name,
-        *settings["options"],
-        *run.get("options", []),
-    ]
-    command += [
-        f"--env={name}" for name in sorted(variables & os.environ.keys())
-    ]  # by name: values stay unlisted
+    command = [engine, "run", "--rm", "--interactive", "--name", name]
+    command += [*settings["options"], *run.get("options", [])]
+    # Variables go by name alone, so that their values stay out of the process list.
+    command += [f"--env={name}" for name in sorted(variables & os.environ.keys())]
     command += ["--workdir", str(Path.cwd()), "--entrypoint", "python3", settings["image"]]
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda number, _: sys.exit(128 + number))

@@ -22,11 +22,8 @@ _STAGES = {"search": "", "revert": "without ", "aiter": "AITER "}
 _CONFIRMATIONS = {
     ("confirmed", "culprit"): "confirmed: the bad end is good with this commit reverted",
     ("confirmed", "fix"): "confirmed: the good end is bad with this commit reverted",
-    (
-        "refuted",
-        "culprit",
-    ): "the bad end is still bad with this commit reverted, so a later one does the same; "
-    "bisect on from it, with the revert beside the journal as --patch",
+    ("refuted", "culprit"): "the bad end is still bad with this commit reverted, so a later one does the "
+    "same; bisect on from it, with the revert beside the journal as --patch",
     ("refuted", "fix"): "the good end is still good with this commit reverted, so a later one fixes it too",
 }
 _UNCONFIRMED = {
@@ -82,14 +79,14 @@ def _print_finding(output: Console, finding: RangeResult, project: str) -> None:
     rows: dict[str, str | None] = {}
     if finding.culprit and finding.commits:
         commit = finding.commits[0]
-        more = [f"and {len(commit.files) - _MOST_FILES} more"] * (len(commit.files) > _MOST_FILES)
+        more = [f"and {len(commit.files) - _MOST_FILES} more"] if len(commit.files) > _MOST_FILES else []
         rows["subject"] = commit.subject
         rows["pull request"] = f"#{commit.pull_request}" if commit.pull_request else None
         rows["files"] = "\n".join([*commit.files[:_MOST_FILES], *more])
     elif not finding.culprit:
         shown = [f"{short(commit.hash)} {commit.subject}" for commit in finding.commits] or finding.candidates
         hidden = len(finding.candidates) - len(shown)
-        rows["candidates"] = "\n".join([*shown, *[f"and {hidden} more"] * bool(hidden)])
+        rows["candidates"] = "\n".join([*shown, f"and {hidden} more"] if hidden else shown)
     print_rows(output, rows | {"why": finding.reason, "notes": "\n".join(finding.notes)})
 
 
@@ -123,8 +120,8 @@ def print_bisect(output: Console, answer: BisectResult) -> None:
         _print_finding(output, answer.aiter, "AITER")
     reused = sum(run.reused for run in answer.runs)
     totals = [f"{len(answer.runs)}, which took {duration(sum(run.seconds for run in answer.runs))}"]
-    totals += [f"{reused} of them earlier results"] * bool(reused)
-    totals += [f"{answer.cancelled} more cancelled"] * bool(answer.cancelled)
+    totals += [f"{reused} of them earlier results"] if reused else []
+    totals += [f"{answer.cancelled} more cancelled"] if answer.cancelled else []
     rows = {
         "scenario": f"{answer.scenario}, {answer.profile}, {answer.backend}",
         **{f"under {backend}": other.reason for backend, other in answer.other_backends.items()},

@@ -36,7 +36,7 @@ def rows(matrix: Matrix) -> list[list[str]]:
 
     def row(cell: Cell) -> list[str]:
         causes = [f"{letters[failures.signature][0]} ×{failures.count}" for failures in cell.failures]
-        causes += [f"untestable ×{len(cell.untestable)}"] * bool(cell.untestable)
+        causes += [f"untestable ×{len(cell.untestable)}"] if cell.untestable else []
         interval = "{:.0%}–{:.0%}".format(*cell.interval) if cell.tested else "–"
         figures = [
             format_number(round(cell.metrics[name], 3)) if name in cell.metrics else "–" for name in metrics
@@ -52,7 +52,9 @@ def rows(matrix: Matrix) -> list[list[str]]:
 def conclusion(matrix: Matrix) -> str:
     tested = [cell for cell in matrix.cells if cell.tested]
     failing = [cell for cell in tested if cell.failed]
-    rest = f" {len(matrix.cells) - len(tested)} could not be tested." * (len(tested) < len(matrix.cells))
+    rest = (
+        f" {len(matrix.cells) - len(tested)} could not be tested." if len(tested) < len(matrix.cells) else ""
+    )
     if len(failing) in (0, len(tested)):
         return (
             f"{'Every cell fails' if failing else 'No cell fails'}.{rest}"

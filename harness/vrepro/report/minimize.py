@@ -30,7 +30,7 @@ def findings(answer: Minimized) -> Iterator[str]:
         )
     for one in answer.thresholds:
         yield f"threshold: {one.name} fails at {one.fails_at:,}, and not at {one.clean_at:,}"
-    yield from [f"dropped: {', '.join(answer.dropped)}"] * bool(answer.dropped)
+    yield from [f"dropped: {', '.join(answer.dropped)}"] if answer.dropped else []
     if answer.outcome == "unfinished":
         yield "The budget ran out; the same command goes on from here, given more --max-runs or time."
     yield from (f"hardware: {hardware}" for hardware in answer.hardware)

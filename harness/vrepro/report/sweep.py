@@ -81,7 +81,7 @@ def where(remark: Remark) -> str:
         remark.backend,
         f"{since} → {remark.build}" if since else remark.build,
     ]
-    return ", ".join(parts) + f"; failed {remark.failed} of {remark.tries}" * (remark.tries > 1)
+    return ", ".join(parts) + (f"; failed {remark.failed} of {remark.tries}" if remark.tries > 1 else "")
 
 
 def footnotes(sweep: Sweep) -> Iterator[str]:
@@ -95,7 +95,7 @@ def footnotes(sweep: Sweep) -> Iterator[str]:
 def _details(remark: Remark) -> Iterator[str]:
     yield from remark.links
     if isinstance(remark, Change):
-        yield from [f"bisect: {remark.bisect_note}"] * bool(remark.bisect_note)
+        yield from [f"bisect: {remark.bisect_note}"] if remark.bisect_note else []
         for flip in remark.flipped[:_FLIPS_IN_TEXT]:
             question, reply = (" ".join(text.split())[:80] for text in (flip.question, flip.after))
             yield f"now {'wrong' if flip.was_right else 'right'}: {question} → {reply}"
@@ -107,7 +107,7 @@ def print_sweep(output: Console, sweep: Sweep) -> None:
     for section in outline(sweep):
         output.print(f"\n{section.heading}", style=_STYLES[section.tone])
         for group in section.groups:
-            signature = f"  [{group.remarks[0].signature}]" * bool(group.remarks[0].signature)
+            signature = f"  [{group.remarks[0].signature}]" if group.remarks[0].signature else ""
             output.print(Text.assemble(printable(f"  {group.title}"), (printable(signature), "dim")))
             for remark in group.remarks:
                 output.print(

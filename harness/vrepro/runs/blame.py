@@ -11,8 +11,8 @@ from vrepro.records import Result
 from vrepro.scenario.schema import Needs
 
 _MOST_NODES_TRIED = 3
-_RESTING_SECONDS = 600
-# A failure that shows half the time, on any node, gets through these once in 128.
+_AVOIDED_SECONDS = 600
+# With these counts, a bug that shows half the time on every node is blamed on one node once in 128.
 _RUNS_ELSEWHERE, _MORE_RUNS_THERE = 4, 3
 
 RunOn = Callable[[Collection[str] | None], Result]
@@ -44,12 +44,12 @@ class Blame:
         tries = [run_on(among)]
         while (last := tries[-1]).failure and last.verdict == "untestable" and last.ray_node:
             if last.failure.origin is Origin.NODE:
-                self._cluster.bad_nodes.add(last.ray_node, last.failure.title, _RESTING_SECONDS)
-            is_the_builds = not last.is_infra_failure and _signature(last) in map(_signature, tries[:-1])
+                self._cluster.bad_nodes.add(last.ray_node, last.failure.title, _AVOIDED_SECONDS)
+            is_build_fault = not last.is_infra_failure and _signature(last) in map(_signature, tries[:-1])
             left = {node.name for node in self._nodes(needs)} - {result.ray_node for result in tries}
             left &= set(among or left)
             if (
-                is_the_builds
+                is_build_fault
                 or len(tries) == _MOST_NODES_TRIED
                 or not left
                 or last.failure.origin is Origin.CANCELLED
@@ -63,7 +63,7 @@ class Blame:
                 and last.verdict != "untestable"
                 and not result.is_infra_failure
             ):
-                self._cluster.bad_nodes.add(result.ray_node, result.failure.title, _RESTING_SECONDS)
+                self._cluster.bad_nodes.add(result.ray_node, result.failure.title, _AVOIDED_SECONDS)
         return last
 
     def _note(self, result: Result) -> None:
@@ -91,7 +91,7 @@ class Blame:
         ):
             return None
         case, nodes = (there, result.failure.signature), self._nodes(needs)
-        # A bug of one GPU model is no node's fault.
+        # Only nodes with the same GPU model are compared, since a bug may affect one model alone.
         model = next((node.gpus.name for node in nodes if node.name == there), None)
         alike = {node.name for node in nodes if not needs.gpus or node.gpus.name == model}
         if not (others := {name for name in alike - {there} if not self._cluster.bad_nodes.holds(name)}):

@@ -42,7 +42,7 @@ def _examine_node(cluster: Cluster, node: Node, scenario: Scenario) -> NodeRepor
         if not (frames := [frame for frame in frames if frame["type"] == "evidence"]):
             raise UntestableError((follower.other_output or [job.get("message") or job["status"]])[-1])
     except UntestableError as error:
-        fix = f"see `ray job logs {job_id}`, and that the node's Ray is well"
+        fix = f"see `ray job logs {job_id}`, and check the node's Ray"
         failed = HealthCheck(check="Ray", level="error", says=f"it ran no job: {str(error)[:300]}", fix=fix)
         return NodeReport(node=node.name, findings=[failed])
     found = NodeReport.model_validate(frames[-1]["evidence"])

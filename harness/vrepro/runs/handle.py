@@ -24,7 +24,7 @@ class JobHandle(Record):
     content: str
     started: datetime
     grace: float | None
-    """Of its lease; None for a detached job."""
+    """How long its lease lasts without a renewal; None for a detached job."""
     deviations: list[str] = []
 
 

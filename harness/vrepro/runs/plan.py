@@ -40,7 +40,7 @@ class Plan:
     """Set when the user named no profile and did not get `full`."""
     night: Night | None = None
     baselines: dict[str, dict[str, dict[str, bool]]] = field(default_factory=dict)
-    """See `JobSpec`."""
+    """See `JobSpec.baselines`."""
     deviations: tuple[str, ...] = ()
     """How the scenario differs from its file's top level."""
 

@@ -7,11 +7,12 @@ from vrepro.scenario.files import gather_inputs, miniature_folder
 from vrepro.scenario.schema import Scenario
 from vrepro.scenario.secrets import split_secrets
 
-_NOT_CONTENT = ("about", "links", "tags", "history", "gates", "timeouts", "build", "patches", "aiter")
+_OF_THE_BUILD = ("build", "patches", "aiter", "tests_from")
+_NOT_CONTENT = ("about", "links", "tags", "history", "gates", "timeouts", *_OF_THE_BUILD)
 
 
 def content_of(scenario: Scenario) -> str:
-    """Of what the scenario does and expects, with its scripts, data and miniature; not of its build."""
+    """A digest of what the scenario does and expects, with its files and miniature but not its build."""
     document = split_secrets(scenario)[0].to_document()
     kept = Scenario.model_validate({key: value for key, value in document.items() if key not in _NOT_CONTENT})
     portable, inputs = gather_inputs(kept)

@@ -12,11 +12,11 @@ from typing import Literal, Protocol
 
 from vrepro.cluster.cluster import Cluster
 from vrepro.errors import InputError, UntestableError
-from vrepro.records import Result
+from vrepro.records import Record, Result
 from vrepro.runs import Plan, Progress
 from vrepro.search.earlier import Earlier
-from vrepro.search.journal import Journal, Ran
-from vrepro.store.folders import read_result
+from vrepro.search.journal import End, Journal, Ran
+from vrepro.store.folders import read_result, write_whole
 
 _WIDEST = 8  # wider rounds save little time, and waste many runs
 _MOST_INFRA_FAILURES = 3
@@ -27,7 +27,7 @@ Run = Callable[[Plan, Progress, threading.Event], Result]
 
 
 class Strategy(Protocol):
-    """One question. Its state must follow from the results that it has taken, so that it can be replayed."""
+    """One search. Its state must follow from the results that it has taken, so that it can be replayed."""
 
     def plan(self, key: str) -> Plan: ...
 
@@ -38,6 +38,7 @@ class Strategy(Protocol):
 
     def matters(self, key: str) -> bool:
         """False cancels the runs of `key` that are under way."""
+        return True
 
     def is_settled(self) -> bool: ...
 
@@ -62,7 +63,7 @@ class Budget:
 
 
 class Watcher:
-    """Hears what the driver does. `phase` is called from the runs' threads."""
+    """Is told what the driver does. `phase` is called from the runs' threads."""
 
     def started(self, key: str) -> None: ...
 
@@ -133,11 +134,17 @@ class Driver:
                 self._running.clear()
         self.ran_out |= not strategy.is_settled()
 
+    def finish(self, file: str, answer: Record, outcome: str) -> None:
+        """Stores the answer beside the journal, and ends the journal unless the budget ran out."""
+        write_whole(self.journal.folder / file, answer.model_dump_json(indent=1) + "\n")
+        if not self.ran_out:
+            self.journal.append(End(outcome=outcome))
+
     def _replay(self, stage: str, strategy: Strategy) -> None:
         for entry, ended_since in self.journal.runs(stage + self._stage_suffix):
             with contextlib.suppress(InputError):  # a result that is gone or damaged is run again
                 result = read_result(self._store / entry.run)
-                # Whoever asks a finished search again may have mended what kept a build from running.
+                # Whoever asks a finished search again may have fixed what kept a build from running.
                 if not (ended_since and result.verdict == "untestable"):
                     self._take(Trial(stage, entry.key, result, entry.reused), strategy, "replayed")
 

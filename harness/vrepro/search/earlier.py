@@ -33,7 +33,7 @@ def _stored_fingerprint(folder: Path, result: Result) -> str:
 
 
 def _names_its_code(result: Result) -> bool:
-    """`current`, a checkout and a branch hold other code on another day."""
+    """False for `current`, a checkout and a branch, whose code may have changed since."""
     spec, build = result.build.spec, result.build
     return spec[:1].isdigit() if not build.commit or "@" not in spec else spec.endswith(f"@{build.commit}")
 

@@ -21,7 +21,7 @@ class LogprobsMetrics(Record):
 
 
 class Logprobs(Section, Action[LogprobsMetrics]):
-    """The model's logprob of each token of fixed texts, for a sweep to hold against its baseline."""
+    """The model's logprob of each token of fixed texts, for a sweep to compare with its baseline."""
 
     texts: list[Word] = []
     """By default a few paragraphs of English, arithmetic and code."""

@@ -1,4 +1,4 @@
-"""The scored questions of an `eval` step: recorded as they come, and held against the baseline's."""
+"""The scored questions of an `eval` step: recorded as they come, and compared with the baseline's."""
 
 import math
 from collections.abc import Collection

@@ -1,4 +1,4 @@
-"""A SQLite index of the result folders. They are the truth: it follows them, and may be deleted at will."""
+"""A SQLite index of the result folders. It is rebuilt from them, so it may be deleted at any time."""
 
 import contextlib
 import os
@@ -95,7 +95,7 @@ def _stamps(store: Path) -> dict[str, str]:
 
 
 class Index:
-    """As the store was when this was opened."""
+    """A snapshot of the store at the time of opening."""
 
     def __init__(self, store: Path) -> None:
         self.store = store

@@ -1,4 +1,4 @@
-"""Single checks of a node. Each says what it found and, if that is not well, how to mend it."""
+"""Single checks of a node. Each says what it found and how to fix any problem."""
 
 import contextlib
 import os
@@ -92,7 +92,7 @@ def _open_files() -> Iterator[str]:
 
 
 def stale_locks(folders: Iterable[Path]) -> list[Path]:
-    """Whoever builds keeps the lock open. Another user's may be open unseen, so only our own count."""
+    """Locks that no process holds open. We cannot see other users' open files, so theirs are left out."""
     locks = []
     for path in {path for folder in folders for pattern in _BUILD_LOCKS for path in folder.glob(pattern)}:
         with contextlib.suppress(OSError):

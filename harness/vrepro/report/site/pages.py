@@ -93,7 +93,7 @@ class _Site:
     def page(self, kind: str, name: str, template: str, /, **values: Any) -> None:
         self._pages[kind].add(_page_name(name))
         text = self._environment.get_template(template).render(
-            root="../" * bool(kind), stored=self._runs, **values
+            root="../" if kind else "", stored=self._runs, **values
         )
         self.write(f"{kind or '.'}/{_page_name(name)}", text)
 

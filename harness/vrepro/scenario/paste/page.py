@@ -33,39 +33,15 @@ _LABEL = re.compile(r"^(?: *(?:[-*]|\d+\.) +)?(?:[\w *]{1,60}:\** +)?")  # "1. C
 _CODE_SPAN = re.compile(r"`([^`\n]{1,4000})`")
 WRAPPERS = (
     *("env", "sudo", "nohup", "time", "exec", "command", "timeout", "setsid", "stdbuf", "nice", "numactl"),
-    *(
-        "taskset",
-        "srun",
-        "uv",
-        "uvx",
-        "poetry",
-        "conda",
-        "micromamba",
-        "rocprof",
-        "rocprofv3",
-        "nsys",
-        "chrt",
-    ),
-    *("unbuffer", "ionice", "apptainer", "singularity", "kubectl", "gdb", "rocgdb", "py-spy"),
+    *("taskset", "srun", "uv", "uvx", "poetry", "conda", "micromamba", "rocprof", "rocprofv3", "nsys"),
+    *("unbuffer", "ionice", "apptainer", "singularity", "kubectl", "gdb", "rocgdb", "py-spy", "chrt"),
 )
 _COMMANDS = (
     *WRAPPERS,
     *("vllm", "lm[_-]eval", r"python[\d.]*", "docker", "podman", "nerdctl", "bash", "sh", "eval", "export"),
-    *(
-        "unset",
-        "declare",
-        "local",
-        "readonly",
-        "set",
-        "source",
-        "cd",
-        "curl",
-        "echo",
-        "printf",
-        "cat",
-        "trap",
-    ),
+    *("unset", "declare", "local", "readonly", "set", "source", "cd", "curl", "echo", "printf", "cat"),
     *("pip3?", "mkdir", "rm", "sleep", "kill", "wait", "read", "tee", "ulimit", "test", "git", "shift"),
+    "trap",
 )
 _STARTS_A_COMMAND = re.compile(
     r"[({]? ?(?:[A-Za-z_]\w*\+?=|\"?\$[{A-Za-z]|\[\[? |[.:] "

@@ -1,4 +1,4 @@
-"""The strategy of a bisect: turns results into signs for the chooser, and its choices into plans."""
+"""The strategy of a bisect: turns results into verdicts for the chooser, and its choices into plans."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -41,11 +41,11 @@ class BisectTarget:
         if not 0.001 <= self.min_rate <= 1:
             raise InputError(f"--min-rate runs from 0.001 to 1, not {self.min_rate:g}; write 1 in 10 as 0.1")
         if self.metric and self.any_failure:
-            raise InputError("--metric follows a figure and --any-failure a failure; give one of them")
+            raise InputError("--metric follows a metric and --any-failure a failure; give one of them")
 
 
 class Bisection:
-    """Keys are the line's builds."""
+    """Keys are the builds of the range."""
 
     def __init__(
         self,
@@ -121,7 +121,7 @@ class Bisection:
 
     @property
     def _good_end_failures(self) -> int:
-        """When it has done nothing else, while the bad end has never failed."""
+        """How often the good end has failed, if it has never passed and the bad end has never failed."""
         verdicts = [result.verdict for result in self.at(0)]
         return len(verdicts) if not self.symptom and set(verdicts) == {"fail"} else 0
 

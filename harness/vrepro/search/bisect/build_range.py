@@ -36,7 +36,7 @@ class BuildRange:
         return replace(self, builds=self.builds[::-1], changes=self.changes[::-1], find="fix")
 
     def keeping(self, runs: Callable[[Revision], bool]) -> Self:
-        """Without the changes to nothing that runs: the builds on the two sides of each are the same."""
+        """Drops the commits that change nothing that runs, since the builds on their two sides are equal."""
         kept = [change for change in self.changes if runs(change)]
         if len(kept) == len(self.changes):
             return self

@@ -73,7 +73,7 @@ class Chooser:
         return range(starts[best], end), float(chances[best])
 
     def _unseen_side(self, suspects: range) -> int | None:
-        """However strong the prior, no change is named until the builds on both its sides have shown it."""
+        """A neighbour of the suspects that has not run yet. No culprit is named until both have."""
         before, after = suspects.start - 1, suspects.stop - 1
         if after <= self.last and not self._bad[after]:
             return after
@@ -94,7 +94,7 @@ class Chooser:
         return best if worth[best] > 0 else None
 
     def matters(self, position: int) -> bool:
-        """A run under way is worth its node while its build is in doubt, or it is among the best to make."""
+        """Whether a run should go on: its build is still in doubt, or it is among the most informative."""
         if position in (0, self.last) and not self._runs_at(position):
             return True
         if not self._bad[self.last] or self._likeliest()[1] >= self._confidence:

@@ -59,7 +59,7 @@ def _inconclusive(search: Bisection) -> str:
         return "The budget ran out; the same command goes on from here, given more --max-runs or time."
     if BisectVerdict.BAD not in map(search.classify, search.at(last)):
         return f"The bad end could not be tested: {_trouble(search.at(last))}"
-    return f"No build showed itself good, not even the good end: {_trouble(search.at(0))}"
+    return f"No build passed, not even the good end: {_trouble(search.at(0))}"
 
 
 def _hidden(search: Bisection, suspects: range) -> str:

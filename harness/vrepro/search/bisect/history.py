@@ -1,4 +1,4 @@
-"""Lays out the line between two ends, from the package index or from a repository's first-parent history."""
+"""Lists the builds between two ends, from the package index or from a repository's first-parent history."""
 
 import re
 from pathlib import Path
@@ -54,16 +54,9 @@ def _resolve(clone: Path, repo: str, option: str, rev: str) -> str:
 
 def _commits(clone: Path, old: str, new: str) -> tuple[list[Revision], str | None]:
     """Oldest first, and the first parent of the oldest."""
-    options = (
-        "--first-parent",
-        "--diff-merges=first-parent",
-        "--reverse",
-        "--name-only",
-        "--no-renames",
-        "-z",
-    )
+    options = ("--first-parent", "--diff-merges=first-parent", "--reverse", "--name-only", "--no-renames")
     # --root and --no-show-signature overrule a user's settings.
-    command = ("log", *options, "--root", "--no-show-signature", "--format=%x00%x00%H %P%n%s")
+    command = ("log", *options, "-z", "--root", "--no-show-signature", "--format=%x00%x00%H %P%n%s")
     changes, parents = [], []
     for header, names in re.findall(
         r"\0\0([0-9a-f]{40}[^\0]*)\0\n?((?:[^\0]+\0)*)",

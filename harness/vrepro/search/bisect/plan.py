@@ -1,4 +1,4 @@
-"""What a bisect is asked, worked out and checked before anything runs."""
+"""The plan of a bisect, which is made and checked before anything runs."""
 
 import re
 from collections.abc import Sequence
@@ -30,6 +30,7 @@ from vrepro.search.earlier import fingerprint
 
 # What a build with other compiled code costs, in runs: a wheel to install or a compile; a release's download.
 _NATIVE_BUILD_COST, _DOWNLOAD_COST = 3.0, 0.3
+_SAME_FAILURE = BisectTarget()
 _SAME_ON_ANY_DAY = ("kv_cache_tokens", "kv_cache_gib", "accuracy", "graphs_captured", "memory_faults")
 
 
@@ -41,7 +42,7 @@ class BisectPlan:
     devices: frozenset[str] = frozenset()
     """The GPU models that its runs may get."""
     carried: tuple[str, ...] = ()
-    """Those of the base's patches that a commit goes without if they do not apply: it needs no such fix."""
+    """The --patch files. A commit to which one does not apply runs without it."""
     upstream: "BisectPlan | None" = None
     """The same under the upstream backend, to go on with if the bundled one gives no answer."""
 
@@ -61,7 +62,7 @@ class BisectPlan:
 
     @property
     def name(self) -> str:
-        """Of its journal. The confidence and the budget are no part of it, so that they can be raised."""
+        """The journal's name. It leaves out the confidence and the budget, so that they can be raised."""
         ends = [redact(self.build_range.spec(self.build_range.builds[end])) for end in (0, -1)]
         target = [self.build_range.find, str(self.target.metric), str(self.target.any_failure)]
         key = digest([fingerprint(self.base), *ends, *target, *sorted(self.devices)])
@@ -109,9 +110,7 @@ def _with_only_what_runs(bisect_plan: BisectPlan) -> BisectPlan:
     build_range, base = bisect_plan.build_range, bisect_plan.base
     if not build_range.repo:
         if bisect_plan.aiter_repo:
-            raise InputError(
-                "a release does not say which AITER it pins; add --repo, or name one with --aiter"
-            )
+            raise InputError("a release does not say which AITER it pins; add --repo, or give --aiter")
         return bisect_plan
     bumps = {change.name for change in build_range.changes if moved_pin(build_range.clone, change)}
     if bumps and bisect_plan.compiled and not base.scenario.aiter:
@@ -127,9 +126,8 @@ def _with_only_what_runs(bisect_plan: BisectPlan) -> BisectPlan:
         note = f"The AITER pin moves in {len(bumps)} of the commits; only --aiter-repo follows it."
         build_range = replace(build_range, notes=(*build_range.notes, note))
     if not build_range.changes:
-        raise InputError(
-            " ".join(["nothing that runs here differs between --good and --bad.", *build_range.notes])
-        )
+        notes = " ".join(build_range.notes)
+        raise InputError(f"nothing that runs here differs between --good and --bad. {notes}")
     return replace(bisect_plan, build_range=build_range)
 
 
@@ -142,7 +140,7 @@ def plan_bisect(
     bad: str,
     repo: str | None = None,
     find: Find = "culprit",
-    target: BisectTarget | None = None,
+    target: BisectTarget = _SAME_FAILURE,
     hold_tests: bool = False,
     **options: Unpack[Options],
 ) -> BisectPlan:
@@ -158,8 +156,6 @@ def plan_bisect(
         if hold_tests:
             held = {"tests_from": build_range.spec(build_range.builds[-1])}
             plan = replace(plan, scenario=plan.scenario.model_copy(update=held))
-        return _with_only_what_runs(
-            BisectPlan(plan, build_range, target or BisectTarget(), devices, carried, fallback)
-        )
+        return _with_only_what_runs(BisectPlan(plan, build_range, target, devices, carried, fallback))
 
     return of(base, of(upstream) if upstream else None)

@@ -41,6 +41,6 @@ def weight(change: Revision, traceback_files: Collection[str]) -> float:
 
 
 def costs(changes: Sequence[Revision], built: Collection[int], native_cost: float) -> Floats:
-    """Of a run at each position, in runs. Builds share compiled code until a native change parts them."""
+    """The cost of each position, in runs. Builds share compiled code up to the next native change."""
     group = np.cumsum([0, *(change.native for change in changes)])
     return 1.0 + native_cost * ~np.isin(group, group[list(built)])

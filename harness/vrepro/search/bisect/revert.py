@@ -7,12 +7,13 @@ from vrepro.records import Result
 from vrepro.runs import Plan
 from vrepro.search.bisect.bisection import Symptom
 from vrepro.search.bisect.chooser import BisectVerdict
+from vrepro.search.driver import Strategy
 
 _BY_LUCK = 0.1
 _MOST_RUNS = 10
 
 
-class Reverted:
+class Reverted(Strategy):
     """Repeats one plan until the symptom shows, or has stayed away too often for luck."""
 
     def __init__(self, key: str, plan: Plan, symptom: Symptom, failure_rate: float) -> None:
@@ -30,9 +31,6 @@ class Reverted:
 
     def choose(self, running: Sequence[str]) -> str | None:
         return self._key if len(self._signs) + len(running) < self._needed else None
-
-    def matters(self, key: str) -> bool:
-        return True
 
     @property
     def sign(self) -> BisectVerdict | None:

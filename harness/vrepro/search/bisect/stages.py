@@ -22,26 +22,24 @@ from vrepro.search.bisect.revert import Reverted
 from vrepro.search.bisect.symptoms import SameFailure, Threshold, measures
 from vrepro.search.driver import Budget, Driver, Run, Trial, Watcher
 from vrepro.search.earlier import Earlier
-from vrepro.search.journal import End, Journal
-from vrepro.store.folders import write_whole
+from vrepro.search.journal import Journal
 
 
-def _confirm(bisect_plan: BisectPlan, search: Bisection, change: Revision, driver: Driver) -> Confirmation:
-    build_range, patches = bisect_plan.build_range, []
+def _confirm(plan: BisectPlan, search: Bisection, change: Revision, driver: Driver) -> Confirmation:
+    build_range, patches = plan.build_range, []
     assert build_range.clone and search.symptom
     if not (patch := reverting_patch(build_range.clone, change, build_range.newest)):
         return "does_not_revert"
     if any(
-        path.startswith("vllm/") or (bisect_plan.compiled and changes_native_code(path))
-        for path in change.files
+        path.startswith("vllm/") or (plan.compiled and changes_native_code(path)) for path in change.files
     ):
         patches.append(driver.journal.folder.resolve() / f"revert-{change.name[:9]}.patch")
         patches[0].write_bytes(patch)
-    pins = moved_pin(build_range.clone, change) if bisect_plan.aiter_repo else None
+    pins = moved_pin(build_range.clone, change) if plan.aiter_repo else None
     if not (pins or (patches and b"\n@@ " in patch)):
         return "does_not_revert"  # it changed dependencies or file modes, which no patch brings back
-    plan = bisect_plan.plan(build_range.newest, pins[0] if pins else None, patches)
-    reverted = Reverted(change.name, plan, search.symptom, search.chooser.belief.rates[0])
+    run = plan.plan(build_range.newest, pins[0] if pins else None, patches)
+    reverted = Reverted(change.name, run, search.symptom, search.chooser.belief.rates[0])
     driver.drive("revert", reverted)
     if reverted.sign in (None, BisectVerdict.SKIP):
         return "untestable" if reverted.sign else "not_run"
@@ -52,28 +50,25 @@ def _confirm(bisect_plan: BisectPlan, search: Bisection, change: Revision, drive
     )
 
 
-def _aiter_range(bisect_plan: BisectPlan, pins: tuple[str, str], cache: Cache) -> BuildRange:
-    repo, find = bisect_plan.aiter_repo or "", bisect_plan.build_range.find
+def _aiter_range(plan: BisectPlan, pins: tuple[str, str], cache: Cache) -> BuildRange:
+    repo, find = plan.aiter_repo or "", plan.build_range.find
     clone = open_repository(repo, cache, *pins)
     good, bad = (resolve_commit(clone, pin, repo) for pin in (pins if find == "culprit" else pins[::-1]))
     if is_ancestor(clone, bad, good) or is_ancestor(clone, good, bad):  # a pin may move backwards
         find = "fix" if is_ancestor(clone, bad, good) else "culprit"
     build_range = commit_range(repo, clone, good, bad, find)
-    build_range = build_range.keeping(lambda change: changes_aiter(change, compiled=bisect_plan.compiled))
+    build_range = build_range.keeping(lambda change: changes_aiter(change, compiled=plan.compiled))
     if not build_range.changes:
         raise InputError("nothing that runs here differs between the two pins")
     return build_range
 
 
 def _into_aiter(
-    bisect_plan: BisectPlan, search: Bisection, change: Revision, build_range: BuildRange, driver: Driver
+    plan: BisectPlan, search: Bisection, change: Revision, build_range: BuildRange, driver: Driver
 ) -> RangeResult:
     """vLLM stays at the commit that moved the pin."""
     inner = Bisection(
-        build_range,
-        lambda rev: bisect_plan.plan(change.name, rev),
-        bisect_plan.target,
-        symptom=search.symptom,
+        build_range, lambda rev: plan.plan(change.name, rev), plan.target, symptom=search.symptom
     )
     driver.drive("aiter", inner)
     finding = range_result(inner)
@@ -99,21 +94,17 @@ def _record(trial: Trial, search: Bisection) -> RunRecord:
     )
 
 
-def _answer(bisect_plan: BisectPlan, driver: Driver, earlier: Earlier, cache: Cache) -> BisectResult:
-    """Under one backend."""
-    build_range, scenario, first_trial = (
-        bisect_plan.build_range,
-        bisect_plan.base.scenario,
-        len(driver.trials),
-    )
-    search = Bisection(build_range, bisect_plan.plan, bisect_plan.target, bisect_plan.native_cost)
+def _answer(plan: BisectPlan, driver: Driver, earlier: Earlier, cache: Cache) -> BisectResult:
+    """Runs the whole search under one backend."""
+    build_range, scenario, first_trial = (plan.build_range, plan.base.scenario, len(driver.trials))
+    search = Bisection(build_range, plan.plan, plan.target, plan.native_cost)
     known = [build for build in build_range.builds if redact(build_range.spec(build)) in earlier.builds]
     driver.drive("search", search, known)
     symptom = search.symptom
     answer = BisectResult(
         **dict(range_result(search)),
         scenario=scenario.name,
-        profile=bisect_plan.base.profile,
+        profile=plan.base.profile,
         backend=scenario.backend,
         symptom=str(symptom) if symptom else None,
         signature=symptom.failure.signature if isinstance(symptom, SameFailure) else None,
@@ -121,20 +112,20 @@ def _answer(bisect_plan: BisectPlan, driver: Driver, earlier: Earlier, cache: Ca
         journal=str(driver.journal.path),
     )
     tried = {trial.key for trial in driver.trials[first_trial:]}
-    for patch in bisect_plan.carried if build_range.clone else ():
-        count = sum(patch in bisect_plan.plan(build).scenario.patches for build in tried)
+    for patch in plan.carried if build_range.clone else ():
+        count = sum(patch in plan.plan(build).scenario.patches for build in tried)
         answer.notes.append(f"{Path(patch).name} applied to {count} of the {len(tried)} commits run.")
     if answer.culprit and build_range.repo:
         change = next(change for change in build_range.changes if change.name == answer.culprit)
-        answer.confirmation = _confirm(bisect_plan, search, change, driver)
-        if bisect_plan.aiter_repo and (pins := moved_pin(build_range.clone, change)):
+        answer.confirmation = _confirm(plan, search, change, driver)
+        if plan.aiter_repo and (pins := moved_pin(build_range.clone, change)):
             answer.notes.append(f"It moves the AITER pin from {pins[0]} to {pins[1]}.")
             try:
-                aiter_range = _aiter_range(bisect_plan, pins, cache)
+                aiter_range = _aiter_range(plan, pins, cache)
             except (InputError, UntestableError) as error:  # vLLM's culprit stands all the same
                 answer.notes.append(f"AITER's commits were not searched: {redact(str(error))}")
             else:
-                answer.aiter = _into_aiter(bisect_plan, search, change, aiter_range, driver)
+                answer.aiter = _into_aiter(plan, search, change, aiter_range, driver)
     answer.runs = [_record(trial, search) for trial in driver.trials[first_trial:]]
     return answer
 
@@ -145,14 +136,12 @@ def _is_unanswered(answer: BisectResult) -> bool:
     return answer.outcome in ("not_reproduced", "inconclusive") or is_reversed
 
 
-def _answer_under_either(
-    bisect_plan: BisectPlan, driver: Driver, earlier: Earlier, cache: Cache
-) -> BisectResult:
-    first = _answer(bisect_plan, driver, earlier, cache)
-    if not bisect_plan.upstream or driver.ran_out or not _is_unanswered(first):
+def _answer_under_either(plan: BisectPlan, driver: Driver, earlier: Earlier, cache: Cache) -> BisectResult:
+    first = _answer(plan, driver, earlier, cache)
+    if not plan.upstream or driver.ran_out or not _is_unanswered(first):
         return first
     driver.switch_to_upstream(first.reason)
-    second = _answer(bisect_plan.upstream, driver, earlier, cache)
+    second = _answer(plan.upstream, driver, earlier, cache)
     # A failure that only the bundled backend shows is not to be reported as absent.
     is_bundleds_own = first.symptom and not second.symptom and not driver.ran_out
     answer, other = (first, second) if is_bundleds_own else (second, first)
@@ -162,7 +151,7 @@ def _answer_under_either(
 
 
 def run_bisect(
-    bisect_plan: BisectPlan,
+    plan: BisectPlan,
     run: Run,
     store: Path,
     cache: Cache,
@@ -174,21 +163,19 @@ def run_bisect(
     marked_nodes: Mapping[str, str] | None = None,
 ) -> BisectResult:
     """`marked_nodes` is read at the end, so `run` may add to it."""
-    build_range, name = bisect_plan.build_range, bisect_plan.base.scenario.name
+    build_range, name = plan.build_range, plan.base.scenario.name
     asked = {
         "command": "bisect",
         "scenario": name,
         "good": build_range.builds[0],
         "bad": build_range.builds[-1],
     }
-    with Journal(store, bisect_plan.name, asked, fresh=fresh) as journal:
-        earlier = Earlier(store, name, bisect_plan.counts)
+    with Journal(store, plan.name, asked, fresh=fresh) as journal:
+        earlier = Earlier(store, name, plan.counts)
         driver = Driver(run, store, journal, earlier, width=width, budget=budget, watcher=watcher)
-        answer = _answer_under_either(bisect_plan, driver, earlier, cache)
+        answer = _answer_under_either(plan, driver, earlier, cache)
         answer.cancelled = driver.cancelled
         answer.hardware = hardware_in(trial.result for trial in driver.trials)
         answer.marked_nodes = dict(marked_nodes or {})
-        write_whole(journal.folder / ANSWER_FILE, answer.model_dump_json(indent=1) + "\n")
-        if not driver.ran_out:
-            journal.append(End(outcome=answer.outcome))
+        driver.finish(ANSWER_FILE, answer, answer.outcome)
     return answer

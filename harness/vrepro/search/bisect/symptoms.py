@@ -12,7 +12,7 @@ from vrepro.records import Failure, Phase, Result
 from vrepro.search.bisect.chooser import BisectVerdict
 
 LEAST_MEASURES, MOST_MEASURES = 2, 8
-"""Of a metric, at each end."""
+"""How often a metric is measured at each end."""
 _LEAST_GAP = 0.001  # of the good end's value
 
 
@@ -43,7 +43,7 @@ class SameFailure:
 
 
 def commonest_failure(results: Sequence[Result]) -> Failure | None:
-    """The first of equals, so that one stray crash at the bad end misleads only until the next runs there."""
+    """The earliest wins a tie. One stray crash at the bad end is outvoted by the next runs there."""
     failures = [result.failure for result in results if result.failure and result.verdict == "fail"]
     counts = Counter(failure.signature for failure in failures)
     return max(failures, key=lambda failure: counts[failure.signature], default=None)

@@ -53,7 +53,7 @@ def cell_values(axes: dict[str, list[str]], *, one_at_a_time: bool, repeat: int)
     lists = list(axes.values())
     count = 1 + sum(len(values) - 1 for values in lists) if one_at_a_time else math.prod(map(len, lists))
     if count > MOST_CELLS:
-        fix = "vary fewer values" + ", or add --one-at-a-time" * (not one_at_a_time)
+        fix = "vary fewer values" if one_at_a_time else "vary fewer values, or add --one-at-a-time"
         raise InputError(f"that makes {count:,} cells, over the limit of {MOST_CELLS}; {fix}")
     if count * repeat > MOST_RUNS:
         raise InputError(

@@ -6,15 +6,14 @@ from collections.abc import Mapping, Sequence
 from vrepro.digests import digest
 from vrepro.records import Result, hardware_in
 from vrepro.runs import Plan, Runner
-from vrepro.search.driver import Budget, Driver, Watcher
+from vrepro.search.driver import Budget, Driver, Strategy, Watcher
 from vrepro.search.earlier import fingerprint
-from vrepro.search.journal import End, Journal
+from vrepro.search.journal import Journal
 from vrepro.search.matrix.cells import Values
 from vrepro.search.matrix.table import MATRIX_FILE, Matrix, cell_of, shown, warnings_of
-from vrepro.store.folders import write_whole
 
 
-class Rounds:
+class Rounds(Strategy):
     def __init__(self, plans: Mapping[str, Plan], repeat: int) -> None:
         self.results: dict[str, list[Result]] = {key: [] for key in plans}
         self._plans, self._repeat = plans, repeat
@@ -29,9 +28,6 @@ class Rounds:
         busy = Counter(running)
         key = min(self._plans, key=lambda key: len(self.results[key]) + busy[key])
         return key if len(self.results[key]) + busy[key] < self._repeat else None
-
-    def matters(self, key: str) -> bool:
-        return True
 
     def is_settled(self) -> bool:
         return all(len(results) >= self._repeat for results in self.results.values())
@@ -48,10 +44,8 @@ def run_matrix(
     watcher: Watcher | None = None,
 ) -> Matrix:
     """A killed matrix goes on; a finished one is run anew."""
-    first, fingerprints = (
-        next(iter(plans.values())),
-        {values: fingerprint(plan) for values, plan in plans.items()},
-    )
+    first = next(iter(plans.values()))
+    fingerprints = {values: fingerprint(plan) for values, plan in plans.items()}
     labels = {
         values: " ".join([f"#{number}", *(f"{key}={value}" for key, value in shown(keys, values).items())])
         for number, values in enumerate(plans, 1)
@@ -71,12 +65,10 @@ def run_matrix(
             cells=[cell_of(keys, values, runs) for values, runs in results.items()],
             warnings=[
                 *warnings_of(keys, results, fingerprints),
-                *["the time ran out; the same command goes on from here"] * driver.ran_out,
+                *(["the time ran out; the same command goes on from here"] if driver.ran_out else []),
             ],
             hardware=hardware_in(trial.result for trial in driver.trials),
             marked_nodes=runner.cluster.bad_nodes.reasons,
         )
-        write_whole(journal.folder / MATRIX_FILE, matrix.model_dump_json(indent=1) + "\n")
-        if not driver.ran_out:
-            journal.append(End(outcome="finished"))
+        driver.finish(MATRIX_FILE, matrix, "finished")
     return matrix

@@ -79,7 +79,7 @@ def cell_of(keys: Sequence[str], values: Values, results: Sequence[Result]) -> C
 def warnings_of(
     keys: Sequence[str], results: Mapping[Values, Sequence[Result]], fingerprints: Mapping[Values, str]
 ) -> Iterator[str]:
-    """A knob that had no effect makes its rows say nothing."""
+    """Warns of each knob that had no effect, since its rows would mislead."""
     runs = [result for its_runs in results.values() for result in its_runs]
     builds: dict[tuple[str, str], dict[str, None]] = {}
     for result in runs:

@@ -11,10 +11,9 @@ from vrepro.runs import Plan, Runner
 from vrepro.scenario.secrets import split_secrets
 from vrepro.search.driver import Budget, Driver, Watcher
 from vrepro.search.earlier import fingerprint
-from vrepro.search.journal import End, Journal
+from vrepro.search.journal import Journal
 from vrepro.search.minimize.shrinker import Point, Seen, Shrinker
 from vrepro.search.minimize.space import Space
-from vrepro.store.folders import write_whole
 
 MINIMIZE_FORMAT = 1
 MINIMIZE_FILE = "minimize.json"
@@ -175,7 +174,7 @@ class Reduction:
 
 def _names(shrinker: Shrinker) -> list[str]:
     """A flag can be both a knob and a number."""
-    return [axis.name + "=" * axis.is_number for axis in shrinker.axes]
+    return [f"{axis.name}=" if axis.is_number else axis.name for axis in shrinker.axes]
 
 
 def run_minimize(
@@ -188,10 +187,8 @@ def run_minimize(
 ) -> Minimized:
     """A search that was killed or ran out of budget goes on; a finished one is run anew."""
     base = reduction.plan(WHOLE)
-    name, asked = (
-        f"minimize-{base.scenario.name}-{fingerprint(base)}",
-        {"command": "minimize", "scenario": base.scenario.name},
-    )
+    name = f"minimize-{base.scenario.name}-{fingerprint(base)}"
+    asked = {"command": "minimize", "scenario": base.scenario.name}
     with Journal(runner.store, name, asked, fresh=True) as journal:
         driver = Driver(runner.run, runner.store, journal, None, width=width, budget=budget, watcher=watcher)
         driver.drive("minimize", reduction)
@@ -202,7 +199,5 @@ def run_minimize(
         answer.backend, answer.under_bundled = reduction.plan(WHOLE).scenario.backend, under_bundled
         answer.runs, answer.journal = [result.id for result in results], str(journal.path)
         answer.hardware = hardware_in(results)
-        write_whole(journal.folder / MINIMIZE_FILE, answer.model_dump_json(indent=1) + "\n")
-        if not driver.ran_out:
-            journal.append(End(outcome=answer.outcome))
+        driver.finish(MINIMIZE_FILE, answer, answer.outcome)
     return answer

@@ -141,7 +141,7 @@ class Shrinker:
         clean = self._clean(running)
 
         def passes(point: Point) -> float:
-            """What passes with more would pass with less, as a rule; the last round makes sure."""
+            """A larger scenario that passed counts for a smaller one too. The last round checks that."""
             return sum(weight for other, weight in clean if _is_within(point, other))
 
         dropped = (self._with(self.best, dict.fromkeys(group, 0)) for group in self._groups())

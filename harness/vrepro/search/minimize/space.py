@@ -86,9 +86,8 @@ class Space:
     def scenario_at(self, point: Point) -> Scenario:
         document = copy.deepcopy(self._document)
         chosen = list(zip(self.axes, self._places, point, strict=True))
-        for axis, (*path, key), value in sorted(
-            chosen, key=lambda one: not one[0].is_number
-        ):  # numbers first
+        chosen.sort(key=lambda one: not one[0].is_number)  # Numbers come first.
+        for axis, (*path, key), value in chosen:
             holder: Any = document
             for part in path:
                 holder = holder[part]

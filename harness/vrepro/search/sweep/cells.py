@@ -40,7 +40,7 @@ class SweepSelection:
 
 
 def _files(selection: SweepSelection) -> tuple[list[ScenarioFile], list[str]]:
-    """And notes on those left out."""
+    """The scenarios to run, and a note for each that is left out."""
     names: list[str] = []
     usual = [path for path in known_paths().values() if selection.tags or path.parent != shipped_models()]
     for name in selection.scenarios or list(map(str, usual)):
@@ -72,7 +72,7 @@ def _plans(file: ScenarioFile, selection: SweepSelection, cluster: Cluster) -> l
 
 
 def plan_cells(selection: SweepSelection, cluster: Cluster) -> tuple[list[SweepCell], list[str]]:
-    """Their builds are set by `on_build`, once those are resolved."""
+    """The cells have no builds yet: `on_build` sets each after it is resolved."""
     files, notes = _files(selection)
     cells = [
         SweepCell(file, plan, build)

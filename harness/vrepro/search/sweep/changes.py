@@ -1,4 +1,4 @@
-"""Holds tonight's runs of one scenario, backend and build against their past."""
+"""Compares tonight's runs of one scenario, backend and build with earlier nights."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -24,7 +24,7 @@ class Assessment:
     def __init__(
         self, runs: Sequence[StoredRun], past: Past, limits: Gates, known: Sequence[KnownBug]
     ) -> None:
-        """`runs` could all be tested."""
+        """`runs` holds no untestable run."""
         self.findings = Findings()
         self.wants_retry = False
         self._runs, self._past, self._known = runs, past, known
@@ -37,7 +37,7 @@ class Assessment:
 
     @property
     def new_baseline(self) -> Result | None:
-        """The first pass, or a clear gain. Never one that is merely close: a slow slide would drag it."""
+        """The first pass, or a clear gain. Accepting a run that is merely close would hide a slow decline."""
         shifts = self._against_baseline
         is_gain = bool(shifts) and not any(shift.is_worse for shift in shifts)
         is_clean = not any(_signatures(self._runs)) and not any(one.is_bad for one in self.findings.changes)
@@ -101,7 +101,7 @@ class Assessment:
             self._add_change("fixed", remark, run)
 
     def _judge_gate(self, gate: Gate, runs: Sequence[StoredRun]) -> None:
-        """A move is told once: it is measured from the baseline, or from the last move that was told."""
+        """Reports a metric change once. Later nights are compared with the last reported value."""
 
         def shift_from(old: StoredRun) -> Shift | None:
             shifts = [gate.shift(old, run) for run in runs]
@@ -115,19 +115,21 @@ class Assessment:
         for night in filter(None, nights):
             if not reference or all(gate.shift(reference, run) for run in night):
                 reference = night[-1]
-        standing = shift_from(baseline) if baseline else None
-        self._against_baseline += [standing] if standing else []
+        against_baseline = shift_from(baseline) if baseline else None
+        self._against_baseline += [against_baseline] if against_baseline else []
         if reference and (shift := shift_from(reference)):
-            is_back = bool(baseline and not standing and not gate.has_direction)
-            remark = self._remark(runs[-1], shift.title + ", back to the baseline's" * is_back)
+            is_back = bool(baseline and not against_baseline and not gate.has_direction)
+            remark = self._remark(
+                runs[-1], f"{shift.title}, back to the baseline's" if is_back else shift.title
+            )
             if shift.is_worse and not is_back and self._is_listed(remark):
                 self.findings.known.append(remark)
                 return
             kind: Kind = "regressed" if shift.is_worse and not is_back else "improved"
             self._add_change(kind, remark, reference, **shift.model_dump(exclude={"is_worse", "title"}))
             self.wants_retry |= gate.is_timing
-        elif standing and standing.is_worse:
-            remark = self._remark(runs[-1], f"since the baseline, {standing.title}")
+        elif against_baseline and against_baseline.is_worse:
+            remark = self._remark(runs[-1], f"since the baseline, {against_baseline.title}")
             self._is_listed(remark)
             self.findings.known.append(remark)
 

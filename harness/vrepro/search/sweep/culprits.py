@@ -45,12 +45,8 @@ def _ends(
     repo = repo or _repository((bad, good))
     clone = open_repository(repo, cache, good.commit, bad.commit)
     is_known = all(find_commit(clone, commit) for commit in (good.commit, bad.commit))
-    return (
-        good.commit,
-        bad.commit,
-        repo,
-        "fix" if is_known and is_ancestor(clone, bad.commit, good.commit) else "culprit",
-    )
+    is_fix = is_known and is_ancestor(clone, bad.commit, good.commit)
+    return good.commit, bad.commit, repo, "fix" if is_fix else "culprit"
 
 
 def _stopped_early(result: Result) -> bool:
@@ -97,7 +93,7 @@ class Culprits:
             raise UntestableError("the sweep's time was up")
         runner, cluster = self._runner, self._runner.cluster
         good_end, bad_end, repo, find = _ends(good.build, bad.build, self._repo, self._cache)
-        bisect_plan = plan_bisect(
+        plan = plan_bisect(
             cell.file,
             cluster,
             self._cache,
@@ -109,13 +105,13 @@ class Culprits:
             **self._selection.options | {"profile": cell.plan.profile, "backend": cell.plan.scenario.backend},
         )
         answer = run_bisect(
-            bisect_plan,
+            plan,
             runner.run,
             runner.store,
             self._cache,
-            width=default_width(cluster, bisect_plan.base),
+            width=default_width(cluster, plan.base),
             budget=Budget(_MOST_RUNS, seconds, is_strict=True),
-            watcher=self._watch(bisect_plan),
+            watcher=self._watch(plan),
             marked_nodes=cluster.bad_nodes.reasons,
         )
         change.bisect, change.bisect_note = Path(answer.journal).parent.name, answer.reason
@@ -125,8 +121,8 @@ class Culprits:
         if change.is_bad == (find == "culprit"):
             change.culprit, change.bisect_note = answer.culprit, f"since {short(answer.culprit)}{subject}"
         else:  # tonight's build is the older one
-            position = [one.name for one in bisect_plan.build_range.changes].index(answer.culprit)
-            change.culprit = bisect_plan.build_range.builds[position + change.is_bad]
+            position = [one.name for one in plan.build_range.changes].index(answer.culprit)
+            change.culprit = plan.build_range.builds[position + change.is_bad]
             change.bisect_note = (
                 f"since {short(change.culprit)}, just before {short(answer.culprit)}{subject}"
             )

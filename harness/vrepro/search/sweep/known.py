@@ -61,5 +61,5 @@ def _read(path: Path) -> list[KnownBug]:
 
 def load_known_bugs(paths: Sequence[Path] = ()) -> list[KnownBug]:
     """Those of the shipped scenarios, and the user's."""
-    own = paths or [USUAL_FILE] * USUAL_FILE.exists()
+    own = paths or ([USUAL_FILE] if USUAL_FILE.exists() else [])
     return [bug for path in (*own, shipped_scenarios() / "known" / "bugs.yaml") for bug in _read(path)]

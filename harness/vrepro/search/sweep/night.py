@@ -49,7 +49,7 @@ class SweepPolicy:
 
 
 def _open_journal(runner: Runner, cells: list[SweepCell], *, fresh: bool) -> tuple[Journal, dict[str, str]]:
-    """That of the same sweep if it was killed, with the builds that it had resolved; else a new one."""
+    """Reopens the journal of the same sweep if it was killed, with its resolved builds; or starts one."""
     key = digest(part for cell in cells for part in (cell.key, fingerprint(cell.plan)))[:8]
     asked, now = list(dict.fromkeys(cell.build for cell in cells)), datetime.now(UTC)
     for folder in [] if fresh else sorted((runner.store / SEARCHES_FOLDER).glob(f"sweep-*-{key}-*"))[-1:]:

@@ -33,7 +33,7 @@ class SweepHistory:
     def __init__(self, index: Index) -> None:
         self._store, self._baselines = index.store, index.baselines()
         self._entries: dict[Series, list[Entry]] = defaultdict(list)
-        finished = finished_sweeps(index.store)  # an abandoned sweep has told nobody of its failures
+        finished = finished_sweeps(index.store)  # An abandoned sweep never reported its failures.
         for entry in index.entries():
             if entry.sweep in finished and entry.verdict != "untestable":
                 self._entries[entry.series].append(entry)
@@ -45,7 +45,7 @@ class SweepHistory:
             return None
 
     def _nights(self, result: Result) -> list[list[Entry]]:
-        """Of a sweep over several builds, the runs of the same one; else those of its last."""
+        """Each night's runs of the same requested build, or of its last build if it did not run that one."""
         by_sweep: dict[str | None, dict[str | None, list[Entry]]] = {}
         for entry in self._entries[series_of(result)]:
             by_sweep.setdefault(entry.sweep, {}).setdefault(entry.asked_build, []).append(entry)
@@ -85,5 +85,5 @@ class SweepHistory:
 
 
 def _is_beside(entry: Entry, baseline: Entry) -> bool:
-    """Another build of the baseline's own sweep."""
+    """Whether `entry` ran another build in the baseline's own sweep."""
     return entry.sweep == baseline.sweep and entry.asked_build != baseline.asked_build

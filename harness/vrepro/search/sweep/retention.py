@@ -45,7 +45,6 @@ def expired(store: Path, days: float) -> list[Path]:
 
 
 def remove(folder: Path) -> None:
-    (folder / RESULT_FILE).unlink(
-        missing_ok=True
-    )  # first, so that an interrupt leaves no result without its evidence
+    # The result goes first, so that an interrupt leaves no result without its evidence.
+    (folder / RESULT_FILE).unlink(missing_ok=True)
     shutil.rmtree(folder)

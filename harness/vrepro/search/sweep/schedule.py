@@ -1,12 +1,13 @@
-"""The strategy of a sweep: longest first, with another try for what may be chance."""
+"""The strategy of a sweep: longest first, with a retry of each change that may be chance."""
 
 from collections.abc import Callable, Mapping, Sequence
 
 from vrepro.records import Result
 from vrepro.runs import Plan
+from vrepro.search.driver import Strategy
 
 
-class Schedule:
+class Schedule(Strategy):
     def __init__(
         self,
         plans: Mapping[str, Plan],
@@ -38,9 +39,6 @@ class Schedule:
         return min(
             fitting, key=lambda key: (len(self.results[key]), -self._usual.get(key, left)), default=None
         )
-
-    def matters(self, key: str) -> bool:
-        return True
 
     def is_settled(self) -> bool:
         return not self._open

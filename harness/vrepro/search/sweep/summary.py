@@ -25,7 +25,7 @@ class Remark(Record):
     title: str
     signature: str | None = None
     kind: str | None = None
-    """Of the failure."""
+    """The failure's kind."""
     failed: int = 0
     tries: int = 0
     links: list[str] = []
