@@ -29,7 +29,7 @@ from vrepro.scenario.paste import import_paste
 from vrepro.syntax.flags import world_size
 
 SCENARIO = Scenario(name="s", model="m", env={"HF_TOKEN": "opensesame1", "HIP_VISIBLE_DEVICES": "7"})
-GRANT = GpuAllocation(gpus.Gpus(2, "amd", "MI355X"), ("1", "2"))
+ALLOCATION = GpuAllocation(gpus.Gpus(2, "amd", "MI355X"), ("1", "2"))
 
 
 @pytest.fixture(autouse=True)
@@ -55,7 +55,7 @@ def launch(tmp_path):
         return plan_launch(
             SCENARIO,
             Build("b", "b", Path(sys.executable), tmp_path, **build),
-            GRANT,
+            ALLOCATION,
             Cache(),
             tmp_path / "scratch",
         )
@@ -86,12 +86,12 @@ def test_a_lock_is_stale_only_if_nobody_holds_it(tmp_path):
 def test_gpus_must_answer_after_a_fault(launch, monkeypatch):
     planned, channel = launch(), Channel(io.BytesIO())
     monkeypatch.setattr(before_run, "_ASK_EACH_GPU", "raise SystemExit('no device')")
-    asyncio.run(before_run.check_launch(planned, GRANT, channel))
-    before_run.note_outcome(Failure.of(make_cause("gpu_hang", "a hang"), None), GRANT)
+    asyncio.run(before_run.check_launch(planned, ALLOCATION, channel))
+    before_run.note_outcome(Failure.of(make_cause("gpu_hang", "a hang"), None), ALLOCATION)
     with pytest.raises(UntestableError, match=r"unfit.*no device"):
-        asyncio.run(before_run.check_launch(planned, GRANT, channel))
+        asyncio.run(before_run.check_launch(planned, ALLOCATION, channel))
     monkeypatch.setattr(before_run, "_ASK_EACH_GPU", "")
-    asyncio.run(before_run.check_launch(planned, GRANT, channel))
+    asyncio.run(before_run.check_launch(planned, ALLOCATION, channel))
     assert not list(before_run.doubted_gpus().iterdir())
 
 

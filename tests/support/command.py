@@ -99,5 +99,5 @@ def still_alive(processes):
 def shared_data(name):
     path = ROOT.parent / "shared" / name
     if not path.exists():
-        pytest.skip(f"needs ../shared/{name}, which is not part of the repository")
+        pytest.skip(f"needs {path}, which is not part of the repository")
     return path
