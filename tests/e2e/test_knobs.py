@@ -21,7 +21,8 @@ def command(ray_address, tmp_path):
 )
 def test_only_upstream_0_30_fails_and_a_mistyped_variable_is_flagged(command, backends, builds):
     vary = [f"--vary=backend={backends}", f"--vary=build={builds}", "--vary=env.VLLM_ROCM_USE_ATIER=1"]
-    done = command("matrix", "glm-boot", "--profile=mini", *vary, "--json")
+    # Once 0.30.0 has booted, the memory check finds its other bug, which is not this test's subject.
+    done = command("matrix", "glm-boot", "--profile=mini", "--set=memory_check=false", *vary, "--json")
     table = json.loads(done.stdout)
     assert done.returncode == 1 and all(cell["tested"] for cell in table["cells"])
     assert [list(cell["values"].values())[:2] for cell in table["cells"] if cell["failed"]] == [

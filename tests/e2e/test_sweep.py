@@ -112,7 +112,9 @@ def test_a_collapse_on_real_vllm_stops_early_and_shows_the_flips(sweep, tmp_path
 
 
 def test_the_bundled_backend_does_not_hide_a_bug_of_the_release(sweep, tmp_path):
-    code, night = sweep(tmp_path, "glm-boot", "--profile=mini", "--build=0.30.0", "--retries=0")
+    # Once 0.30.0 has booted, the memory check finds its other bug, which is not this test's subject.
+    options = ("--profile=mini", "--build=0.30.0", "--retries=0", "--set=memory_check=false")
+    code, night = sweep(tmp_path, "glm-boot", *options)
     verdicts = {run["backend"]: run["verdict"] for run in night["runs"]}
     assert (code, verdicts) == (1, {"bundled": "pass", "upstream": "fail"})
     assert "record_logical_topk_ready" in night["changes"][0]["title"]
