@@ -256,3 +256,14 @@ def test_a_log_line_stays_text_in_every_report(night, bench):
     assert "<script" not in html and "href" not in html and "&lt;script&gt;" in html
     junit = ElementTree.parse(folder / "junit.xml")
     assert junit.find(".//script") is None and "<script>" in junit.find(".//failure").get("message")
+
+
+def test_a_fall_from_aiter_and_a_lost_fusion_are_regressions(night):
+    def ran(experts, matches):
+        return {"kernels": {"experts": experts}, "metrics": Metrics(fusions={"all_reduce": matches})}
+
+    night(ran(["AiterExperts", "aiter.fused_moe"], 5))
+    assert night(ran(["AiterUnquantizedExperts", "aiter.fused_moe"], 5)).outcome == "no_worse"
+    worse = night(ran(["TritonExperts"], 1))
+    assert (worse.outcome, kinds(worse).count("regressed")) == ("worse", 2)
+    assert any("experts fell from AITER" in change.title for change in worse.changes)
