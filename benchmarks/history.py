@@ -24,13 +24,13 @@ class Row:
     patches: tuple[str, ...] = ()
 
 
-BOOT_FIX = "declare-topk-hook.patch"
+BOOT_FIX, TAIL_FIX = "declare-topk-hook.patch", "skip-tail-slot-mapping.patch"
 ROWS = [
     Row("glm-boot", "0.30.0", "has no attribute 'record_logical_topk_ready'"),
     Row("glm-boot", "0.31.0"),
-    Row("glm-boot", "0.30.0", patches=(BOOT_FIX,)),
+    Row("glm-boot", "0.30.0", patches=(BOOT_FIX, TAIL_FIX)),
     Row("glm-prefill-16k", "0.30.0", "_compute_slot_mappings_kernel", patches=(BOOT_FIX,)),
-    Row("glm-prefill-16k", "0.30.0", patches=(BOOT_FIX, "skip-tail-slot-mapping.patch")),
+    Row("glm-prefill-16k", "0.30.0", patches=(BOOT_FIX, TAIL_FIX)),
     Row("glm-prefill-16k", "0.31.0"),
     Row("indexer-kv-size", "0.31.0", "kv_cache_gib"),
     Row("indexer-kv-size", "0.32.0"),

@@ -217,9 +217,10 @@ class DryOperations(TorchDispatchMode):
         if facts.name in _EMPTY or facts.name in _ZEROS:
             return hollow(shapes_of(op, args, kwargs), inputs), True
         is_indexing = facts.name in _INDEXING
+        is_small = all(self._is_small(one.shape, one.dtype) for one in inputs[is_indexing:])
         if is_indexing:
             _check_rows(facts.name, args)
-        is_small = all(self._is_small(one.shape, one.dtype) for one in inputs[is_indexing:])
+            is_small &= _cells_filled(facts.name, args) <= MOST_INDICES
         if facts.reads_values:
             return (op(*args, **kwargs), True) if is_small else (True, False)
         try:
@@ -257,6 +258,18 @@ class DryOperations(TorchDispatchMode):
                 guesses.mark_unknown(tensor)
             elif overwrites and tensor.nbytes == tensor.untyped_storage().nbytes():
                 guesses.mark_known(tensor)
+
+
+def _cells_filled(name: str, args: Any) -> int:
+    """A few indices can name whole rows of a large table."""
+    if name == "index_fill_":
+        return args[2].numel() * args[0].numel() // max(args[0].shape[args[1]], 1) if args[0].dim() else 1
+    if name in ("index_put_", "_index_put_impl_") and len(args[1]) == 1 and args[0].dim():
+        return (
+            args[1][0].numel()
+            * args[0].shape[args[1][0].dim() if args[1][0].dtype is torch.bool else 1 :].numel()
+        )
+    return 0
 
 
 def _check_rows(name: str, args: Any) -> None:

@@ -132,6 +132,21 @@ class _Launcher:
                 guesses.mark_unknown(argument)
 
 
+def _require_room(metadata: Any) -> None:
+    """As Triton does when it loads a kernel."""
+    from triton.runtime.errors import OutOfResources
+
+    if metadata.shared > (limit := described_gpu().shared_memory_bytes):
+        raise OutOfResources(metadata.shared, limit, "shared memory")
+
+
+@PATCHES.replace("triton.compiler.compiler", "CompiledKernel.__getitem__", "it could not be loaded or run.")
+def compiled_by_hand(kernel: Any, grid: tuple[int, ...]) -> Callable[..., None]:
+    _require_room(kernel.metadata)
+    events.skipped("Triton kernels", kernel.name)
+    return lambda *args, stream=None: None
+
+
 @PATCHES.wrap(
     "triton.runtime.jit", "JITFunction._do_compile", "a compiled kernel could not be loaded or run."
 )
@@ -139,15 +154,9 @@ def without_loading(compile_kernel: Callable[..., Any]) -> Callable[..., Any]:
     def compile_or_not(kernel: Any, key: Any, signature: Any, device: int, *args: Any) -> _Launcher:
         metadata = SimpleNamespace(shared=0)
         if COMPILES:
-            from triton.runtime.errors import OutOfResources
-
-            metadata, limit = (
-                compile_kernel(kernel, key, signature, device, *args).metadata,
-                described_gpu().shared_memory_bytes,
-            )
-            if metadata.shared > limit:  # as Triton does when it loads the kernel
-                del kernel.device_caches[device][0][key]
-                raise OutOfResources(metadata.shared, limit, "shared memory")
+            metadata = compile_kernel(kernel, key, signature, device, *args).metadata
+            del kernel.device_caches[device][0][key]
+            _require_room(metadata)
         launcher = kernel.device_caches[device][0][key] = _Launcher(kernel, metadata)
         return launcher
 

@@ -38,24 +38,21 @@ def explain(error: BaseException) -> str | None:
     return None
 
 
-@PATCHES.wrap(
+PATCHES.wrap(
     "vllm.multimodal.processing.processor",
     "BaseMultiModalProcessor.apply",
     "its stand-ins may not fit a request.",
-)
-def guarded(apply: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(apply)
-    def process(*args: Any, **kwargs: Any) -> Any:
-        if not any("warmup" in frame.f_code.co_name for frame, _ in traceback.walk_stack(None)):
-            with reported_as_untestable(explain):
-                return apply(*args, **kwargs)
-        try:
-            return apply(*args, **kwargs)
-        except Exception as error:  # vLLM serves on without the warm-up
-            events.deviation(f"The image processor was not warmed up: {error.__cause__ or error!r:.200}")
-            raise
+)(reported_as_untestable(explain))
 
-    return process
+
+@PATCHES.replace(
+    "vllm.renderers.base",
+    "BaseRenderer._warmup_mm_processor",
+    "it takes gigabytes, and vLLM ignores its errors.",
+    optional=True,
+)
+def no_warm_up(*args: Any, **kwargs: Any) -> None:
+    events.deviation("The image processor was not warmed up.")
 
 
 @PATCHES.wrap(
