@@ -67,33 +67,33 @@ def test_a_real_recipe_runs_at_its_size_and_says_what_it_skipped(dry):
 
 @extended
 @pytest.mark.parametrize(
-    ("config", "flags", "keys", "said"),
+    ("config", "flags", "rank", "said"),
     [
         (
             configs.QWEN3_30B_FP8,
             {"data-parallel-size": 8, "enable-expert-parallel": True},
-            {"dry": {"rank": 3}},
+            3,
             "rank 3 of 8",
         ),
-        (configs.LLAMA_8B, TP2 | {"pipeline-parallel-size": 2}, {}, "rank 2 of 4"),
-        (configs.LLAMA_8B, TP2 | {"pipeline-parallel-size": 2}, {"dry": {"rank": 1}}, "rank 1 of 4"),
+        (configs.LLAMA_8B, TP2 | {"pipeline-parallel-size": 2}, None, "rank 2 of 4"),
+        (configs.LLAMA_8B, TP2 | {"pipeline-parallel-size": 2}, 1, "rank 1 of 4"),
         (
             configs.LLAMA_8B | {"quantization_config": configs.AWQ},
             TP2 | {"attention-backend": "ROCM_AITER_FA"},
-            {},
+            None,
             "flash_attn",
         ),
         (
             configs.LLAMA_8B | {"quantization_config": configs.GPTQ},
             TP2 | {"attention-backend": "ROCM_AITER_UNIFIED_ATTN"},
-            {},
+            None,
             "unified_attention",
         ),
     ],
     ids=["data-parallel", "last-stage", "first-stage", "awq", "gptq"],
 )
-def test_parallel_and_quantized_models_serve(dry, config, flags, keys, said):
-    result = passed(dry(shallow(config), flags, **keys))
+def test_parallel_and_quantized_models_serve(dry, config, flags, rank, said):
+    result = passed(dry(shallow(config), flags, "--set", f"dry.rank={json.dumps(rank)}"))
     assert said in " ".join(result["deviations"])
     if config.get("quantization_config", {}).get("bits") == 4:
         # Half of two tables of bf16 and of four layers of four bits is 1.19 GiB. In bf16 it is 1.79.

@@ -57,6 +57,17 @@ def counting(run: Callable[..., None]) -> Callable[..., None]:
     return run_and_count
 
 
+@PATCHES.wrap(
+    "vllm.compilation.passes.pass_manager",
+    "PostGradPassManager.configure",
+    "some passes trace their patterns on real tensors.",
+)
+def with_fake_tensors(configure: Callable[..., None]) -> Callable[..., None]:
+    from vllm.compilation.passes.inductor_pass import enable_fake_mode
+
+    return enable_fake_mode(configure)
+
+
 def install() -> None:
     # Dynamo and Inductor make tables of torch's functions as they load, and must see the real ones.
     import torch._dynamo.variables.torch

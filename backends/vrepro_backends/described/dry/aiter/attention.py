@@ -50,6 +50,16 @@ def schedule_buffers(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
     )
 
 
+@row()
+def fused_mla_prefill_qkv_fp8(
+    q: Tensor, k_nope: Tensor, v: Tensor, k_pe: Tensor, heads: int, dtype: torch.dtype
+) -> tuple[Tensor, ...]:
+    sizes = (q.shape[-1], k_nope.shape[-1] + k_pe.shape[-1], v.shape[-1])
+    return tuple(
+        like(one, len(one), heads, size, dtype=dtype) for one, size in zip((q, k_nope, v), sizes, strict=True)
+    )
+
+
 @row(takes="causal")
 def mla_decode_fwd(
     q: Tensor,
