@@ -52,18 +52,12 @@ LLAMA_8B = _model(
     vocabulary=128256,
     context=8192,
 )
-LLAMA_70B = LLAMA_8B | {
-    "num_hidden_layers": 80,
-    "hidden_size": 8192,
-    "num_attention_heads": 64,
-    "intermediate_size": 28672,
-}
 LLAMA_EAGLE3 = LLAMA_8B | {
     "architectures": ["LlamaForCausalLMEagle3"],
     "num_hidden_layers": 1,
     "draft_vocab_size": 32000,
 }
-QWEN3_30B_FP8 = _model(
+QWEN3_30B = _model(
     "Qwen3MoeForCausalLM",
     "qwen3_moe",
     layers=48,
@@ -78,25 +72,8 @@ QWEN3_30B_FP8 = _model(
     "num_experts": 128,
     "num_experts_per_tok": 8,
     "moe_intermediate_size": 768,
-    "quantization_config": FP8_BLOCKS,
 }
-GPT_OSS_20B = _model(
-    "GptOssForCausalLM",
-    "gpt_oss",
-    layers=24,
-    width=2880,
-    heads=64,
-    kv_heads=8,
-    mlp=2880,
-    vocabulary=201088,
-    context=131072,
-) | {
-    "head_dim": 64,
-    "num_local_experts": 32,
-    "num_experts_per_tok": 4,
-    "sliding_window": 128,
-    "quantization_config": {"quant_method": "mxfp4"},
-}
+QWEN3_30B_FP8 = QWEN3_30B | {"quantization_config": FP8_BLOCKS}
 DEEPSEEK_R1 = _model(
     "DeepseekV3ForCausalLM",
     "deepseek_v3",

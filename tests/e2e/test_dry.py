@@ -218,15 +218,11 @@ def test_a_kernel_that_needs_too_much_shared_memory_does_not_compile(dry):
 
 
 @extended
-@pytest.mark.parametrize(
-    ("config", "expected"),
-    [(configs.GPT_OSS_20B, 2 + 1), (configs.QWEN3_30B_FP8, 2 * 2 + 1)],
-    ids=["gpt-oss", "qwen3"],
-)
-def test_fusions_match_as_often_as_vllms_own_tests_expect(dry, config, expected):
+@pytest.mark.parametrize("config", [configs.QWEN3_30B, configs.QWEN3_30B_FP8], ids=["bf16", "fp8"])
+def test_fusions_match_as_often_as_vllms_own_tests_expect(dry, config):
     result = passed(dry(config, TP2 | {"max-model-len": 1024}, profile="dry-compile"))
     assert "The first 2 of" in " ".join(result["deviations"])
-    assert result["metrics"]["fusions"][ALL_REDUCE] == expected
+    assert result["metrics"]["fusions"][ALL_REDUCE] == 2 * 2 + 1
 
 
 @extended
