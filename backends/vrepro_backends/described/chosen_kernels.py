@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -29,7 +29,7 @@ _DEPTH = 4
 
 
 @functools.cache
-def job_of(kind: Any) -> str | None:
+def job_of(kind: type) -> str | None:
     return next((_JOBS[base.__name__] for base in kind.__mro__ if base.__name__ in _JOBS), None)
 
 
@@ -50,7 +50,7 @@ def _kernels_inside(part: object, depth: int) -> Iterator[object]:
 def record_layers(model: torch.nn.Module) -> None:
     for layer in model.modules():
         for part in (getattr(layer, name, None) for name in _HOLDERS):
-            if job := job_of(type(part)):
+            if job := job_of(cast(type, type(part))):
                 # Quark and compressed-tensors keep a linear layer's kernel in a scheme beside its method.
                 scheme: Any = getattr(layer, "scheme", None)
                 kernels = [*_kernels_inside(part, _DEPTH), *_kernels_inside(scheme, _DEPTH)]
@@ -61,7 +61,9 @@ def record_layers(model: torch.nn.Module) -> None:
 def record_call(name: str, frame: FrameType | None) -> None:
     """The job of a kernel is that of the innermost object that is at work on it."""
     while frame and steps.is_serving:
-        if frame.f_code.co_varnames[:1] == ("self",) and (job := job_of(type(frame.f_locals.get("self")))):
+        if frame.f_code.co_varnames[:1] == ("self",) and (
+            job := job_of(cast(type, type(frame.f_locals.get("self"))))
+        ):
             events.kernel_chosen(job, name)
             return
         frame = frame.f_back
