@@ -7,7 +7,8 @@ import pytest
 from tests.e2e import dry_configs as configs
 from tests.e2e.dry_configs import shallow
 from tests.support.command import ROOT, shared_data, vrepro
-from vrepro.scenario import dump_yaml
+from vrepro.paths import shipped_models
+from vrepro.scenario import dump_yaml, load_scenario
 
 pytestmark = pytest.mark.slow
 extended = pytest.mark.extended
@@ -186,6 +187,13 @@ def test_the_kv_cache_is_near_the_reported_size(run):
     settings = ("--set", "flags.gpu-memory-utilization=0.92", "--set", "steps.0.requests.count=1")
     result = passed(run("indexer-kv-size", "--profile", "dry", "--hf-config", config, *settings))
     assert result["metrics"]["kv_cache_gib"] == pytest.approx(206.92, rel=0.05)
+
+
+@extended
+@pytest.mark.parametrize("name", sorted(path.stem for path in shipped_models().glob("*.yaml")))
+def test_a_shipped_recipe_passes(run, name):
+    config = shared_data("data/configs/" + load_scenario(name).resolve().model.replace("/", "--"))
+    passed(run(name, "--profile", "dry", "--hf-config", config))
 
 
 @extended

@@ -13,7 +13,7 @@ from vrepro.builds.cache import Cache
 from vrepro.gpus import Gpus
 from vrepro.node import hardware, launch
 from vrepro.node.server import serve_command
-from vrepro.paths import shipped_paths
+from vrepro.paths import shipped_models, shipped_paths
 from vrepro.scenario import load_scenario
 
 AITER = {"VLLM_ROCM_USE_AITER": "1"}
@@ -69,7 +69,9 @@ print("ranks", [arguments.tensor_parallel_size for arguments in parsed])
 """
 
 
-@pytest.mark.parametrize("name", shipped_paths())
+@pytest.mark.parametrize(
+    "name", [name for name, path in shipped_paths().items() if path.parent != shipped_models()]
+)
 def test_the_exact_command_and_environment(name, tmp_path, monkeypatch):
     scenario = load_scenario(name).resolve()
     ids = [str(number) for number in range(scenario.needs.gpus)]

@@ -133,4 +133,4 @@ def test_the_shell_completes_commands_and_scenarios():
         return subprocess.check_output([program], env=users_env(**words), text=True).split()
 
     assert completed("vrepro mi") == ["minimize"]
-    assert completed("vrepro run glm-") == ["glm-boot", "glm-prefill-16k"]
+    assert completed("vrepro run glm-") == ["glm-boot", "glm-prefill-16k", "glm-5"]

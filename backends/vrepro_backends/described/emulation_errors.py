@@ -63,13 +63,16 @@ def needs_real_gpu(error: BaseException) -> str | None:
 
 def own_mistake(error: BaseException) -> str | None:
     """Such an error, raised in this package or about its objects, means that it misread the build."""
-    if not isinstance(error, AttributeError | TypeError | KeyError | NameError):
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    module = frame.f_globals.get("__name__", "")
+    # Elsewhere in this package a RuntimeError is torch's word on the build's own arguments.
+    is_workers = type(error) is RuntimeError and module.endswith((".worker", ".executor"))
+    if not (is_workers or isinstance(error, AttributeError | TypeError | KeyError | NameError)):
         return None
     owner = type(getattr(error, "obj", None))
     if owner is SimpleNamespace or owner.__module__.startswith(f"{__package__}."):
         return f"The described GPU has less to it than this build needs: {error!r}"
-    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-    if not frame.f_globals.get("__name__", "").startswith(f"{__package__}."):
+    if not module.startswith(f"{__package__}."):
         return None
     return f"The described GPU's {frame.f_code.co_name} does not fit this build: {error!r}"
 

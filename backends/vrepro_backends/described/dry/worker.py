@@ -79,7 +79,8 @@ class Worker(WorkerWithoutGpu):
             output = super().sample_tokens(*args, **kwargs)
         pending = getattr(getattr(self.model_runner, "pp_handler", None), "queue", None)
         if pending and pending[-1]:
-            pending[-1].num_sampled.copy_(torch.from_numpy(pending[-1].need_sampled_mask))
+            with torch.inference_mode():
+                pending[-1].num_sampled.copy_(torch.from_numpy(pending[-1].need_sampled_mask))
         return output
 
     @contextlib.contextmanager
