@@ -26,11 +26,23 @@ def cache_root() -> Path:
     return Path(os.environ.get("VREPRO_CACHE") or platformdirs.user_cache_dir("vrepro")).resolve()
 
 
+def _loops(folder: Path) -> bool:
+    """Whether it is a link to a folder that it lies in."""
+    return folder.is_symlink() and any(
+        parent.resolve().is_relative_to(folder.resolve()) for parent in folder.parents
+    )
+
+
 def files_under(path: Path) -> list[Path]:
-    """The files of a folder in a fixed order, without bytecode; or the one file."""
+    """The files of a folder in a fixed order, through links and without bytecode; or the one file."""
     if path.is_file():
         return [path]
-    return sorted(file for file in path.rglob("*") if file.is_file() and "__pycache__" not in file.parts)
+    found = []
+    for name, folders, files in os.walk(path, followlinks=True):
+        here = Path(name)
+        folders[:] = [one for one in folders if one != "__pycache__" and not _loops(here / one)]
+        found += [here / one for one in files if (here / one).is_file()]
+    return sorted(found)
 
 
 def model_cache(env: Mapping[str, str]) -> Path:

@@ -14,6 +14,7 @@ from vrepro.builds.patches import Patch, patched_tree
 from vrepro.builds.repositories import checkout_source, commit_source
 from vrepro.builds.spec import Checkout, Commit, Current, Image, Release
 from vrepro.errors import InputError, UntestableError
+from vrepro.process.tools import git
 
 FIX = "--- a/vllm/a.py\n+++ b/vllm/a.py\n@@ -1,2 +1,2 @@\n keep = 0\n-value = 1\n+value = 2\n"
 
@@ -132,3 +133,30 @@ def test_pruning_spares_the_recent_and_those_in_use(cache, tmp_path):
     assert entries(tmp_path) == ["in-use", "recent"]
     list(prune(0))
     assert entries(tmp_path) == ["in-use"]
+
+
+def test_a_shallow_clone_leaves_no_version_for_a_full_one(repo, cache, tmp_path):
+    git(repo, "tag", "v0.3.0")
+    head = commit(repo, {"vllm/a.py": "value = 2\n"})
+    git(tmp_path, "clone", "--quiet", "--depth=1", repo.as_uri(), "shallow")
+    for clone, version in ((tmp_path / "shallow", "0.0.0.dev0"), (repo, "0.3.1.dev1")):
+        assert commit_source(Commit(str(clone), head), cache).version.startswith(version)
+        assert checkout_source(Checkout(clone), cache).version.startswith(version)
+
+
+def test_symbolic_links_lead_where_they_do_in_a_checkout(repo, cache, tmp_path):
+    commit(repo, {"tools/shared.py": "shared = 1\n", "vllm/real/b.py": "b = 1\n"})
+    links = {"near.py": "a.py", "far.py": "../tools/shared.py", "alias": "real", "real/up.py": "../near.py"}
+    for name, target in (links | {"dangling.py": "nothing.py", "real/loop": "."}).items():
+        (repo / "vllm" / name).symlink_to(target)
+    commit(repo, {})
+    (tmp_path / "fix.patch").write_text(FIX)
+    for source in (commit_source(Commit(str(repo), "HEAD"), cache), checkout_source(Checkout(repo), cache)):
+        for tree in (
+            source.tree,
+            patched_tree(source.tree, [Patch.read(tmp_path / "fix.patch")], "x", cache),
+        ):
+            assert not (tree / "vllm/dangling.py").exists()
+            for name in ("far.py", "alias/b.py"):
+                assert (tree / "vllm" / name).read_text() == (repo / "vllm" / name).read_text()
+        assert "value = 1" in (source.tree / "vllm/alias/up.py").read_text()

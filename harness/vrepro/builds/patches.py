@@ -1,5 +1,6 @@
 """Patch files, applied to a copy of a tree."""
 
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +15,9 @@ from vrepro.process.tools import ToolError, git
 from vrepro.text import read_text
 
 MAX_MEGABYTES = 10
-_FILE_HEADER = re.compile(r"^--- (\S+).*\n\+\+\+ (\S+).*\n(?=@@)", re.MULTILINE)
+# Git quotes a name with unusual bytes, and puts a tab after one with spaces.
+_NAME = r'(".*"|[^\t\n]+(?=\t)|\S+)'
+_FILE_HEADER = re.compile(rf"^--- {_NAME}.*\n\+\+\+ {_NAME}.*\n(?=@@)", re.MULTILINE)
 # Whatever stands before the package: `a/`, nothing, or the way to someone's site-packages.
 _BEFORE_PACKAGE = re.compile(r"^(?:[ab]/|(?:\S*/)?(?:site|dist)-packages/|\./)")
 
@@ -23,12 +26,22 @@ def _in_repository(path: str) -> str:
     return _BEFORE_PACKAGE.sub("", path, count=1).removesuffix(".orig")
 
 
+def _git_style_name(side: str, name: str) -> str:
+    if name == "/dev/null":
+        return name
+    if name.startswith('"'):
+        return f'"{side}{_in_repository(name[1:-1])}"'
+    return side + _in_repository(name) + ("\t" if " " in name else "")
+
+
 def _git_style_header(match: re.Match[str]) -> str:
-    old, new = (
-        path if path == "/dev/null" else side + _in_repository(path)
-        for side, path in zip(("a/", "b/"), match.groups(), strict=True)
-    )
-    return f"--- {old}\n+++ {new}\n"
+    return f"--- {_git_style_name('a/', match[1])}\n+++ {_git_style_name('b/', match[2])}\n"
+
+
+def _unquoted(name: str) -> str:
+    if not name.startswith('"'):
+        return name
+    return os.fsdecode(name[1:-1].encode().decode("unicode_escape", "replace").encode("latin-1", "replace"))
 
 
 @dataclass(frozen=True)
@@ -41,7 +54,8 @@ class Patch:
     def read(cls, path: Path) -> Self:
         text = _FILE_HEADER.sub(_git_style_header, read_text(path, MAX_MEGABYTES).removesuffix("\n") + "\n")
         headers = _FILE_HEADER.findall(text)
-        paths = tuple(dict.fromkeys(side[2:] for header in headers for side in header if side != "/dev/null"))
+        names = (side for header in headers for side in header if side != "/dev/null")
+        paths = tuple(dict.fromkeys(_unquoted(name)[2:] for name in names))
         if not paths:
             raise InputError(f"{path}: not a unified diff; make one with `git diff > fix.patch`")
         if not any(changed.startswith("vllm/") or changes_native_code(changed) for changed in paths):

@@ -1,8 +1,9 @@
 """Trees from source: a commit of a repository, or a checkout as it stands."""
 
+import os
 import re
 import tarfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -89,18 +90,42 @@ def file_at(repository: Path, commit: str, path: str) -> str:
 def unpack(
     repository: Path, commit: str, folder: Path, *paths: str, keep: Callable[[str], bool] = bool
 ) -> None:
-    """The commit's plain files under `paths`, or all of them."""
-    archive = folder / "source.tar"
-    git(repository, "archive", "--output", archive, commit, *paths, purpose=f"read commit {commit[:9]}")
-    with tarfile.open(archive) as files:
-        for member in files:
-            if member.isfile() and keep(member.name) and ".." not in member.name.split("/"):
-                target, content = folder / member.name, files.extractfile(member)
-                target.parent.mkdir(parents=True, exist_ok=True)
-                target.write_bytes(content.read() if content else b"")
-                if member.mode & 0o100:
-                    target.chmod(0o755)
-    archive.unlink()
+    """The commit's files under `paths`, or all of them.
+
+    A symbolic link becomes a copy of what it names, which may lie outside `paths`.
+    """
+
+    def place(name: str) -> Path:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        return folder / name
+
+    def extract(tree: str, prefix: str, only: Sequence[str], entered: frozenset[str]) -> None:
+        archive, links = folder / "source.tar", []
+        options = ("--output", archive, f"--prefix={prefix}")
+        git(repository, "archive", *options, tree, *only, purpose=f"read commit {commit[:9]}")
+        with tarfile.open(archive) as files:
+            for member in (member for member in files if ".." not in member.name.split("/")):
+                if member.issym():
+                    links.append(member)
+                elif member.isfile() and keep(member.name):
+                    content = files.extractfile(member)
+                    place(member.name).write_bytes(content.read() if content else b"")
+                    if member.mode & 0o100:
+                        place(member.name).chmod(0o755)
+        archive.unlink()
+        for link in links:
+            ask = ("cat-file", "--batch", "--follow-symlinks")
+            answer = git(repository, *ask, stdin=os.fsencode(f"{commit}:{link.name}\n"), exact=True)
+            header, _, body = answer.partition("\n")
+            match header.split():
+                case [_, "blob", _] if keep(link.name):
+                    place(link.name).write_bytes(os.fsencode(body[:-1]))
+                case [inner, "tree", _] if inner not in entered:
+                    extract(inner, f"{link.name}/", (), entered | {inner})
+                case _ if keep(link.name):  # It leaves the repository, dangles or loops, as in a checkout.
+                    place(link.name).symlink_to(link.linkname)
+
+    extract(commit, "", paths, frozenset())
 
 
 def version_at(repository: Path, commit: str) -> str:
@@ -116,6 +141,7 @@ def version_at(repository: Path, commit: str) -> str:
 def commit_source(spec: Commit, cache: Cache) -> Source:
     repository = open_repository(spec.repo, cache, spec.rev)
     commit = resolve_commit(repository, spec.rev, spec.repo)
+    version = version_at(repository, commit)  # Part of the key, since a shallow clone has no tags.
 
     def fill(folder: Path) -> None:
         cache.announce(f"unpacking commit {commit[:9]}")
@@ -123,9 +149,11 @@ def commit_source(spec: Commit, cache: Cache) -> Source:
             raise UntestableError(f"commit {commit[:9]} has no 'vllm' folder; is {redact(spec.repo)} vLLM?")
         unpack(repository, commit, folder, "vllm", keep=is_python_side)
         pyproject = file_at(repository, commit, "pyproject.toml")
-        write_metadata(folder, version_at(repository, commit), commit, pyproject)
+        write_metadata(folder, version, commit, pyproject)
 
-    return Source(cache.entry("trees", f"commit-{commit}", fill), repository, commit)
+    return Source(
+        cache.entry("trees", f"commit-{commit}-{version.partition('+')[0]}", fill), repository, commit
+    )
 
 
 def checkout_source(spec: Checkout, cache: Cache) -> Source:
@@ -136,7 +164,7 @@ def checkout_source(spec: Checkout, cache: Cache) -> Source:
     files = [file for file in files_under(root / "vllm") if is_python_side(str(file.relative_to(root)))]
     commit = find_commit(root, "HEAD") if (root / ".git").exists() else None
     modified = bool(commit and git(root, "status", "--porcelain", "--", "vllm"))
-    content = digest_files(root, files)
+    content, version = digest_files(root, files), version_at(root, commit) if commit else "0.0.0.dev0"
 
     def copy(folder: Path) -> None:
         cache.announce(f"copying {root}")
@@ -144,7 +172,7 @@ def checkout_source(spec: Checkout, cache: Cache) -> Source:
         if digest_files(folder, (folder / file.relative_to(root) for file in files)) != content:
             raise UntestableError(f"{root} changed while it was being copied; run again")
         pyproject = (root / "pyproject.toml").read_text() if (root / "pyproject.toml").is_file() else ""
-        write_metadata(folder, version_at(root, commit) if commit else "0.0.0.dev0", commit, pyproject)
+        write_metadata(folder, version, commit, pyproject)
 
-    tree = cache.entry("trees", f"checkout-{digest([content, commit or ''])}", copy)
+    tree = cache.entry("trees", f"checkout-{digest([content, commit or '', version])}", copy)
     return Source(tree, root if commit else None, commit, modified, is_checkout=True)

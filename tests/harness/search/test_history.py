@@ -1,7 +1,11 @@
+import json
+import os
+
 import pytest
 
 from tests.support.repositories import commit
 from vrepro.builds.cache import Cache
+from vrepro.builds.patches import Patch, apply_patches
 from vrepro.builds.spec import Release
 from vrepro.errors import InputError
 from vrepro.process.tools import git
@@ -87,3 +91,14 @@ def test_a_revert_is_offered_only_where_it_applies(made):
     one = line_of(made, "root", "one").changes[0]
     assert b"-a = 1\n+a = 0\n" in reverting_patch(made["repo"], one, made["merge"])
     assert reverting_patch(made["repo"], one, made["again"]) is None
+
+
+@pytest.mark.parametrize("name", [os.fsdecode(b"vllm/caf\xe9.py"), "vllm/café.py", "vllm/b c.py"])
+def test_a_culprit_with_an_odd_file_name_is_recorded_and_reverted(name, tmp_path):
+    good, bad = (commit(tmp_path / "repo", {name: text}) for text in ("a = 0\n", "a = 1\n"))
+    [change] = range_between(good, bad, str(tmp_path / "repo"), "culprit", Cache()).changes
+    assert json.loads(CommitRecord.of(change).model_dump_json())["files"][0].startswith(name[:7])
+    (tmp_path / "revert.patch").write_bytes(reverting_patch(tmp_path / "repo", change, bad))
+    patch = Patch.read(tmp_path / "revert.patch")
+    apply_patches(tmp_path / "repo", [patch], "x", Cache())
+    assert patch.paths == (name,) and (tmp_path / "repo" / name).read_text() == "a = 0\n"

@@ -41,5 +41,5 @@ def reverting_patch(clone: Path, change: Revision, onto: str) -> bytes | None:
     """None unless it applies cleanly."""
     reverse = ("diff-tree", "--patch", "--binary", "--no-renames", change.name, f"{change.name}^")
     files = [f":(literal){path}" for path in filter(_is_built, change.files)]
-    patch = os.fsencode(git(clone, *reverse, "--", *files, exact=True))
+    patch = os.fsencode(git(clone, "-c", "core.quotePath=true", *reverse, "--", *files, exact=True))
     return patch if _applies(clone, onto, patch, change.files) else None

@@ -1,5 +1,6 @@
 """What a bisect answers: the document of `bisect --json`, also kept beside its journal."""
 
+import os
 import re
 from typing import Literal, Self
 
@@ -13,6 +14,11 @@ ANSWER_FILE = "bisect.json"
 Confirmation = Literal["confirmed", "refuted", "untestable", "does_not_revert", "not_run"]
 
 
+def _as_text(name: str) -> str:
+    """Git keeps bytes, and JSON holds only valid text."""
+    return os.fsencode(name).decode(errors="backslashreplace")
+
+
 class CommitRecord(Record):
     hash: str
     subject: str
@@ -24,9 +30,9 @@ class CommitRecord(Record):
         number = re.search(r"(?:^Merge pull request |\()#(\d+)(?: from |\)$)", change.subject)
         return cls(
             hash=change.name,
-            subject=change.subject,
+            subject=_as_text(change.subject),
             pull_request=int(number[1]) if number else None,
-            files=list(change.files),
+            files=list(map(_as_text, change.files)),
         )
 
 
