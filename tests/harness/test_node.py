@@ -2,6 +2,8 @@ import io
 import json
 import subprocess
 import sys
+import threading
+from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import psutil
 import pytest
@@ -18,6 +20,7 @@ from vrepro.node.events import apply_events
 from vrepro.node.job_spec import blank_evidence
 from vrepro.node.launch import plan_launch, verify_build
 from vrepro.node.log import Log
+from vrepro.process.ports import free_ports
 from vrepro.process.tree import ProcessTree
 from vrepro.records import BuildRecord, Result
 from vrepro.scenario import parse_scenario
@@ -57,6 +60,16 @@ def test_a_tree_ends_when_its_owner_is_killed():
         orphan = psutil.Process(int(process.stdout.readline()))
         process.kill()
     wait_until(lambda: not still_alive([orphan]), 20)
+
+
+def test_a_command_that_kills_its_own_group_leaves_no_orphan():
+    output, code = bytearray(), f"{ORPHAN}time.sleep(0.5)\nos.killpg(0, signal.SIGKILL)"
+    with ProcessTree([sys.executable, "-c", code], output.extend) as tree:
+        orphan = psutil.Process(int(wait_until(lambda: output, 30)))
+        assert tree.wait(30) == -9
+    assert not still_alive([orphan])
+    with ProcessTree([sys.executable, "-c", "import os; os.setsid()"], output.extend) as tree:
+        assert tree.wait(30) == 0
 
 
 def test_traffic_is_seeded_and_exact():
@@ -134,6 +147,18 @@ def test_declared_gpus_that_are_not_there_make_a_run_untestable(launch, monkeypa
     monkeypatch.setattr(hardware, "local_gpus", Gpus)
     with pytest.raises(UntestableError, match="finds no GPU"):
         launch("needs: {gpus: 8}, describe: MI355X")
+
+
+@pytest.mark.parametrize("name", ["http_proxy", "HTTP_PROXY"])
+def test_a_script_reaches_the_server_past_a_proxy(name, launch, monkeypatch):
+    monkeypatch.setenv(name, f"http://127.0.0.1:{free_ports(1)[0]}")
+    monkeypatch.setenv("no_proxy", "example.invalid")
+    env = launch("").env
+    with HTTPServer(("127.0.0.1", 0), SimpleHTTPRequestHandler) as server:
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        script = f"import urllib.request as r; r.urlopen('http://127.0.0.1:{server.server_port}').read()"
+        subprocess.run([sys.executable, "-c", script], env=env, check=True)
+    assert "example.invalid" in env["no_proxy"]
 
 
 def test_a_list_of_plugins_still_lets_ours_load(launch):

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ import httpx
 from vrepro.errors import ClusterError, InputError
 from vrepro.process.tools import run_tool
 from vrepro.redaction import redact
+from vrepro.text import read_text
 
 _FIND_DASHBOARD = (
     "import sys, ray.dashboard.utils as u; print(u.get_address_for_submission_client(sys.argv[1]))"
@@ -45,10 +47,19 @@ def dashboard_url(address: str) -> str:
 
 def users_token() -> str | None:
     """From where Ray's own clients take it."""
-    if token := os.environ.get("RAY_AUTH_TOKEN"):
-        return token.strip()
-    path = Path(os.environ.get("RAY_AUTH_TOKEN_PATH") or Path.home() / ".ray" / "auth_token")
-    return path.read_text().strip() if os.access(path, os.R_OK) else None
+    source, token = "RAY_AUTH_TOKEN", os.environ.get("RAY_AUTH_TOKEN")
+    if not token:
+        named = os.environ.get("RAY_AUTH_TOKEN_PATH")
+        source = named or str(Path.home() / ".ray" / "auth_token")
+        if not named and not os.access(source, os.R_OK):
+            return None
+        try:
+            token = read_text(Path(source), limit_mb=1)
+        except InputError as error:
+            raise InputError(f"{error}; RAY_AUTH_TOKEN_PATH must name the file with Ray's token") from error
+    if not re.fullmatch(r"[ -~]*", token := token.strip()):
+        raise InputError(f"{source} holds characters that no token of Ray's has; copy the token again")
+    return token
 
 
 class RayApi:

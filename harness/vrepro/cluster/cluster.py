@@ -12,7 +12,7 @@ from typing import Any, Self
 from vrepro.cluster.api import RayApi, dashboard_url, users_token
 from vrepro.cluster.bad_nodes import BadNodes
 from vrepro.cluster.bundle import BOOTSTRAP, pack
-from vrepro.cluster.embedded import EmbeddedRay
+from vrepro.cluster.embedded import EmbeddedRay, start_ray
 from vrepro.cluster.lease import Lease, lease_grace
 from vrepro.cluster.nodes import ACCELERATOR_LABEL, NODE_LABEL, Node, has_gpus_for, in_words, read_nodes
 from vrepro.cluster.queue import Queue
@@ -32,6 +32,7 @@ class Cluster:
 
     def __init__(self, address: str | None = None) -> None:
         self.address = address or None
+        self._token = users_token() if self.address else None
         self._api: RayApi | None = None
         self._embedded: EmbeddedRay | None = None
         self._lock = threading.Lock()
@@ -46,13 +47,14 @@ class Cluster:
 
     @property
     def api(self) -> RayApi:
+        return self.connect()
+
+    def connect(self, cancel: threading.Event | None = None) -> RayApi:
         with self._lock:
             if not self._api and self.address:
-                self._api = RayApi(dashboard_url(self.address), users_token())
+                self._api = RayApi(dashboard_url(self.address), self._token)
             elif not self._api:
-                self.close()  # what is left of a start that failed
-                self._embedded = EmbeddedRay(self._local_gpus)
-                self._embedded.wait_until_ready()
+                self._embedded = start_ray(self._local_gpus, cancel)
                 self._api = self._embedded.api
             return self._api
 

@@ -1,19 +1,31 @@
 """A Ray of our own on this machine: on loopback, behind a token, and ended with us."""
 
+import contextlib
 import os
 import secrets
 import sys
+import threading
 import time
 from pathlib import Path
 
 from vrepro.cluster.api import RayApi, RayError
 from vrepro.cluster.nodes import ACCELERATOR_LABEL
+from vrepro.errors import RunCancelledError
 from vrepro.gpus import ACCELERATORS, Gpus
 from vrepro.process.ports import free_ports
 from vrepro.process.scratch import LONGEST_FOR_RAY, short_temp_folder
 from vrepro.process.tree import ProcessTree
 
-_START_SECONDS = 180
+_START_SECONDS = 600
+# Some of Ray's limits have no setting, such as 30 s for its raylet. Another try finds its files cached.
+_STARTS = 3
+_LIMITS_IN_SECONDS = (
+    "RAY_DASHBOARD_STARTUP_TIMEOUT_S",
+    "RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT",
+    "RAY_gcs_server_port_wait_time_s",
+    "RAY_raylet_start_wait_time_s",
+    "RAY_worker_register_timeout_seconds",
+)
 _SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled",
@@ -24,6 +36,9 @@ _SETTINGS = {
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
     "RAY_memory_monitor_refresh_ms": "0",  # running out of memory is for the run to report
+    # On an overloaded machine, slow is not dead.
+    **dict.fromkeys(_LIMITS_IN_SECONDS, str(_START_SECONDS)),
+    "RAY_agent_register_timeout_ms": str(_START_SECONDS * 1000),
 }
 
 
@@ -78,24 +93,39 @@ class EmbeddedRay:
         port, client_port = free_ports(2)
         self.api = RayApi(f"http://127.0.0.1:{port}", self.token)
         env = ray_environment(self._folder, self.token)
+        env["RAY_health_check_failure_threshold"] = "1000"  # Its only node cannot be lost.
         command = _start_command(self._folder, port, client_port, gpus)
         self._tree = ProcessTree(
             command, self._output.extend, env=env, cwd=self._folder, removes=self._folder
         )
 
-    def wait_until_ready(self) -> None:
+    def wait_until_ready(self, cancel: threading.Event | None = None) -> None:
         """`ray start` returns once its daemons are up; the keeper adopts them."""
         deadline = time.monotonic() + _START_SECONDS
-        if self._tree.wait(_START_SECONDS) == 0:
-            while time.monotonic() < deadline and self._tree.processes():
-                try:
+        while time.monotonic() < deadline and not (exit_code := self._tree.wait(0.1)):
+            if cancel and cancel.is_set():
+                raise RunCancelledError("the job was stopped while Ray started")
+            if exit_code == 0:
+                with contextlib.suppress(RayError):
                     if self.api.live_nodes():
                         return
-                except RayError:
-                    pass
+                if not self._tree.processes():
+                    break
                 time.sleep(0.1)
         output = self._output.decode(errors="replace")[-3000:]
         raise RayError(f"the embedded Ray did not start; see its output below, or use --address\n{output}")
 
     def stop(self) -> None:
         self._tree.stop(grace=0)  # it holds nothing that is worth a slow shutdown
+
+
+def start_ray(gpus: Gpus, cancel: threading.Event | None = None, tries: int = _STARTS) -> EmbeddedRay:
+    ray = EmbeddedRay(gpus)
+    try:
+        ray.wait_until_ready(cancel)
+    except BaseException as error:
+        ray.stop()
+        if isinstance(error, RayError) and tries > 1:
+            return start_ray(gpus, cancel, tries - 1)
+        raise
+    return ray

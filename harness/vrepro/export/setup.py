@@ -22,6 +22,7 @@ def uses_our_backends(result: Result) -> bool:
 def _settings(result: Result, scenario: Scenario) -> Iterator[str]:
     """What vrepro itself set for the run, as lines of a script whose $HERE is the script's folder."""
     yield "export VLLM_NO_USAGE_STATS=1 PYTHONFAULTHANDLER=1"
+    yield 'export no_proxy="${no_proxy:-${NO_PROXY:-}},127.0.0.1,localhost"'
     yield 'export TMPDIR="$HERE" VLLM_RPC_BASE_PATH="$HERE"'
     if scenario.jit_cache == "cold":
         yield 'export VLLM_CACHE_ROOT="$HERE/jit/vllm" TRITON_CACHE_DIR="$HERE/jit/triton"'

@@ -82,6 +82,15 @@ def inherited_env() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if not _NOT_INHERITED.match(name)}
 
 
+def _loopback_past_proxies(env: Mapping[str, str]) -> dict[str, str]:
+    """A proxy cannot reach the server. Programs differ in which spelling of the variable they read."""
+    if not any(re.fullmatch(r"(?i)(https?|all)_proxy", name) for name in env):
+        return {}
+    listed = env.get("no_proxy") or env.get("NO_PROXY")
+    hosts = listed if listed == "*" else ",".join(filter(None, [listed, "127.0.0.1,localhost"]))
+    return dict.fromkeys(("no_proxy", "NO_PROXY"), hosts)
+
+
 def _python_path(
     scenario: Scenario, build: Build, allocation: GpuAllocation, cache: Cache, scratch: Path
 ) -> str:
@@ -135,6 +144,7 @@ def plan_launch(
         if scenario.dry:
             env["VREPRO_AITER"] = "pinned" if build.aiter.is_pin else "other"
     env |= scenario.env
+    env |= _loopback_past_proxies(env)
     for name in ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"):
         env.pop(name, None)  # a reporter's GPU numbers would name GPUs that others were granted
     env |= allocation.variables

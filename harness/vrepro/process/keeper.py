@@ -77,10 +77,22 @@ class SharedMemory:
                     Path(name).unlink()
 
 
+def _new_group() -> int:
+    """A process group without the keeper, so that a command that signals its own group spares it.
+
+    Its leader ends at once and is reaped later. A command that led the group could not call `setsid`.
+    """
+    if not (leader := os.fork()):
+        os.setpgid(0, 0)
+        os._exit(0)
+    os.waitid(os.P_PID, leader, os.WEXITED | os.WNOWAIT)
+    return leader
+
+
 class Keeper:
     def __init__(self, status_fd: int, command: list[str]) -> None:
         self._status_fd = status_fd
-        self._child = subprocess.Popen(command, stdin=subprocess.DEVNULL)
+        self._child = subprocess.Popen(command, stdin=subprocess.DEVNULL, process_group=_new_group())
         self._report(self._child.pid)
 
     def _report(self, number: int) -> None:

@@ -66,6 +66,7 @@ class Job:
             raise ClusterError(f"profile '{plan.profile}' {lacking}{fix if cluster.is_embedded else ''}")
         if cluster.is_embedded:
             self._progress("ray", "embedded", time.time())
+            cluster.connect(cancel)
         for tries in itertools.count():
             # Ray takes each id only once.
             job_id = f"vrepro-{self.folder.id}-{tries}" if tries else f"vrepro-{self.folder.id}"
@@ -157,14 +158,17 @@ class Job:
             for (name, start), (_, end) in itertools.pairwise(starts)
         ]
 
-    def settle(self, work: Callable[[], object]) -> Result:
+    def settle(self, work: Callable[[], object], cancel: threading.Event | None = None) -> Result:
         """Always stores a result: a cancelled or interrupted run is untestable, and keeps its evidence."""
         try:
             work()
         except RunCancelledError as error:
             self.give_up(error)
         except UntestableError as error:  # the node reports the build's errors, so this one is the cluster's
-            self.give_up(ClusterError(str(error)))
+            if cancel and cancel.is_set():  # The signal that stops us often ends Ray too.
+                self.give_up(RunCancelledError(f"the job was stopped before it finished\n{error}"))
+            else:
+                self.give_up(ClusterError(str(error)))
         except KeyboardInterrupt:
             with contextlib.suppress(UntestableError, KeyboardInterrupt):  # a second Ctrl-C does not wait
                 self.stop()

@@ -38,7 +38,7 @@ class Runner:
         def run_on(among: Collection[str] | None) -> Result:
             job = Job(self.cluster, plan, RunFolder(self.store, plan.scenario), progress)
             with only_client_of(job.folder.path):
-                results.append(job.settle(lambda: job.run(among, cancel)))
+                results.append(job.settle(lambda: job.run(among, cancel), cancel))
             return results[-1]
 
         result = self._blame.run_where_testable(run_on, needs)
@@ -96,4 +96,4 @@ class Runner:
             with contextlib.suppress(UnknownToRayError):
                 self.cluster.api.job(handle.job_id)
             job = Job.found_again(self.cluster, folder, handle, progress)
-            return job.settle(lambda: job.follow(cancel or threading.Event()))
+            return job.settle(lambda: job.follow(cancel or threading.Event()), cancel)
