@@ -54,10 +54,12 @@ ALWAYS = {
     "GLOO_SOCKET_IFNAME": "lo",
     "PYTHONUNBUFFERED": "1",
     "PYTHONFAULTHANDLER": "1",
-    "PYTHONSAFEPATH": "1",
+    "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": "86400",
+    "VLLM_ENGINE_READY_TIMEOUT_S": "86400",
     "HSA_DISABLE_COREDUMP_ON_EXCEPTION": "1",
 }
-PATHS = {"PATH", "PYTHONPATH", "TMPDIR", "VREPRO_EVENTS", "VLLM_RPC_BASE_PATH", *launch.JIT_CACHES}
+PATHS = {"PATH", "PYTHONPATH", "TMPDIR", "VREPRO_EVENTS", "VLLM_RPC_BASE_PATH", "AITER_JIT_DIR"}
+PATHS |= launch.JIT_CACHES.keys()
 PARSE = """
 import json, sys
 from vllm.entrypoints.cli.serve import ServeSubcommand
@@ -76,8 +78,8 @@ def test_the_exact_command_and_environment(name, tmp_path, monkeypatch):
     scenario = load_scenario(name).resolve()
     ids = [str(number) for number in range(scenario.needs.gpus)]
     monkeypatch.setenv("VREPRO_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setenv("HIP_VISIBLE_DEVICES", ",".join(reversed(ids)))
-    monkeypatch.setattr(hardware, "local_gpus", lambda: Gpus(len(ids), "amd", "MI355X"))
+    monkeypatch.setattr(hardware, "visible_gpus", lambda: (Gpus(len(ids), "amd", "MI355X"), ids[::-1]))
+    monkeypatch.setattr(launch, "may_read_stacks", lambda: True)
     monkeypatch.setattr(launch, "inherited_env", dict)
     build = Build("current", "id", Path(sys.executable), tmp_path, native="the installed vLLM")
     env = launch.plan_launch(scenario, build, hardware.allocate_gpus(scenario), Cache(), tmp_path).env

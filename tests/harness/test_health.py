@@ -3,21 +3,25 @@
 import asyncio
 import io
 import json
+import os
 import sys
 import threading
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
 
 from tests.support.command import vrepro, wait_until
+from tests.support.driver import make_driver
 from vrepro import gpus
-from vrepro.builds import Build
+from vrepro.builds import Build, images
+from vrepro.builds.aiter_jit import aiter_jit_folder
 from vrepro.builds.build import Container
 from vrepro.builds.cache import Cache
 from vrepro.diagnose import make_cause
 from vrepro.errors import UntestableError
-from vrepro.node import knobs
+from vrepro.node import container, knobs
 from vrepro.node.channel import Channel
 from vrepro.node.hardware import GpuAllocation
 from vrepro.node.health import before_run, checks, doctor
@@ -35,15 +39,8 @@ ALLOCATION = GpuAllocation(gpus.Gpus(2, "amd", "MI355X"), ("1", "2"))
 @pytest.fixture(autouse=True)
 def driver(tmp_path, monkeypatch):
     """A CPU and three GPUs, of which the last is half full."""
-    for number, used_gib in enumerate([None, 0, 0, 144]):
-        (tmp_path / f"kfd/{number}").mkdir(parents=True)
-        properties = f"simd_count {1024 * bool(number)}\ndrm_render_minor {120 + 8 * number}\n"
-        (tmp_path / f"kfd/{number}/properties").write_text(properties)
-        (device := tmp_path / f"drm/renderD{120 + 8 * number}/device").mkdir(parents=True)
-        (device / "mem_info_vram_used").write_text(f"{(used_gib or 0) << 30}\n")
-        (device / "mem_info_vram_total").write_text(f"{288 << 30}\n")
-    monkeypatch.setattr(gpus, "_KFD_NODES", tmp_path / "kfd")
-    monkeypatch.setattr(gpus, "_DRM", tmp_path / "drm")
+    for name, path in make_driver(tmp_path, used_gib=[0, 0, 144]).items():
+        monkeypatch.setattr(gpus, name, path)
     monkeypatch.setenv("VREPRO_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("HF_HOME", str(tmp_path / "models"))
 
@@ -73,7 +70,7 @@ def test_only_a_granted_gpu_that_is_too_full_is_an_error(tmp_path):
         ).level
         == "ok"
     )
-    assert "--device /dev/kfd" in checks.device_files(["renderD128"], tmp_path / "dev").fix
+    assert "--device /dev/kfd" in checks.device_files(["renderD128"], tmp_path / "no-dev").fix
 
 
 def test_a_lock_is_stale_only_if_nobody_holds_it(tmp_path):
@@ -110,6 +107,32 @@ def test_a_container_gets_only_the_granted_gpus_and_no_secret_on_its_command_lin
         "variables"
     ]
     assert "opensesame" not in env["VREPRO_CONTAINER"]
+
+
+@pytest.mark.parametrize("is_rootless_podman", [False, True])
+def test_rootless_podman_gets_no_numeric_groups(is_rootless_podman, tmp_path):
+    engine = Container("podman", "sha256:0", is_rootless_podman)
+    options = images._options(is_rootless_podman=is_rootless_podman)
+    options += container._gpu_options(engine, ALLOCATION, tmp_path / "dev")
+    groups = [option.partition("=")[2] for option in options if option.startswith("--group-add")]
+    assert groups == ["keep-groups" if is_rootless_podman else str(os.getegid())]
+    assert "--pids-limit=-1" in options
+
+
+def test_a_short_image_name_gets_dockers_registry():
+    assert images.with_registry("vllm/vllm-openai-rocm:v1") == "docker.io/vllm/vllm-openai-rocm:v1"
+    assert images.with_registry("ubuntu:24.04") == "docker.io/ubuntu:24.04"
+    for name in ("localhost/a", "registry:5000/a", "quay.io/a/b"):
+        assert images.with_registry(name) == name
+
+
+def test_builds_with_one_aiter_share_its_kernels_and_see_the_prebuilt_ones(tmp_path):
+    (module := tmp_path / "module_moe.so").write_text("prebuilt")
+    first = Build("a", "a", Path(sys.executable), tmp_path, aiter_version="1", prebuilt_aiter=(module,))
+    folder = aiter_jit_folder(first, ALLOCATION.gpus, Cache())
+    assert (folder / module.name).read_text() == "prebuilt"
+    assert aiter_jit_folder(replace(first, id="b"), ALLOCATION.gpus, Cache()) == folder
+    assert aiter_jit_folder(replace(first, aiter_version="2"), ALLOCATION.gpus, Cache()) != folder
 
 
 def test_doctor_names_a_fix_for_each_problem(tmp_path):

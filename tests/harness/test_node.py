@@ -1,3 +1,4 @@
+import asyncio
 import io
 import json
 import subprocess
@@ -20,6 +21,7 @@ from vrepro.node.events import apply_events
 from vrepro.node.job_spec import blank_evidence
 from vrepro.node.launch import plan_launch, verify_build
 from vrepro.node.log import Log
+from vrepro.node.step_context import NodeStepContext
 from vrepro.process.ports import free_ports
 from vrepro.process.tree import ProcessTree
 from vrepro.records import BuildRecord, Result
@@ -134,7 +136,7 @@ def launch(tmp_path, monkeypatch):
 
 
 def test_a_real_amd_gpu_gets_sorted_ids_and_no_stand_in(launch, monkeypatch):
-    monkeypatch.setattr(hardware, "local_gpus", lambda: Gpus(3, "amd", "MI355X"))
+    monkeypatch.setattr(hardware, "visible_gpus", lambda: (Gpus(3, "amd", "MI355X"), ["10", "2", "7"]))
     monkeypatch.setenv("HIP_VISIBLE_DEVICES", "10,2,7")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "10,2,7")
     env = launch("needs: {gpus: 3}, describe: MI355X, env: {HIP_VISIBLE_DEVICES: 0}").env
@@ -144,7 +146,7 @@ def test_a_real_amd_gpu_gets_sorted_ids_and_no_stand_in(launch, monkeypatch):
 
 
 def test_declared_gpus_that_are_not_there_make_a_run_untestable(launch, monkeypatch):
-    monkeypatch.setattr(hardware, "local_gpus", Gpus)
+    monkeypatch.setattr(hardware, "visible_gpus", lambda: (Gpus(), []))
     with pytest.raises(UntestableError, match="finds no GPU"):
         launch("needs: {gpus: 8}, describe: MI355X")
 
@@ -159,6 +161,36 @@ def test_a_script_reaches_the_server_past_a_proxy(name, launch, monkeypatch):
         script = f"import urllib.request as r; r.urlopen('http://127.0.0.1:{server.server_port}').read()"
         subprocess.run([sys.executable, "-c", script], env=env, check=True)
     assert "example.invalid" in env["no_proxy"]
+
+
+@pytest.mark.parametrize(("scope", "step_limit"), [(0, "86400"), (3, None)])
+def test_vllms_limits_are_lifted_where_we_can_see_a_stall(scope, step_limit, launch, tmp_path, monkeypatch):
+    (tmp_path / "scope").write_text(f"{scope}\n")
+    monkeypatch.setattr("vrepro.node.stacks._PTRACE_SCOPE", tmp_path / "scope")
+    env = launch("env: {VLLM_ENGINE_READY_TIMEOUT_S: 5}").env
+    assert env["VLLM_ENGINE_READY_TIMEOUT_S"] == "5"
+    assert env.get("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS") == step_limit
+
+
+def test_a_generator_finds_its_sibling_but_no_stray_vllm_is_imported(launch, tmp_path):
+    """AITER starts its code generators by `os.system`, and vLLM its model inspection with `-m`."""
+    files = {
+        "tree/vllm/__init__.py": "",
+        "probe/vllm/__init__.py": "raise SystemExit('the stray one')",
+        "probe/gen/sibling.py": "",
+        "probe/gen/generate.py": "import sibling",
+        "probe/probe.py": "import subprocess as s, sys, vllm\n"
+        "s.check_call([sys.executable, 'gen/generate.py'])\ns.check_call([sys.executable, '-c', 'import vllm'])",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    scenario = parse_scenario(
+        f"{{name: s, steps: [{{name: a, script: {tmp_path}/probe/probe.py}}]}}"
+    ).resolve()
+    context = NodeStepContext("a", scenario, launch(""), Channel(io.BytesIO()), None, {}, "3.11.0")
+    asyncio.run(scenario.steps[0].action.run(context))
+    assert context.metrics.exit_code == 0
 
 
 def test_a_list_of_plugins_still_lets_ours_load(launch):

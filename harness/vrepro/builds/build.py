@@ -10,6 +10,7 @@ from vrepro.builds.aiter import AiterTree
 class Container:
     engine: str
     digest: str
+    is_rootless_podman: bool = False
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,9 @@ class Build:
     modified: bool = False
     patches: tuple[str, ...] = ()
     aiter: AiterTree | None = None
+    aiter_version: str | None = None
+    prebuilt_aiter: tuple[Path, ...] = ()
+    """The compiled modules that came with the installed AITER."""
     unchecked: tuple[str, ...] = ()
     container: Container | None = None
 

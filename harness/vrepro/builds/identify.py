@@ -27,7 +27,7 @@ def search(folder: Path | None, name: str, pattern: str) -> str | None:
 
 
 def main() -> None:
-    package = folder_of("vllm")
+    package, aiter = folder_of("vllm"), folder_of("aiter")
     identity = {
         "package": package,
         "metadata": package and next(package.parent.glob("vllm-*.dist-info"), None),
@@ -39,6 +39,7 @@ def main() -> None:
         "transformers": version_of("transformers"),
         "rocm": search(folder_of("torch"), "version.py", r"""\bhip\b.*= ['"](.+)['"]"""),
         "aiter": version_of("amd-aiter"),
+        "prebuilt_aiter": sorted(aiter.glob("jit/*.so")) if aiter else [],
     }
     print(json.dumps(identity, default=str))
 

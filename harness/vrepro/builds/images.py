@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import shutil
 import sys
@@ -58,19 +59,25 @@ def mount(path: Path, *, writable: bool = False) -> str:
     return f"--volume={path}:{path}:{'rw' if writable else 'ro'}"
 
 
-def _options(engine: str) -> list[str]:
+def _options(*, is_rootless_podman: bool) -> list[str]:
     """For every use of the image. As this user, or the caches would fill with root's files."""
-    is_rootless_podman = os.geteuid() and "podman" in run_tool([engine, "--version"], "run it").lower()
     user = ["--userns=keep-id", "--group-add=keep-groups"] if is_rootless_podman else []
     return [
         *(user or [f"--user={os.geteuid()}:{os.getegid()}"]),
         "--network=host",  # the server listens on the node's loopback
+        "--pids-limit=-1",  # Podman allows 2,048 threads, which eight ranks exceed
         "--security-opt=label=disable",
         "--label=vrepro=1",
         "--env=USER=vrepro",  # torch asks for a name, and the image does not know this user
         mount(cache_root(), writable=True),
         *([] if BACKENDS_PACKAGE.is_relative_to(cache_root()) else [mount(BACKENDS_PACKAGE)]),
     ]
+
+
+def with_registry(name: str) -> str:
+    """As Docker reads a name. Podman would ask at a terminal which registry is meant, or refuse."""
+    first, _, rest = name.partition("/")
+    return name if rest and (first == "localhost" or re.search("[.:]", first)) else f"docker.io/{name}"
 
 
 def _inspect(engine: str, name: str, cache: Cache) -> tuple[str, str]:
@@ -80,16 +87,16 @@ def _inspect(engine: str, name: str, cache: Cache) -> tuple[str, str]:
         found = run_tool(inspect, f"find {name}")
     except ToolError:
         cache.announce(f"pulling {name}")
-        run_tool(
-            [engine, "pull", "--quiet", "--", name], f"pull {name}; check the tag, since nightly ones expire"
-        )
+        purpose = f"pull {name}; check the tag, since nightly ones expire"
+        run_tool([engine, "pull", "--quiet", "--", with_registry(name)], purpose)
         found = run_tool(inspect, f"find {name}")
     image = json.loads(found)[0]
     return image["Id"], (image.get("RepoDigests") or [image["Id"]])[0].rpartition("@")[2]
 
 
-def _python_inside(engine: str, image_id: str, cache: Cache) -> Path:
-    settings = json.dumps({"engine": engine, "image": image_id, "options": _options(engine)})
+def _python_inside(container: Container, image_id: str, cache: Cache) -> Path:
+    options = _options(is_rootless_podman=container.is_rootless_podman)
+    settings = json.dumps({"engine": container.engine, "image": image_id, "options": options})
     program = Path(enter_container.__file__).read_text()
 
     def write(folder: Path) -> None:
@@ -109,7 +116,9 @@ def _python_inside(engine: str, image_id: str, cache: Cache) -> Path:
 def image_build(name: str, patches: list[Patch], cache: Cache) -> Build:
     engine = find_engine()
     image_id, image_digest = _inspect(engine, name, cache)
-    python = _python_inside(engine, image_id, cache)
+    is_rootless_podman = bool(os.geteuid()) and "podman" in run_tool([engine, "--version"], "run it").lower()
+    container = Container(engine, image_digest, is_rootless_podman)
+    python = _python_inside(container, image_id, cache)
     identity = identify(python, {key: value for key, value in os.environ.items() if key != "PYTHONPATH"})
     if not (package := identity.package):
         raise UntestableError(f"the python3 of {name} has no vLLM; name an image that holds one")
@@ -121,7 +130,9 @@ def image_build(name: str, patches: list[Patch], cache: Cache) -> Build:
         native=f"the image {name}",
         version=identity.version,
         commit=identity.commit,
-        container=Container(engine, image_digest),
+        aiter_version=identity.aiter,
+        prebuilt_aiter=identity.prebuilt_aiter,
+        container=container,
     )
     if not patches:
         return build

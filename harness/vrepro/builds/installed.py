@@ -30,6 +30,7 @@ class Identity:
     transformers: str | None
     rocm: str | None
     aiter: str | None
+    prebuilt_aiter: tuple[Path, ...] = ()
 
 
 def identify(python: Path, env: Mapping[str, str] | None = None) -> Identity:

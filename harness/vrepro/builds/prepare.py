@@ -157,7 +157,7 @@ def _as_installed(name: str, native: Native, patches: list[Patch], cache: Cache)
         build = _over_native(name, Source(installed_tree(identity, cache)), native, patches, cache)
     else:
         build = Build(name, installed_id(identity), native.python, identity.package, native=native.origin)
-    return replace(build, version=identity.version)
+    return replace(_with_aiter_of(native, build), version=identity.version)
 
 
 def _over_native(
@@ -173,7 +173,12 @@ def _over_native(
         unchecked.append(
             f"This commit pins AITER {pin}, but {present or 'none'} is there; see --aiter pinned."
         )
-    return replace(_from_tree(name, source, tree, patches, native.python, unchecked), native=native.origin)
+    build = _from_tree(name, source, tree, patches, native.python, unchecked)
+    return replace(_with_aiter_of(native, build), native=native.origin)
+
+
+def _with_aiter_of(native: Native, build: Build) -> Build:
+    return replace(build, aiter_version=native.identity.aiter, prebuilt_aiter=native.identity.prebuilt_aiter)
 
 
 def _is_pinned(version: str, pin: str) -> bool:

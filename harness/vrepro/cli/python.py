@@ -36,7 +36,7 @@ def python(
     from vrepro.builds.aiter import aiter_option
     from vrepro.builds.cache import Cache
     from vrepro.node.hardware import allocate_gpus
-    from vrepro.node.launch import plan_launch, verify_build
+    from vrepro.node.launch import plan_launch, safe_path_option, shadows_in, verify_build
     from vrepro.process.scratch import scratch_folder
     from vrepro.scenario import parse_scenario
 
@@ -50,8 +50,10 @@ def python(
     ):
         prepared = prepare_build(build, patches or (), cache, aiter=aiter_option(aiter, aiter_repo))
         launch = plan_launch(scenario, prepared, allocate_gpus(scenario), cache, scratch)
-        verify_build(launch)
+        command = [str(prepared.python), *safe_path_option(verify_build(launch).python or "")]
         env = launch.env | {"PYTHONPATH": launch.env["PYTHONPATH"] + os.pathsep + str(Path.cwd())}
+        if shadows_in(Path.cwd()):  # Its children start here too.
+            env["PYTHONSAFEPATH"] = "1"
         signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is for that Python
-        exit_code = subprocess.run([prepared.python, *(arguments or [])], env=env, check=False).returncode
+        exit_code = subprocess.run([*command, *(arguments or [])], env=env, check=False).returncode
     raise typer.Exit(exit_code if exit_code >= 0 else 128 - exit_code)

@@ -16,7 +16,7 @@ from vrepro.cluster.embedded import EmbeddedRay, start_ray
 from vrepro.cluster.lease import Lease, lease_grace
 from vrepro.cluster.nodes import ACCELERATOR_LABEL, NODE_LABEL, Node, has_gpus_for, in_words, read_nodes
 from vrepro.cluster.queue import Queue
-from vrepro.gpus import ACCELERATORS, Gpus, local_gpus
+from vrepro.gpus import ACCELERATORS, BEFORE_GRANT, CUDA, HIP, Gpus, local_gpus
 from vrepro.node.job_spec import LEASE_VARIABLE, ORDER_FILE, SECRETS_VARIABLE, THREADS_VARIABLE, JobSpec
 from vrepro.process.scratch import LONGEST_FOR_VLLM, temp_root
 from vrepro.scenario import Scenario
@@ -103,6 +103,8 @@ class Cluster:
         # Encoded, or Ray would expand anything in it that looks like a variable.
         variables = {SECRETS_VARIABLE: base64.b64encode(secrets.encode()).decode()}
         variables["RAY_JOB_STOP_WAIT_TIME_S"] = str(_SECONDS_TO_CLEAN_UP)
+        # Users of vLLM's Ray executor set these, and Ray then does not tell a job which GPUs it has.
+        variables |= {f"RAY_EXPERIMENTAL_NOSET_{name}": "" for name in (HIP, CUDA)} | BEFORE_GRANT
         if self.is_embedded:  # our Ray has folders of its own, but the job needs the user's
             variables |= {"HOME": str(Path.home()), "TMPDIR": temp_root(LONGEST_FOR_VLLM)}
             variables[THREADS_VARIABLE] = os.environ.get("OMP_NUM_THREADS", "")

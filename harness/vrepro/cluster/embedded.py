@@ -11,7 +11,7 @@ from pathlib import Path
 from vrepro.cluster.api import RayApi, RayError
 from vrepro.cluster.nodes import ACCELERATOR_LABEL
 from vrepro.errors import RunCancelledError
-from vrepro.gpus import ACCELERATORS, Gpus
+from vrepro.gpus import ACCELERATORS, CUDA, HIP, ROCR, Gpus, visible_gpus
 from vrepro.process.ports import free_ports
 from vrepro.process.scratch import LONGEST_FOR_RAY, short_temp_folder
 from vrepro.process.tree import ProcessTree
@@ -48,7 +48,7 @@ def ray_environment(home: Path, token: str) -> dict[str, str]:
     inherited = {
         name: value
         for name, value in os.environ.items()
-        if not name.startswith("RAY_") and name not in ("PYTHONDONTWRITEBYTECODE", "ROCR_VISIBLE_DEVICES")
+        if not name.startswith("RAY_") and name not in ("PYTHONDONTWRITEBYTECODE", ROCR)
     }
     from_real_home = {
         "PYTHONUSERBASE": str(Path.home() / ".local"),
@@ -94,6 +94,8 @@ class EmbeddedRay:
         self.api = RayApi(f"http://127.0.0.1:{port}", self.token)
         env = ray_environment(self._folder, self.token)
         env["RAY_health_check_failure_threshold"] = "1000"  # Its only node cannot be lost.
+        if gpus.vendor == "amd":  # Ray refuses ROCR's variable, and reads one of the others.
+            env |= dict.fromkeys((HIP, CUDA), ",".join(visible_gpus()[1]))
         command = _start_command(self._folder, port, client_port, gpus)
         self._tree = ProcessTree(
             command, self._output.extend, env=env, cwd=self._folder, removes=self._folder

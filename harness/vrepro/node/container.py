@@ -3,9 +3,10 @@
 import json
 import re
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from vrepro.builds.build import Container
 from vrepro.builds.images import mount
 from vrepro.gpus import render_nodes
 from vrepro.node.hardware import GpuAllocation
@@ -17,7 +18,7 @@ _SHARED_MEMORY = "32g"  # its own, so that nothing stays in the node's; only wha
 _FROM_THE_NODE = re.compile(r"(?i)HF_|(https?|no)_proxy$|OMP_NUM_THREADS$")
 
 
-def _gpu_options(allocation: GpuAllocation, dev: Path = Path("/dev")) -> list[str]:
+def _gpu_options(container: Container, allocation: GpuAllocation, dev: Path = Path("/dev")) -> list[str]:
     if not allocation.ids:
         return []
     if not allocation.on_amd:
@@ -26,7 +27,8 @@ def _gpu_options(allocation: GpuAllocation, dev: Path = Path("/dev")) -> list[st
     groups = sorted({device.stat().st_gid for device in devices if device.exists()})
     return [
         *(f"--device={device}" for device in devices),
-        *(f"--group-add={group}" for group in groups),
+        # Rootless Podman keeps the user's groups instead, and refuses to do both.
+        *(f"--group-add={group}" for group in groups if not container.is_rootless_podman),
         "--security-opt=seccomp=unconfined",  # ROCm's memory mapping needs calls that the default forbids
     ]
 
@@ -39,24 +41,25 @@ def visible_inside(allocation: GpuAllocation) -> dict[str, str]:
 
 def container_settings(
     scenario: Scenario,
+    container: Container,
     allocation: GpuAllocation,
     env: Mapping[str, str],
     ours: set[str],
-    scratch: Path,
+    writable: Iterable[Path],
     home: Path,
 ) -> str:
     """For `enter_container`. `ours` names the variables that the scenario and vrepro set."""
     models = model_cache(env)
-    written = {scratch, models, *([Path(env["HF_HUB_CACHE"])] if env.get("HF_HUB_CACHE") else [])}
+    written = {*writable, models, *([Path(env["HF_HUB_CACHE"])] if env.get("HF_HUB_CACHE") else [])}
     programs = [step.action for step in scenario.steps if not step.action.sends_traffic]
     read = {Path(path).parent for one in programs for key in one.file_fields if (path := getattr(one, key))}
     read |= {Path(scenario.model)} if scenario.model and Path(scenario.model).is_absolute() else set()
     for folder in (home, *written):
         folder.mkdir(parents=True, exist_ok=True)
     options = [
-        *_gpu_options(allocation),
+        *_gpu_options(container, allocation),
         f"--shm-size={_SHARED_MEMORY}",
-        f"--env=HOME={home}",  # AITER builds there when its own folder is read-only
+        f"--env=HOME={home}",  # AITER builds its templated kernels there
         f"--env=HF_HOME={models}",
         *(mount(folder, writable=True) for folder in sorted(written)),
         *(mount(folder) for folder in sorted(read - written) if folder.is_dir()),

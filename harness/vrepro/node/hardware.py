@@ -1,5 +1,6 @@
 """The GPUs that a job was granted, and how the result describes them."""
 
+import contextlib
 import os
 import platform
 import re
@@ -7,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vrepro.errors import UnfitNodeError
-from vrepro.gpus import KFD, Gpus, local_gpus
+from vrepro.gpus import BEFORE_GRANT, CUDA, HIP, KFD, Gpus, visibility, visible_gpus
 from vrepro.records import Hardware
 from vrepro.scenario import Scenario
 
@@ -31,30 +32,46 @@ class GpuAllocation:
 
     @property
     def variables(self) -> dict[str, str]:
-        """On AMD only HIP's variable is set: ROCm applies CUDA's on top, and would narrow the list twice."""
+        """On AMD only HIP's variable is set, and the ids are those of a machine that hides no GPU."""
         if not self.ids:
             return {"HIP_VISIBLE_DEVICES": ",".join(self.declared), "CUDA_VISIBLE_DEVICES": ""}
         return {"HIP_VISIBLE_DEVICES" if self.on_amd else "CUDA_VISIBLE_DEVICES": ",".join(self.ids)}
+
+
+def _granted_places(count: int) -> list[int]:
+    """Where the GPUs that Ray granted stand in the node's list of visible ones.
+
+    Ray writes its grant to HIP's variable if it can import `amdsmi`, and else to CUDA's. It writes entries of
+    the list that the variable held before, or places if the variable was unset.
+    """
+    if not BEFORE_GRANT.keys() <= os.environ.keys():  # This is no Ray job.
+        return list(range(count))
+    before = visibility()
+    for name in sorted((HIP, CUDA), key=lambda name: os.environ.get(name) == before.get(name)):
+        if name in os.environ and len(granted := os.environ[name].split(",")) == count:
+            with contextlib.suppress(ValueError):
+                return sorted(map(before[name].split(",").index if name in before else int, granted))
+    raise UnfitNodeError(
+        f"Ray did not say which {count} GPUs it granted, in {HIP} or {CUDA}; upgrade its Ray"
+    )
 
 
 def allocate_gpus(scenario: Scenario) -> GpuAllocation:
     needs = scenario.needs
     if not needs.gpus:
         return GpuAllocation(Gpus(), described=scenario.describe)
-    gpus = local_gpus()
-    visible = os.environ.get("HIP_VISIBLE_DEVICES") or os.environ.get("CUDA_VISIBLE_DEVICES")
-    ids = visible.split(",") if visible else [str(index) for index in range(gpus.count)]
-    ids.sort(key=lambda name: (len(name), name))  # Ray hands them out shuffled
+    (gpus, visible), places = visible_gpus(), _granted_places(needs.gpus)
     # With a driver, missing GPUs are a broken node, which must not pass on a described one.
-    if visible and scenario.describe and not gpus.vendor and not KFD.exists():
-        return GpuAllocation(Gpus(), described=scenario.describe, declared=tuple(ids))
-    if gpus.count < needs.gpus or (needs.accelerator and gpus.name not in needs.accelerator):
+    if BEFORE_GRANT.keys() <= os.environ.keys() and scenario.describe and not (gpus.vendor or KFD.exists()):
+        return GpuAllocation(Gpus(), described=scenario.describe, declared=tuple(map(str, places)))
+    if gpus.count <= places[-1] or (needs.accelerator and gpus.name not in needs.accelerator):
         raise UnfitNodeError(
             f"Ray granted {needs.gpus} GPUs, but this job finds {gpus} on {platform.node()}; "
             "check the node's Ray resources, and that /dev/kfd and /dev/dri may be opened"
         )
+    ids = sorted((visible[place] for place in places), key=lambda name: (len(name), name))
     described = None if gpus.vendor == "amd" else scenario.describe
-    return GpuAllocation(Gpus(needs.gpus, gpus.vendor, gpus.name), tuple(ids[: needs.gpus]), described)
+    return GpuAllocation(Gpus(needs.gpus, gpus.vendor, gpus.name), tuple(ids), described)
 
 
 def _cpu_name() -> str:

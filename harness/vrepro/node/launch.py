@@ -8,15 +8,20 @@ from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
+from packaging.version import Version
+
 from vrepro.builds import Build
+from vrepro.builds.aiter_jit import aiter_jit_folder
 from vrepro.builds.aiter_packages import aiter_packages
 from vrepro.builds.cache import Cache
 from vrepro.builds.installed import identify
 from vrepro.builds.sources import op_declarations
 from vrepro.digests import digest
 from vrepro.errors import UntestableError
+from vrepro.gpus import VISIBILITY_VARIABLES
 from vrepro.node.container import container_settings, visible_inside
 from vrepro.node.hardware import GpuAllocation
+from vrepro.node.stacks import may_read_stacks
 from vrepro.paths import BACKENDS_PACKAGE
 from vrepro.process.container_tree import ContainerTree
 from vrepro.process.enter_container import RUN_VARIABLE
@@ -34,12 +39,17 @@ _DEFAULTS = {
     "GLOO_SOCKET_IFNAME": "lo",  # a run keeps to one node
     "PYTHONUNBUFFERED": "1",
     "PYTHONFAULTHANDLER": "1",
-    "PYTHONSAFEPATH": "1",  # a `vllm` folder beside a script must not stand in for the build
     "HSA_DISABLE_COREDUMP_ON_EXCEPTION": "1",
 }
+# A first compile can outlast vLLM's own limits, and our stall detector tells that from a hang.
+_A_DAY = "86400"
+_STEP_TIMEOUT, _READY_TIMEOUT = "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", "VLLM_ENGINE_READY_TIMEOUT_S"
 JIT_CACHES = {"VLLM_CACHE_ROOT": "vllm", "TRITON_CACHE_DIR": "triton", "TORCHINDUCTOR_CACHE_DIR": "inductor"}
 # Ray's own settings would send a vLLM that uses Ray to the cluster whose GPUs this job already holds.
-_NOT_INHERITED = re.compile(r"RAY_|VREPRO_(?!CACHE$|OPS$)|(HIP|CUDA)_VISIBLE_DEVICES$|PYTHONPATH$")
+# PYTHONSAFEPATH reaches AITER's code generators, which import their sibling modules.
+_NOT_INHERITED = re.compile(
+    r"RAY_|VREPRO_(?!CACHE$|OPS$)|(HIP|CUDA|ROCR)_VISIBLE_DEVICES$|PYTHON(SAFE)?PATH$"
+)
 _BEARS_ON_VLLM = re.compile(
     r"(VLLM|VREPRO|AITER|HIP|HSA|ROCM|ROCR|AMD|GPU|CUDA|NCCL|RCCL|GLOO|TORCH\w*|PYTORCH|TRITON|OMP|HF)_"
 )
@@ -80,6 +90,19 @@ class Launch:
 
 def inherited_env() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if not _NOT_INHERITED.match(name)}
+
+
+def safe_path_option(python_version: str) -> list[str]:
+    """Keeps a script's folder from standing before the build on the path."""
+    return ["-P"] if python_version and Version(python_version) >= Version("3.11") else []
+
+
+def shadows_in(folder: Path) -> list[Path]:
+    """What a Python that starts in this folder would import in place of the build."""
+    packages = [folder / name for name in ("vllm", "aiter")]
+    return [path for path in packages if (path / "__init__.py").exists()] + [
+        path.with_suffix(".py") for path in packages if path.with_suffix(".py").exists()
+    ]
 
 
 def _loopback_past_proxies(env: Mapping[str, str]) -> dict[str, str]:
@@ -129,7 +152,9 @@ def plan_launch(
     inherited = inherited_env()
     (scratch / "tmp").mkdir(exist_ok=True)
     sockets = {"VLLM_RPC_BASE_PATH": str(scratch), "TMPDIR": str(scratch / "tmp")}
-    env = inherited | _DEFAULTS | sockets
+    # Without stacks, a rank that spins looks busy, so vLLM's limit on a step is all that finds a hang.
+    lifted = dict.fromkeys([_READY_TIMEOUT, *([_STEP_TIMEOUT] if may_read_stacks() else [])], _A_DAY)
+    env = lifted | inherited | _DEFAULTS | sockets
     if not build.compiled:
         env.pop("PYTHONDONTWRITEBYTECODE", None)  # the cache is ours, and each process would compile anew
     env["PATH"] = os.pathsep.join([str(build.python.parent), env.get("PATH", os.defpath)])
@@ -139,13 +164,14 @@ def plan_launch(
             "jit", digest([build.id, scenario.backend, str(allocation.described), str(allocation.gpus.name)])
         )
     env |= {name: str(jit / folder) for name, folder in JIT_CACHES.items()}
-    if build.aiter:  # its default is a folder that all revisions may share
-        env["AITER_JIT_DIR"] = str(jit / "aiter")
-        if scenario.dry:
-            env["VREPRO_AITER"] = "pinned" if build.aiter.is_pin else "other"
+    if build.aiter or build.container or (build.compiled and "AITER_JIT_DIR" not in inherited):
+        is_warm = scenario.jit_cache == "warm"
+        env["AITER_JIT_DIR"] = str(aiter_jit_folder(build, allocation.gpus, cache, None if is_warm else jit))
+    if build.aiter and scenario.dry:
+        env["VREPRO_AITER"] = "pinned" if build.aiter.is_pin else "other"
     env |= scenario.env
     env |= _loopback_past_proxies(env)
-    for name in ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"):
+    for name in VISIBILITY_VARIABLES:
         env.pop(name, None)  # a reporter's GPU numbers would name GPUs that others were granted
     env |= allocation.variables
     env |= {
@@ -163,9 +189,20 @@ def plan_launch(
         env |= {"VREPRO_HF_CONFIG": scenario.hf_config} if scenario.hf_config else {}
     if build.container:
         env |= visible_inside(allocation)
-        ours = {*_DEFAULTS, *sockets, *scenario.env, *allocation.variables, *JIT_CACHES}
+        ours = {
+            *_DEFAULTS,
+            *sockets,
+            *scenario.env,
+            *allocation.variables,
+            *JIT_CACHES,
+            *lifted,
+            "AITER_JIT_DIR",
+        }
         ours |= env.keys() - inherited.keys()
-        env[RUN_VARIABLE] = container_settings(scenario, allocation, env, ours, scratch, jit / "home")
+        caches = [Path(env[name]) for name in (*JIT_CACHES, "AITER_JIT_DIR") if name in scenario.env]
+        env[RUN_VARIABLE] = container_settings(
+            scenario, build.container, allocation, env, ours, [scratch, *caches], jit / "home"
+        )
     return Launch(build, env, scratch, cache, (caveat,) if caveat else ())
 
 

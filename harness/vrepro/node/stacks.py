@@ -1,6 +1,7 @@
 """Python stacks of running processes, by py-spy."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -10,6 +11,10 @@ from pathlib import Path
 import psutil
 
 _SECONDS_FOR_A_DUMP = 15
+_PTRACE_SCOPE = Path("/proc/sys/kernel/yama/ptrace_scope")
+_STATUS = Path("/proc/self/status")
+_CAP_SYS_PTRACE = 1 << 19
+NO_STACKS_FIX = "run `sysctl kernel.yama.ptrace_scope=0`, or give the container --cap-add SYS_PTRACE"
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,13 @@ class Stack:
     """The main thread, innermost first."""
     text: str
     """All threads, for the evidence."""
+
+
+def may_read_stacks() -> bool:
+    """Whether the kernel lets py-spy read a process that is not its child. Ubuntu's default does not."""
+    scope = int(_PTRACE_SCOPE.read_text()) if _PTRACE_SCOPE.exists() else 0
+    capabilities = re.search(r"CapEff:\s*(\w+)", _STATUS.read_text())
+    return scope == 0 or (scope < 3 and bool(capabilities and int(capabilities[1], 16) & _CAP_SYS_PTRACE))
 
 
 def take_stack(process: psutil.Process, title: str) -> Stack:

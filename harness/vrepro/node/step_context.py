@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from vrepro.builds.patches import Patch, apply_patches
 from vrepro.builds.sources import copy_sources
 from vrepro.diagnose import make_cause
 from vrepro.node.channel import Channel
-from vrepro.node.launch import Launch, inherited_env
+from vrepro.node.launch import Launch, inherited_env, safe_path_option, shadows_in
 from vrepro.node.log import Log
 from vrepro.node.server import Server
 from vrepro.node.stacks import take_stack
@@ -69,6 +70,9 @@ class NodeStepContext:
         cwd: Path,
         poll: Callable = lambda: None,
     ) -> ProgramExit:
+        if command[0] == self.python:
+            command = [self.python, *safe_path_option(self.python_version), *command[1:]]
+            cwd = self._without_shadows(cwd)
         log = Log(f"step-{self.name}.log", self._channel)
         with contextlib.closing(log), self._launch.start(command, log.feed, env, cwd) as tree:
             try:
@@ -76,6 +80,15 @@ class NodeStepContext:
             except TimeoutError:
                 raise self._timed_out(name, tree.main_pid) from None
         return ProgramExit(code, log.last_lines, log.diagnosis(failed=True).cause if code else None)
+
+    def _without_shadows(self, folder: Path) -> Path:
+        """The folder; or links to its files, if a child's `python -m` would find another vLLM there."""
+        if not (shadows := shadows_in(folder)):
+            return folder
+        links = Path(tempfile.mkdtemp(dir=self.scratch))
+        for entry in set(folder.iterdir()) - set(shadows):
+            (links / entry.name).symlink_to(entry)
+        return links
 
     def _timed_out(self, name: str, pid: int) -> FailedError:
         place, text = "an unknown place", ""

@@ -10,7 +10,15 @@ import huggingface_hub as hub
 
 from vrepro.builds.images import NoEngineError, find_engine
 from vrepro.builds.installed import find_installed
-from vrepro.gpus import KFD, amd_gpu_properties, gpu_memory, local_gpus, render_nodes
+from vrepro.gpus import (
+    KFD,
+    amd_gpu_properties,
+    gpu_memory,
+    local_gpus,
+    render_node,
+    usable_amd_gpus,
+    visible_gpus,
+)
 from vrepro.node.health import checks
 from vrepro.node.health.before_run import doubted_gpus
 from vrepro.node.health.checks import HealthCheck
@@ -30,12 +38,9 @@ class NodeReport(Record):
 
 
 def _gpus(scenario: Scenario) -> Iterator[HealthCheck]:
-    gpus = local_gpus()
-    ids = [str(index) for index in range(gpus.count)]
+    gpus, ids = visible_gpus()
     if KFD.exists():
-        yield checks.device_files(
-            render_nodes([str(index) for index in range(len(amd_gpu_properties()))]).values()
-        )
+        yield checks.device_files(map(render_node, usable_amd_gpus() or amd_gpu_properties()))
     if not gpus.count:
         fix = "only scenarios with `describe` run here, on a described GPU; real ones need the amdgpu driver"
         yield HealthCheck(check="GPUs", level="warning", says="none found", fix=fix)

@@ -14,7 +14,7 @@ from vrepro.builds.trees import BASE_DOCKERFILE
 from vrepro.cluster.cluster import Cluster
 from vrepro.digests import digest
 from vrepro.errors import InputError, UntestableError
-from vrepro.gpus import ACCELERATORS
+from vrepro.gpus import is_amd
 from vrepro.options import Options
 from vrepro.records import Result
 from vrepro.redaction import redact
@@ -48,7 +48,7 @@ class BisectPlan:
 
     @property
     def compiled(self) -> bool:
-        return bool(self.devices & ACCELERATORS.keys())
+        return any(map(is_amd, self.devices))
 
     @property
     def native_cost(self) -> float:
