@@ -11,7 +11,7 @@ from vrepro.errors import InputError
 
 @dataclass
 class Explanation(Facts):
-    """A log's first cause, and its facts. `kind` is `none` for a log that shows no failure."""
+    """A log's first cause, and its facts. `kind` is `none` where no cause was found."""
 
     kind: Kind = "none"
     title: str | None = None
@@ -19,6 +19,8 @@ class Explanation(Facts):
     ranks: list[int] = field(default_factory=list)
     excerpt: str = ""
     files: list[str] = field(default_factory=list)
+    unplaced: list[str] = field(default_factory=list)
+    """Where no cause was found, the log's last error lines."""
 
 
 def explain(log: str | Path | bytes | IO[bytes]) -> Explanation:
@@ -34,4 +36,5 @@ def explain(log: str | Path | bytes | IO[bytes]) -> Explanation:
         raise InputError(f"{str(log)[:200]}: cannot read it: {error.strerror}; give a file") from error
     except UnreadableLog as error:
         raise InputError(f"{getattr(log, 'name', 'the log')}: cannot read it: {error}") from error
-    return Explanation(**vars(diagnosis.facts), **vars(diagnosis.cause) if diagnosis.cause else {})
+    cause = vars(diagnosis.cause) if diagnosis.cause else {}
+    return Explanation(**vars(diagnosis.facts), **cause, unplaced=diagnosis.unplaced)

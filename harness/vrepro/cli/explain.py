@@ -46,10 +46,13 @@ def _summary(found: "vrepro.Explanation") -> str:
         "backends": pairs(found.backends),
         "versions": pairs(found.versions),
     }
-    lines = [f"{found.kind}: {found.title}" if found.title else "none: this log shows no failure"]
+    without_cause = (
+        "this log has error lines that vrepro cannot place" if found.unplaced else "this log shows no failure"
+    )
+    lines = [f"{found.kind}: {found.title or without_cause}"]
     lines += [f"  {name:<14} {value}" for name, value in rows.items() if value]
-    if found.excerpt:
-        lines += ["", textwrap.indent(found.excerpt, "  ")]
+    if quoted := found.excerpt or "\n".join(found.unplaced):
+        lines += ["", textwrap.indent(quoted, "  ")]
     elif not any(rows.values()):
         lines.append("  It says nothing about a vLLM server either; is it the right file?")
     return printable("\n".join(lines))

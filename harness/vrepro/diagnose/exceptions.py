@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from vrepro.diagnose.line_patterns import death_by
 from vrepro.diagnose.model import Finding, Kind, Tier
-from vrepro.diagnose.patterns import NO_NVIDIA_DRIVER, ROWS, Row, fill, match_message
+from vrepro.diagnose.patterns import NO_NVIDIA_DRIVER, OWN_OPEN_FILES, ROWS, Row, fill, match_message
 from vrepro.diagnose.tracebacks import Frame, Raised, Traceback
 
 _PACKAGE_FILE = re.compile(r".*(?:^|/)((?:vllm|aiter|vrepro_backends)/(?!.*-packages/).+\.py)$")
@@ -51,6 +51,7 @@ _UNSUPPORTED = re.compile(
 )
 _RUNS_THE_MODEL = re.compile(r"forward|execute_model|_dummy_run|load_weights")
 _COMPUTES = re.compile(r"vllm/(?:model_executor|models|attention|v1/attention|kernels|_\w+_ops)")
+_OUR_CLIENTS = re.compile(r"/(?:lm_eval|vrepro/(?:node|steps))/")
 _ADVICE = re.compile(r" \[type=\w+, input_value.*| Did you mean:? .*| \(/[^)]*\)$")
 _SENTENCE_END = re.compile(r"(?<=[a-z)\]'\d]{2}[.!]) +(?=[A-Z])(?!Reason)")
 _KERNEL = re.compile(r"^def (\w+)\(|^(?:[\w.]+ = )?(?:\w+\.)*(\w+)\[.{1,80}\]\(", re.MULTILINE)
@@ -143,6 +144,11 @@ def _judge(raised: Raised, serving: bool) -> tuple[int | None, Finding]:
         known = None  # an op that asks for "cuda" by name, on a machine that has none, is the op's bug
     if known:
         row, found = known
+        if row.pattern == OWN_OPEN_FILES and any(_OUR_CLIENTS.search(one.file) for one in frames):
+            return 0, Finding("environment", f"{line}; raise `ulimit -n`", found[0])
+        if row.kind == "environment" and found[0] not in line:
+            # The line that holds the match says which file or device is meant.
+            line = next((text.strip()[-240:] for text in raised.message if found[0] in text), line)
         title = fill(row.title or "{line}", found, line)
         identity = fill(row.identity, found, line) if row.identity else title
         finding = Finding(row.kind, title, identity, row.tier, row.vague, row.note)

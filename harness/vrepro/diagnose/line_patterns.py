@@ -7,7 +7,14 @@ from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from vrepro.diagnose.model import Finding, Kind, Tier
-from vrepro.diagnose.patterns import Row, fill, match_message
+from vrepro.diagnose.patterns import (
+    BLAS_ERROR,
+    MISSING_HOST_LIBRARY,
+    OVER_A_KERNELS_LIMIT,
+    Row,
+    fill,
+    match_message,
+)
 from vrepro.diagnose.severity import Severity
 
 
@@ -20,6 +27,7 @@ class LineRow(Row):
     logged: bool = False  # written through vLLM's logger, where other rows would match quoted prompts
     interrupts: bool = True  # never a line of the traceback that it lands in
     counts_fault: bool = False
+    whole_line: bool = False  # the rest of the line says which file or device is meant
 
     @cached_property
     def regex(self) -> re.Pattern[str]:
@@ -83,6 +91,17 @@ LINE_ROWS = [
     ),
     LineRow("gpu_error", r"[aA]borting with error ?: (?P<says>.+)", "GPU error: {1}", note="kernel"),
     LineRow(
+        "gpu_error",
+        r":\d+: (?=.{0,1500}(?:Device-side a|, thread: \[[\d,]+\] A)ssertion )"
+        r"[^(]{0,200}?(\w{1,200})(?:<[^(]{0,200}>)?(?:\(|: ).{0,1500}?ssertion (.{1,200}) failed",
+        "GPU error: the device-side assertion {2} failed in {1}",
+    ),
+    LineRow(
+        "gpu_error",
+        r"Device-side assertion (.{1,200}) failed",
+        "GPU error: the device-side assertion {1} failed",
+    ),
+    LineRow(
         "out_of_memory",
         r"[Oo]ut of memory: Kill|oom-kill:|oom[-_]kill events?|OOMKilled(?!\W+false)|result 'oom-kill'"
         r"|task \d+: Out Of Memory|killed by the OOM killer\."
@@ -100,7 +119,7 @@ LINE_ROWS = [
     LineRow("native_crash", r"what\(\): +(?P<says>.+)", "Aborted by a C++ exception: {1}"),
     LineRow(
         "compile_failure",
-        r"LLVM ERROR: (.{1,200})",
+        r"LLVM ERROR: (?!.{0,200}No space left)(.{1,200})",
         "LLVM ERROR: {1}",
         severity=Severity.DOUBTFUL,
         explains=_DEATHS,
@@ -150,6 +169,11 @@ LINE_ROWS = [
         r"(?:vllm|python3?): (?:command )?not found$|Error response from daemon: .{1,200}",
         severity=Severity.UNCAUGHT,
     ),
+    LineRow(
+        "environment",
+        rf"error while loading shared libraries: (?P<says>{MISSING_HOST_LIBRARY})",
+        severity=Severity.UNCAUGHT,
+    ),
     LineRow("environment", r"^\[Errno \d+\] error while attempting to bind .{0,200}", logged=True),
     # Clues: a healthy server may print any of these and carry on.
     LineRow(
@@ -158,6 +182,22 @@ LINE_ROWS = [
         r"|Error while (?:creating|attaching to) shared memory segment.{0,160})",
         severity=Severity.DOUBTFUL,
         explains=(*_BREAKDOWNS, "environment"),
+        interrupts=False,
+        whole_line=True,
+    ),
+    LineRow(
+        "gpu_error",
+        BLAS_ERROR,
+        "GPU error: {0}",
+        severity=Severity.DOUBTFUL,
+        explains=_DEATHS,
+        interrupts=False,
+    ),
+    LineRow(
+        "compile_failure",
+        f"(?P<says>{OVER_A_KERNELS_LIMIT})",
+        severity=Severity.DOUBTFUL,
+        explains=_BREAKDOWNS,
         interrupts=False,
     ),
     LineRow(
@@ -225,11 +265,15 @@ _QUOTING = re.compile(
 )
 
 
+def is_quoted(before: str) -> bool:
+    return bool(_QUOTING.search(before[-600:]))
+
+
 @lru_cache(maxsize=1024)
 def match_line(level: str, text: str) -> LineMatch | None:
     for row in _LOGGED_ROWS if level else LINE_ROWS:
         if found := row.regex.search(text):
-            if _QUOTING.search(text[: found.start()][-600:]):
+            if is_quoted(text[: found.start()]):
                 return None
             return LineMatch(row, _finding(row, found), text[:1000])
     return None
@@ -256,8 +300,10 @@ def _finding(row: LineRow, found: re.Match[str]) -> Finding:
     groups = found.groupdict()
     meaning: Row = row
     line = groups.get("says") or found[0]
+    whole = found.string[max(0, found.start() - 160) : found.end() + 100].strip()
     if groups.get("says") and (known := match_message(line)):
         meaning, found = known
+    line = whole if row.whole_line else line
     title = fill(meaning.title or "{line}", found, line).removesuffix(": ")
     identity = fill(meaning.identity, found, line) if meaning.identity else title
     if row.kind == "invalid_config":  # the flags at fault, without their values

@@ -48,6 +48,7 @@ class Facts:
 class Diagnosis:
     cause: Cause | None
     facts: Facts
+    unplaced: list[str] = field(default_factory=list)  # the last error lines of a log that has no cause
 
 
 class Tier(IntEnum):

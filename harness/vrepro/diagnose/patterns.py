@@ -33,6 +33,15 @@ _ILLEGAL = (
 ILLEGAL_ACCESS = re.compile(_ILLEGAL, re.IGNORECASE)
 NO_NVIDIA_DRIVER = r"Found no NVIDIA driver|Torch not compiled with CUDA"
 _RUNTIME = r"\b(?:HIP|CUDA)(?: runtime| driver)? (?:error|failure)"
+BLAS_ERROR = r"\b(?:rocBLAS|(?:roc|hip)BLASLt|(?:roc|hip)blaslt) error\b.{0,300}"
+OVER_A_KERNELS_LIMIT = (
+    r"(?:stack frame size|local memory) \(\d+\) exceeds limit(?: \(\d+\))? in (?:function )?\S+"
+)
+# A library of the build's own is named by its path, or is torch's.
+MISSING_HOST_LIBRARY = (
+    r"(?<![\w/.-])(lib(?!torch|c10|vllm|aiter)[\w+.-]{1,80}\.so[.\d]*): cannot open shared object file"
+)
+OWN_OPEN_FILES = r"Too many open files(?! in system)"
 _TO_THE_STOP = r"([^\n.]{1,160})"
 
 _RELAYS = [
@@ -87,7 +96,7 @@ _MACHINE = [
     Row(
         "environment",
         r"No space left on device|Disk quota exceeded|Read-only file system|Address already in use"
-        r"|EADDRINUSE|Too many open files|Permission denied|Input/output error|Stale file handle"
+        r"|EADDRINUSE|Too many open files in system|Permission denied|Input/output error|Stale file handle"
         r"|Cannot assign requested address|\[Errno 1\] Operation not permitted"
         r"|Not enough (?:free )?disk space|can't start new thread",
         "{0}: {line}",
@@ -119,9 +128,10 @@ _MACHINE = [
         r"|uncorrectable ECC error|AMDSMI_STATUS_(?:DRIVER_NOT_LOADED|NO_PERM)|NVMLError_\w+|0 active drivers"
         r"|lib(?:cuda|amdhip64|hsa-runtime64|nvidia-ml|drm\w*)\.so[.\d]*: cannot open shared object file"
         r"|(?:larger than|exceeds) the (?:total )?number of available GPUs|Failed to find C compiler"
-        r"|rocminfo failed",
+        r"|rocminfo failed|version .GLIBC\w*_[\d.]+. not found",
         identity="{0}",
     ),
+    Row("environment", MISSING_HOST_LIBRARY, "The host lacks the library {1}: {line}", "{1}"),
     Row(
         "environment",
         r"Temporary failure in name resolution|Name or service not known|Network is unreachable"
@@ -142,6 +152,8 @@ _MACHINE = [
 ]
 
 _MEMORY = [
+    # The limit is per process, so the build used it up. A leak surfaces at whichever call comes next.
+    Row("python_exception", OWN_OPEN_FILES, "Out of file descriptors: {line}", "{0}"),
     Row(
         "out_of_memory",
         r"No available memory for the cache blocks",
@@ -216,6 +228,7 @@ _GPU = [
         located=True,
         vague=True,
     ),
+    Row("gpu_error", rf"{BLAS_ERROR}|use hipBLASLt on an? unsupported architecture", "GPU error: {0}"),
 ]
 
 _COLLECTIVES = [
@@ -259,6 +272,7 @@ _COLLECTIVES = [
 ]
 
 _BUILDS = [
+    Row("compile_failure", OVER_A_KERNELS_LIMIT, "A kernel is too large: {0}"),
     Row(
         "compile_failure",
         r"(?:failed jit build \[|Error building extension '|\bbuild \[(?=\w+\].{0,300}failed)"

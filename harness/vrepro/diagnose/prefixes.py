@@ -26,13 +26,17 @@ _WRAPPERS = [
         r"([\w.-]{1,64}) +\|(?: |$)",  # docker compose
         r"#\d+ \d+\.\d+ ",  # docker build
         r">(?: |$)",  # a Markdown quote
+        # vLLM's own prefix, shortened by hand
+        r"([(\[](?:A[Pp][Ii]Server|EngineCore|(?:Vllm|Ray)?Worker)[^()\[\]]{0,40}[)\]])(?: |$)",
     )
 ]
 _PROCESS = re.compile(rb"\((?:[A-Za-z][\w.:=\- ]{0,60} )?pid=\d{1,10}(?:, ip=[\w.:]{1,40})?\)(?: |$)")
 _RANK = re.compile(rb"(\[rank\d{1,5}\]):(?: |(?=\S)|$)")
 _HEADER = re.compile(
-    rb"""(?P<vllm>DEBUG|INFO|WARNING|ERROR|CRITICAL)\ +(?:\d{4}-)?\d\d-\d\d\ [\d:.,]{8,15}
-            \ \[?(?P<origin>[\w./<>-]{1,120}:\d+)\](?:\ |$)
+    rb"""(?P<vllm>DEBUG|INFO|WARNING|ERROR|CRITICAL)\ +
+            (?:(?:\d{4}-)?\d\d-\d\d\ [\d:.,]{8,15}\ \[?|(?:[\d:.\xe2\x80\xa6-]{1,15}\ ){0,2}\[(?=[\w/]+\.py))
+            (?P<origin>[\w./<>-]{1,120}:\d+|\w{1,80}\.py)\](?:\ |$)
+       |(?P<shortened>DEBUG|INFO|WARNING|ERROR|CRITICAL)\ (?:\.\.\.|\xe2\x80\xa6)\ (?!\[\w+\.py)
        |(?P<uvicorn>DEBUG|INFO|WARNING|ERROR|CRITICAL):\ {2,5}
        |\b(?P<torch>[IWE])\d{4}\ [\d:.]{8,18}\ +\d+\ (?P<module>[\w./-]{1,160}\.py:\d+)\](?:\ \[[\d/_]+\])?\ ?
        |(?P<custom>DEBUG|INFO|WARNING|ERROR|CRITICAL)[:\ -]{1,4}vllm\.[\w.]{1,80}(?::\ ?|\ -\ )
@@ -40,7 +44,7 @@ _HEADER = re.compile(
        |\[(?P<cpp>[IW])\d{0,4}\ [\d:. ]{0,20}[\w.]{1,60}:\d+\]\ """,
     re.VERBOSE,
 )
-_LEVELS = ("vllm", "uvicorn", "torch", "custom", "dashed", "cpp")
+_LEVELS = ("vllm", "shortened", "uvicorn", "torch", "custom", "dashed", "cpp")
 _GUTTER = re.compile(rb" +\|(?: |$)|E {3}(?=\S)")  # exception groups, pytest
 _UNKNOWN_WRAPPER = re.compile(rb"(.{0,200}\S ?)Traceback \(most recent call last\):\s*$")
 _REACH = 400  # no stack of prefixes is longer

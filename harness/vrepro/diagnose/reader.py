@@ -7,6 +7,8 @@ from vrepro.diagnose.lines import HEAD, LineSplitter, clip, unpack_record
 from vrepro.diagnose.model import Diagnosis
 from vrepro.diagnose.prefixes import Layout, Prefixes
 from vrepro.diagnose.scan import LogScan
+from vrepro.redaction import redact
+from vrepro.text import printable
 
 BLOCK = 128 * 1024  # small enough to stay in the processor's cache over several passes
 _LONGEST_REMEMBERED = 600
@@ -51,7 +53,8 @@ class LogReader:
             layout = self._prefixes.layout(line)
             if layout.level in ("", "E", "C"):
                 cause = verdict.last_words(line[layout.text :].decode(errors="replace"))
-        return Diagnosis(cause, scan.facts())
+        unplaced = [] if cause else [redact(printable(line)) for line in scan.error_lines.last()]
+        return Diagnosis(cause, scan.facts(), unplaced)
 
     def _read(self, block: bytes, scan: LogScan, unpacked: bool = False) -> None:
         # The hot loop: it runs once for every line of a gigabyte.

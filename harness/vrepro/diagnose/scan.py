@@ -10,9 +10,11 @@ from vrepro.diagnose.line_patterns import LineMatch, match_line, match_note
 from vrepro.diagnose.liveness import Liveness
 from vrepro.diagnose.model import Facts
 from vrepro.diagnose.patterns import ILLEGAL_ACCESS
+from vrepro.diagnose.pytest_output import PytestOutput
 from vrepro.diagnose.ranks import Ranks
 from vrepro.diagnose.severity import Severity, severity
 from vrepro.diagnose.tracebacks import FRAME, Traceback
+from vrepro.diagnose.unplaced import ErrorLines
 
 _PATIENCE = 400  # lines for which a silent writer's traceback stays open
 _MESSAGE_PATIENCE = 100  # the same once its exception has been read
@@ -59,6 +61,8 @@ class LogScan:
         self.notes: dict[str, tuple[int, str]] = {}  # details printed apart from their failure
         self.crash_stack: list[str] = []
         self.launches = KernelLaunches()
+        self.tests = PytestOutput()
+        self.error_lines = ErrorLines()
         self._carried_on: dict[bytes, int] = {}  # each writer's last INFO line; under b"", anyone's
         self._sheet = FactSheet()
         self._open: dict[Stream, Traceback] = {}
@@ -75,6 +79,8 @@ class LogScan:
         if "x across cluster]" in text and (folded := _REPEATED.search(text)):
             text, repeats = text[: folded.start()], int(folded[1])
         traceback = self._open.get(stream)
+        if not self.fatal and not self.liveness.stopped and (notable or level):
+            self.error_lines.read(level, text)
         if traceback and not traceback.chain[-1].name and text[traceback.indent :][:2] == "  ":
             traceback.add(text)  # the common case by far: a frame or its source
             traceback.last_line = self.line
@@ -91,6 +97,10 @@ class LogScan:
             self._read_bare(text)
         if not (found and found.row.interrupts):
             self._assemble(stream, text)
+        if not level:
+            self.tests.read(text, self.line)
+            if self.tests.in_section:
+                self.attentive_until = self.line + _PATIENCE
 
     def read_calm(self, writer: bytes, level: str, text: str) -> bool:
         """Read a line that was logged below ERROR. Returns whether it meant anything."""

@@ -18,7 +18,7 @@ class Severity(Enum):
 
 
 _IGNORED = re.compile(
-    r"Exception ignored|\bWARN(?:ING)?\b|Warning: |[Ff]alling back|[Rr]etrying|failed to import"
+    r"Exception ignored|(?<!NCCL )\bWARN(?:ING)?\b|Warning: |[Ff]alling back|[Rr]etrying|failed to import"
 )
 _INTERRUPTIONS = ("KeyboardInterrupt", "SystemExit", "CancelledError", "ClientDisconnect", "GeneratorExit")
 _DEATH = re.compile(
@@ -42,6 +42,10 @@ _REQUEST = re.compile(
 )
 _BACKGROUND = re.compile(r"Exception in (?:thread|callback)|exception was never retrieved|--- Logging error")
 _TOP_LEVEL = re.compile(r"in (?:<module>|_run_module_as_main|_bootstrap)$")
+
+
+def announces_death(text: str) -> bool:
+    return bool(_DEATH.match(text))
 
 
 def severity(traceback: Traceback) -> Severity:

@@ -17,14 +17,14 @@ _ALARMS = (
     *(b"dump", b"amdgpu", b"xid", b"nccl warn", b"[aiter] /", b"kernel name", b"shadername", b"exit"),
     *(b"baton", b" build [", b"interrupt", b"cancelled", b"unable to open", b"illegal"),
     *(b"cuda graphs", b"version", b"not found\n", b"corruption", b"(): invalid", b"quota", b"stuck"),
-    *(b"most recent call", b"shutting down", b"kv cache", b"processed prompts"),
+    *(b"most recent call", b"shutting down", b"kv cache", b"processed prompts", b"_ test"),
 )
 _NEWS = (
     *(b"kv cache", b"backend", b"version", b" | ", b"shut", b"startup c", b" took ", b" takes "),
     b"broadcast block",
     *(b"world_size=", b"llm engine", b"nccl==", b"sigterm", b"baton", b" build [", b" jit "),
 )
-_CALM = re.compile(rb"(?:INFO|DEBUG|WARNING)(?: \d\d-\d\d |:  )")
+_CALM = re.compile(rb"(?:INFO|DEBUG|WARNING)(?: \d\d-\d\d |:  | (?:\.\.\.|\xe2\x80\xa6) | \[\w+\.py)")
 _REPLY = re.compile(rb'"POST /[^ "]{0,200} HTTP/[\d.]+" (\d\d\d)')
 _THROUGHPUT = re.compile(rb"Avg prompt throughput: ")
 _WORKER = re.compile(rb"\((?:Vllm)?Worker[_ ][\w =]{1,40} pid=\d{1,10}\)")

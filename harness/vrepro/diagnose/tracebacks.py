@@ -76,8 +76,9 @@ class Traceback:
         if start := _START.match(text):
             return cls(writer, origin, headline, line, len(start[1]), last_line=line)
         frame = FRAME.match(text)
-        if (frame and '", line 0,' not in text and ", in " in text) or _LONE.match(text):
-            traceback = cls(writer, origin, headline, line, last_line=line, headless=True)
+        indent = 0 if frame else len(text) - len(text.lstrip(" "))
+        if (frame and '", line 0,' not in text and ", in " in text) or _LONE.match(text, indent):
+            traceback = cls(writer, origin, headline, line, indent, last_line=line, headless=True)
             traceback.add(text)
             return traceback
         return None

@@ -14,6 +14,10 @@ from vrepro.diagnose.tracebacks import Raised, Traceback
 
 _HARDWARE = ("gpu_memory_fault", "gpu_hang", "out_of_memory")
 _OF_THE_SERVER = re.compile(rb"APIServer|ApiServer|Engine|Worker|\[rank")
+_RUNTIME_FRAME = re.compile(
+    r"_?Py|_|0x|ffi_|\W|(?:raise|abort|signal|kill|mem|str|pthread_|c?function_)[a-z_]*$"
+)
+_BUILD_HASH = re.compile(r"_[0-9a-f]{16,}$")  # AITER names a kernel that it compiles after its arguments
 _GRAVE = (*_HARDWARE, "gpu_error", "collective_failure")
 
 
@@ -29,12 +33,12 @@ class Candidate(NamedTuple):
 
 def first_cause(scan: LogScan, failed: bool) -> Cause | None:
     candidates = _candidates(scan)
-    chosen = _choose(candidates, scan, failed)
+    chosen = _or_failed_test(_choose(candidates, scan, failed), scan)
     stall = scan.liveness.stall()
     if stall and (chosen is None or chosen.occurrence.severity is Severity.FAILED_REQUEST):
         return make_cause("stall", f"No progress while waiting for {stall}")
     if chosen is None:
-        return None
+        return _cut_short(scan)
     finding = _with_note(chosen.finding, scan)
     what = chosen.occurrence.what
     excerpt = what.excerpt() if isinstance(what, Traceback) else what.text
@@ -53,6 +57,30 @@ def first_cause(scan: LogScan, failed: bool) -> Cause | None:
 def last_words(text: str) -> Cause | None:
     """The cause of a script that failed without a traceback, as `sys.exit("why")` does."""
     return make_cause("python_exception", text, excerpt=text) if text.strip() else None
+
+
+def _or_failed_test(chosen: Candidate | None, scan: LogScan) -> Candidate | None:
+    """A test's own error is the cause, unless the server under test died of something."""
+    if not (traceback := scan.tests.detailed or scan.tests.listed):
+        return chosen
+    test = Candidate(
+        explain_traceback(traceback), Occurrence(traceback, Severity.UNCAUGHT, traceback.line, False, False)
+    )
+    if chosen is None:
+        return test
+    is_grave = chosen.occurrence.severity in (Severity.FATAL, Severity.FAILED_REQUEST)
+    if not scan.tests.detailed or (is_grave and chosen.finding.tier < Tier.VICTIM):
+        return chosen
+    return min(test, chosen, key=lambda candidate: candidate.finding.tier)
+
+
+def _cut_short(scan: LogScan) -> Cause | None:
+    errors = scan.error_lines
+    if not errors.death:
+        return None
+    place = f" (the last frame is {errors.last_frame})" if errors.last_frame else ""
+    title = f"{errors.death.rstrip('.')}, and the log ends before the exception{place}"
+    return make_cause("python_exception", title, identity=errors.death, excerpt=errors.death)
 
 
 def _candidates(scan: LogScan) -> list[Candidate]:
@@ -153,7 +181,8 @@ def _with_note(finding: Finding, scan: LogScan) -> Finding:
     if finding.note == "crash":
         frames = Raised(stack=scan.crash_stack[::-1]).frames()
         python = own_frame([frame for frame in frames if frame.file.endswith(".py")])
-        native = [frame.function.partition("(")[0] for frame in frames if "::" in frame.function]
+        names = [_BUILD_HASH.sub("", frame.function.partition("(")[0]) for frame in frames]
+        native = [name for name in names if "::" in name or (name and not _RUNTIME_FRAME.match(name))]
         place = place_of(python) if python else native[-1] if native else ""
         if place:
             return replace(

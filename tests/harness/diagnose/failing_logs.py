@@ -360,4 +360,103 @@ FAILURES = {
     "time-out, then killed": Failure(
         UP + in_core("TimeoutError: RPC call to sample_tokens timed out.") + died(0), "stall", "sample_tokens"
     ),
+    "a missing host library": Failure(
+        BOOT
+        + in_api("ImportError: libmpi_cxx.so.40: cannot open shared object file: No such file or directory"),
+        "environment",
+        "lacks the library libmpi_cxx.so.40",
+    ),
+    "a host library that the loader misses": Failure(
+        "python3: error while loading shared libraries: libnuma.so.1: cannot open shared object file: No\n",
+        "environment",
+        "libnuma.so.1",
+        fatal=False,
+    ),
+    "a missing library of the build's own": Failure(
+        BOOT + in_api(f"OSError: {SITE}/aiter/libmha.so: cannot open shared object file: No such file"),
+        "python_exception",
+        "libmha.so",
+    ),
+    "leaked file descriptors": Failure(
+        UP + in_core("OSError: [Errno 24] Too many open files: '/dev/null'", "vllm/v1/x.py:step") + DEAD,
+        "python_exception",
+        "Too many open files",
+    ),
+    "the machine's file table is full": Failure(
+        UP + in_core("OSError: [Errno 23] Too many open files in system"), "environment", "in system"
+    ),
+    "a full file system is named": Failure(
+        BOOT + "n:1:1 [0] NCCL WARN could not extend /dev/shm/nccl-Ab: No space left on device\n" + NO_BOOT,
+        "environment",
+        "/dev/shm/nccl-Ab",
+    ),
+    "a full file system is named further down": Failure(
+        BOOT + in_core("RuntimeError: the build failed\nld: cannot write /scratch/a.o: Disk quota exceeded"),
+        "environment",
+        "/scratch/a.o",
+    ),
+    "hipBLASLt has no kernels": Failure(
+        BOOT + "rocblaslt error: Could not load /r/TensileLibrary_lazy_gfx90a.dat\n" + NO_BOOT,
+        "gpu_error",
+        "TensileLibrary_lazy_gfx90a",
+    ),
+    "device-side assertion": Failure(
+        UP + "/s/k.hip:7: void pick_rows(T *) [T = float]: Device-side assertion `i < n' failed.\n" + died(0),
+        "gpu_error",
+        "assertion `i < n' failed in pick_rows",
+    ),
+    "stack frame too large": Failure(
+        BOOT + "error: k.py:5:0: stack frame size (9000) exceeds limit (8000) in function 'wide'\n" + NO_BOOT,
+        "compile_failure",
+        "stack frame size (9000) exceeds limit (8000) in function 'wide'",
+    ),
+    "an exception right after NCCL's warning": Failure(
+        "n:1:1 [0] init.cc:9 NCCL WARN Duplicate GPU detected\nRuntimeError: NCCL error: invalid usage\n",
+        "collective_failure",
+        "invalid usage: Duplicate GPU",
+        fatal=False,
+    ),
+    "prefixes shortened by hand": Failure(
+        prefixed(
+            "(EngineCore) ERROR ... [core.py:9] ",
+            traceback(["vllm/v1/x.py:run_engine_core"], "KeyError: 'q'"),
+        ),
+        "python_exception",
+        "KeyError: 'q'",
+    ),
+    "a segfault in a kernel that AITER compiled": Failure(
+        "!!!!!!! Segfault encountered !!!!!!!\n"
+        + "".join(
+            f'  File "<unknown>", line 0, in {name}\n'
+            for name in ("__restore_rt", f"pa_ragged_{'0f' * 16}", "ffi_call", "c10::Dispatcher::call()")
+        ),
+        "native_crash",
+        "(SIGSEGV) in pa_ragged",
+    ),
+    "cut after the engine's last words": Failure(
+        BOOT + logged("", "ERROR", "EngineCore failed to start.\n" + traceback(["vllm/a.py:load"], "")),
+        "python_exception",
+        "failed to start, and the log ends before the exception (the last frame is load)",
+        fatal=False,
+    ),
+    "pytest's section": Failure(
+        "==== FAILURES ====\n____ test_sum[2] ____\n\n    def test_sum(n):\n>       assert n == 3\n"
+        "E       assert 2 == 3\n\ntests/test_a.py:4: AssertionError\n____ test_b ____\nE       KeyError: 1\n"
+        "==== short test summary info ====\nFAILED tests/test_a.py::test_sum[2] - assert 2...\n",
+        "python_exception",
+        "AssertionError: assert 2 == 3 (in test_sum)",
+        fatal=False,
+    ),
+    "pytest's summary": Failure(
+        "FAILED test_a.py::TestGemm::test_wide[a b] - RuntimeError: HIP error: invalid device function\n",
+        "gpu_error",
+        "invalid device function (in test_wide)",
+        fatal=False,
+    ),
+    "a server that dies under pytest": Failure(
+        "==== FAILURES ====\n____ test_serve ____\nE       RuntimeError: Server exited unexpectedly.\n"
+        "------ Captured stdout ------\n" + in_core("ZeroDivisionError: division by zero"),
+        "python_exception",
+        "ZeroDivisionError",
+    ),
 }

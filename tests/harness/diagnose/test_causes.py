@@ -9,7 +9,7 @@ from tests.harness.diagnose.healthy_logs import HEALTHY
 from tests.harness.diagnose.logs import UP, traceback
 from vrepro.diagnose import LogReader, diagnose_bytes, make_cause
 
-SHARED = Path(__file__).parents[4] / "shared/cases/logs"
+SHARED = Path(__file__).parents[4] / "shared/cases"
 
 
 def cause_of(log, failed=False):
@@ -99,6 +99,23 @@ def test_a_known_failure_makes_a_request_traceback_count():
     assert cause_of(UP, failed=True) is None
 
 
+def test_error_lines_that_name_no_known_failure_are_reported():
+    log = (
+        UP
+        + logs.logged(logs.CORE, "ERROR", "The flux is low")
+        + "loader error: odd section\n"
+        + logs.reply(200)
+    )
+    assert diagnose_bytes(log.encode()).unplaced == ["The flux is low", "loader error: odd section"]
+    for name in ("sigterm", "a client prints a prompt", "nccl chatter"):
+        assert not diagnose_bytes(HEALTHY[name].encode()).unplaced
+
+
+def test_a_client_of_ours_that_runs_out_of_descriptors_blames_the_machine():
+    log = traceback(["lm_eval/__main__.py:<module>"], "OSError: [Errno 24] Too many open files")
+    assert cause_of(log, failed=True).kind == "environment"
+
+
 def test_the_harness_own_causes_ignore_numbers_but_not_kinds():
     signature = make_cause("stall", "No token for 120 s on rank 3").signature
     assert signature == make_cause("stall", "No token for 7.5 s on rank 0").signature
@@ -108,7 +125,7 @@ def test_the_harness_own_causes_ignore_numbers_but_not_kinds():
 @pytest.mark.skipif(not SHARED.is_dir(), reason="../shared is not beside this checkout")
 def test_the_shared_logs():
     groups = set()
-    for path in sorted(SHARED.glob("*.log")):
+    for path in sorted(SHARED.rglob("*.log")):
         wanted, found = json.loads(path.with_suffix(".json").read_text()), diagnose_bytes(path.read_bytes())
         assert (found.cause.kind if found.cause else "none") == wanted["kind"], path.name
         assert all(part.lower() in found.cause.title.lower() for part in wanted["title_has"]), path.name

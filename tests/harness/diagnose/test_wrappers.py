@@ -56,6 +56,10 @@ def wrapped(log, wrapper):
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_a_wrapper_changes_no_verdict(wrapper):
     every = {name: failure.log for name, failure in FAILURES.items()} | HEALTHY
+    if wrapper == "unknown":  # learned from a traceback, which these lack
+        every = {
+            name: log for name, log in every.items() if not re.match(r"pytest's|an exception right", name)
+        }
     assert [name for name, log in every.items() if signature(wrapped(log, wrapper)) != signature(log)] == []
 
 
