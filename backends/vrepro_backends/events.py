@@ -1,5 +1,6 @@
 """What vLLM's processes tell the harness: one JSON object a line, appended to `$VREPRO_EVENTS`."""
 
+import contextvars
 import functools
 import json
 import os
@@ -26,6 +27,15 @@ def _emit(event: str, **fields: object) -> None:
 def op_ran(op: str, implementation: str) -> None:
     """Record that `implementation` really computed `op`. Cheap enough for every forward pass."""
     _emit("op", op=op, implementation=implementation)
+
+
+called_by_bundled_op = contextvars.ContextVar("called_by_bundled_op", default=False)
+
+
+def stand_in_ran(op: str, implementation: str) -> None:
+    """As `op_ran`, but silent inside an op of the bundled backend, which records itself."""
+    if not called_by_bundled_op.get():
+        op_ran(op, implementation)
 
 
 @functools.cache

@@ -180,7 +180,8 @@ def test_a_generator_finds_its_sibling_but_no_stray_vllm_is_imported(launch, tmp
         "probe/gen/sibling.py": "",
         "probe/gen/generate.py": "import sibling",
         "probe/probe.py": "import subprocess as s, sys, vllm\n"
-        "s.check_call([sys.executable, 'gen/generate.py'])\ns.check_call([sys.executable, '-c', 'import vllm'])",
+        "s.check_call([sys.executable, 'gen/generate.py'])\n"
+        "s.check_call([sys.executable, '-c', 'import vllm'])",
     }
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import vllm.envs
 
-from vrepro_backends.events import op_ran
+from vrepro_backends.events import called_by_bundled_op, op_ran
 
 logger = logging.getLogger("vllm.vrepro")  # under vLLM's logger, so that it reaches the server's log
 
@@ -66,6 +66,7 @@ def _run(op: str, path: str, first: torch.Tensor, *args: Any, **kwargs: Any) -> 
         if form not in _FORMS[path]:
             _warn_once(f"The bundled backend has no {form} form of {path}.")
             continue
+        outside = called_by_bundled_op.set(True)
         try:
             result = _function(path, form)(first, *args, **kwargs)
         except NotImplementedError as limit:  # how a kernel declines its inputs
@@ -73,6 +74,8 @@ def _run(op: str, path: str, first: torch.Tensor, *args: Any, **kwargs: Any) -> 
                 raise
             _warn_once(f"The bundled backend cannot use the {form} form of {path} here: {limit}.")
             continue
+        finally:
+            called_by_bundled_op.reset(outside)
         op_ran(op, f"bundled/{form}")
         return result
     raise AssertionError(f"{path} has no torch form")

@@ -4,6 +4,7 @@ vLLM's model computes the queries and keys, and vLLM's metadata builder splits t
 and prefill chunks. Scoring and selection are ours.
 """
 
+import functools
 import itertools
 import weakref
 from typing import Any
@@ -60,6 +61,16 @@ class Indexer:
         """Make vLLM build this class wherever a model asks for `vllms_layer`."""
         mixed = type(f"Bundled{vllms_layer.__name__}", (cls, vllms_layer), {"_vllms_layer": vllms_layer})
         CustomOp.register_oot(mixed, name=vllms_layer.__name__)
+        initialize = vllms_layer.__init__  # type: ignore[misc]
+
+        # vLLM replaces by exact name. A model's subclass has a cache or kernels of its own, which we lack.
+        @functools.wraps(initialize)
+        def initialize_on_the_record(layer: Any, *args: Any, **kwargs: Any) -> None:
+            initialize(layer, *args, **kwargs)
+            if not isinstance(layer, Indexer):
+                hand_back(OP, f"the model has a layer of its own, {type(layer).__name__}")
+
+        vllms_layer.__init__ = initialize_on_the_record  # type: ignore[misc]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

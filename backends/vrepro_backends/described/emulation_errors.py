@@ -21,7 +21,7 @@ _MISSING_NAMES = (
 _OTHER_SCHEMA = re.compile(r"\b(_C\w*|_moe_C)::(\w+)(?:\(\) |'. Schema)")
 _NO_GPU = re.compile(
     r"No CUDA GPUs are available|Found no NVIDIA driver|Torch not compiled with CUDA|CUDA driver version"
-    r"|Cannot access accelerator device|Cannot re-initialize CUDA|0 active drivers|not implemented for '"
+    r"|Cannot access accelerator device|Cannot re-initialize CUDA|0 active drivers"
 )
 
 
@@ -54,9 +54,18 @@ def missing_stand_in(error: BaseException) -> str | None:
     return None
 
 
+def _lacks_dtype(error: BaseException) -> bool:
+    """On NVIDIA torch has the kernels that it has on ROCm, so there only a stand-in's call is excused."""
+    if "not implemented for '" not in str(error):
+        return False
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
+    is_in_stand_in = any(module.startswith(f"{__package__}.stand_ins.") for module in modules)
+    return is_in_stand_in or os.environ.get("VREPRO_DEVICE") != "cuda"
+
+
 def needs_real_gpu(error: BaseException) -> str | None:
     for cause in _chain(error):
-        if _NO_GPU.search(str(cause)):
+        if _NO_GPU.search(str(cause)) or _lacks_dtype(cause):
             return f"This build needs a real GPU here: {str(cause).splitlines()[0]}"
     return None
 

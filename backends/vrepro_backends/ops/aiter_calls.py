@@ -10,6 +10,10 @@ import torch.nn.functional as F
 from vrepro_backends.ops.routing import with_shared_experts
 
 _MLA_HEADS = 16  # the assembly kernel's width; fewer heads are repeated to fill it
+_MLA_CACHE_BYTES = 1 << 32  # its offsets have 32 bits, and wrap with no error
+# AITER takes other variants of the indexer's kernel above 1,024 and 4,096 rows, and for 2 GiB of logits.
+_INDEXER_ROWS, _LOGITS_BYTES = 1024, 256 << 20
+_ALIGNMENT = 16  # Triton compiles anew for a size that is 1, a multiple of this, or neither
 
 
 def sparse_mla(
@@ -26,6 +30,8 @@ def sparse_mla(
         raise NotImplementedError(f"it needs dims 576 and 512, and heads that divide {_MLA_HEADS}")
     if not (q.dtype == cache.dtype == torch.bfloat16 and cache.is_contiguous()):
         raise NotImplementedError("it needs bf16 queries and a contiguous bf16 cache")
+    if cache.nbytes > _MLA_CACHE_BYTES:
+        raise NotImplementedError("it cannot address more than 4 GiB of cache in a layer")
     from aiter.mla import mla_decode_fwd
 
     # Every query is a sequence of one-token pages. One that has none reads slot 0, and is zeroed below.
@@ -54,6 +60,12 @@ def sparse_mla(
     return result if out is None else out.copy_(result)
 
 
+def _padded(rows: torch.Tensor) -> torch.Tensor:
+    """A copy whose last row is repeated up to a multiple of the alignment."""
+    taken = torch.arange(len(rows) + -len(rows) % _ALIGNMENT, device=rows.device).clamp_(max=len(rows) - 1)
+    return rows.view(torch.uint8)[taken].view(rows.dtype) if rows.element_size() == 1 else rows[taken]
+
+
 def indexer_topk(
     q: torch.Tensor,
     k: torch.Tensor,
@@ -68,10 +80,18 @@ def indexer_topk(
     from aiter.ops.triton.attention.fp8_mqa_logits import fp8_mqa_logits
 
     out.fill_(-1)
-    if len(k):
-        logits = fp8_mqa_logits(q, k, k_scales, weights.float(), starts, ends, clean_logits=True)
+    if not len(k):
+        return out
+    # Every call is alike to the compiler, so warming up with one query leaves nothing to compile later.
+    keys = _padded(k), _padded(k_scales)
+    fitting = _LOGITS_BYTES // (4 * len(keys[0]))
+    step = min(_INDEXER_ROWS, max(_ALIGNMENT, fitting - fitting % _ALIGNMENT))
+    for first in range(0, len(q), step):
+        rows = slice(first, first + step)
+        per_query = (_padded(tensor) for tensor in (weights[rows].float(), starts[rows], ends[rows]))
+        logits = fp8_mqa_logits(_padded(q[rows]), *keys, *per_query, clean_logits=True)[: len(q[rows])]
         values, columns = logits.topk(min(out.shape[1], len(k)), dim=1)
-        out[:, : columns.shape[1]] = (columns - starts[:, None]).masked_fill_(values == -torch.inf, -1)
+        out[rows, : columns.shape[1]] = (columns - starts[rows, None]).masked_fill_(values == -torch.inf, -1)
     return out
 
 
@@ -90,6 +110,8 @@ def grouped_topk(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     if groups not in (1, 2, 4, 8):
         raise NotImplementedError("it needs 1, 2, 4 or 8 groups")
+    if bias is not None and groups in (2, 4):  # It merges a group's best scores over at most 8 of 64 lanes.
+        raise NotImplementedError("with a bias it needs 1 or 8 groups")
     if bias is not None and not (scoring == "sigmoid" and renormalize):
         raise NotImplementedError("with a bias it needs sigmoid scores, renormalized")
     import aiter

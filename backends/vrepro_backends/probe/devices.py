@@ -21,7 +21,7 @@ _watchers: list[list[Stray]] = []
 
 
 def device() -> torch.device:
-    """The CPU if the GPU is described, else the first GPU."""
+    """The first GPU, or the CPU where the run has none."""
     from vllm.platforms import current_platform
 
     kind = current_platform.device_type

@@ -25,7 +25,7 @@ def _start_rank() -> None:
     from vllm import distributed
     from vllm.platforms import current_platform
 
-    if "VREPRO_DESCRIBE" in os.environ:
+    if "VREPRO_DESCRIBE" in os.environ and device().type == "cpu":  # An NVIDIA GPU has a real runtime.
         _describe_runtime()
     current_platform.set_device(device())
     # A store in memory: one rank needs no port and no file.

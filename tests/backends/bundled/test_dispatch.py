@@ -1,9 +1,11 @@
 """Which implementation runs, and that the record says so."""
 
+from unittest.mock import MagicMock
+
 import pytest
 import torch
 
-from vrepro_backends.ops import index_cache, indexer, routing, sparse_mla
+from vrepro_backends.ops import aiter_calls, index_cache, indexer, routing, sparse_mla
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
 
@@ -67,15 +69,55 @@ def test_a_forced_form_runs_and_agrees_with_the_reference(dispatch, monkeypatch,
     assert best.sort().values.equal(indexer.indexer_topk(*operands, best.clone()).sort().values)
 
     logits, settings = torch.randn(4, 16), {"bias": torch.randn(16), "routed_scale": 2.5, "shared_experts": 1}
-    weights, ids = dispatch.kernel("moe_routing", "routing.grouped_topk")(logits, 3, 4, 2, **settings)
-    expected_weights, expected_ids = routing.grouped_topk(logits, 3, 4, 2, **settings)
+    weights, ids = dispatch.kernel("moe_routing", "routing.grouped_topk")(logits, 3, 8, 2, **settings)
+    expected_weights, expected_ids = routing.grouped_topk(logits, 3, 8, 2, **settings)
     torch.testing.assert_close(
         torch.zeros(4, 17).scatter(1, ids.long(), weights),
         torch.zeros(4, 17).scatter(1, expected_ids.long(), expected_weights),
     )
 
-    ours = {(op, name) for op, name in ops_recorded() if name.startswith("bundled/")}
-    assert ours == {(op, f"bundled/{form}") for op in ("sparse_mla", "indexer", "moe_routing")}
+    assert ops_recorded() == {(op, f"bundled/{form}") for op in ("sparse_mla", "indexer", "moe_routing")}
+
+
+def test_aiter_declines_what_it_would_get_wrong():
+    q, slots = torch.zeros(1, 16, 576).bfloat16(), torch.zeros(1, 4).int()
+    with pytest.raises(NotImplementedError, match="4 GiB"):
+        aiter_calls.sparse_mla(q, torch.empty(4_700_000, 1, 576, dtype=q.dtype, device="meta"), slots, 0.04)
+    for groups in (2, 4):
+        with pytest.raises(NotImplementedError, match="1 or 8 groups"):
+            aiter_calls.grouped_topk(torch.zeros(1, 64), 2, groups, 1, bias=torch.zeros(64))
+
+
+def test_aiters_indexer_gets_the_variant_of_the_warm_up_whatever_the_batch(dispatch):
+    from vrepro_backends.probe.calls import aiter_calls as watching
+
+    with watching("aiter.ops.triton.attention.fp8_mqa_logits") as calls:
+        for queries, keys in ((1, 1), (4100, 21)):
+            q = torch.randn(queries, 4, 32).to(torch.float8_e4m3fn)
+            operands = (q, *index_cache.quantize(torch.randn(keys, 32)), torch.rand(queries, 4))
+            operands += (torch.zeros(queries).int(), torch.arange(queries).int() % keys + 1)
+            best = aiter_calls.indexer_topk(*operands, torch.zeros(queries, 32).int())
+            assert best.sort().values.equal(indexer.indexer_topk(*operands, best.clone()).sort().values)
+    sizes = [tuple(map(len, list(call.arguments.values())[:2])) for call in calls]
+    assert len(sizes) == 6 and all(rows <= 1024 and rows % 16 == keys % 16 == 0 for rows, keys in sizes)
+
+
+def test_a_size_that_triton_lacks_goes_to_torch(dispatch, monkeypatch, ops_recorded):
+    monkeypatch.setenv("VREPRO_OPS", "triton")
+    q, cache, slots = torch.randn(1, 2, 552), torch.randn(1, 16, 552), torch.arange(4)[None].int()
+    dispatch.kernel("sparse_mla", "sparse_mla.sparse_mla")(q, cache, slots, 0.04)
+    operands = (torch.randn(1, 4, 48).to(torch.float8_e4m3fn), *index_cache.quantize(torch.randn(4, 48)))
+    operands += (torch.randn(1, 4), torch.tensor([0]).int(), torch.tensor([4]).int())
+    dispatch.kernel("indexer", "indexer.indexer_topk")(*operands, torch.zeros(1, 2).int())
+    assert ops_recorded() == {("sparse_mla", "bundled/torch"), ("indexer", "bundled/torch")}
+
+
+def test_a_models_own_indexer_class_is_handed_back_on_the_record(configure, ops_recorded):
+    configure("glm-dsa")
+    from vllm.model_executor.layers.rocm_paged_mxfp4_indexer import RocmSparseAttnIndexer
+
+    RocmSparseAttnIndexer(MagicMock(), 128, "ue8m0", 64, 128, 1024, 1024, torch.zeros(1, 64).int())
+    assert ops_recorded() == {("indexer", "vllm")}
 
 
 def test_a_layer_that_we_cannot_serve_goes_back_to_vllm_on_the_record(configure, ops_recorded):

@@ -42,6 +42,13 @@ def test_the_builds_own_errors_stay_failures():
         object().record_logical_topk_ready()
 
 
+@pytest.mark.parametrize(("device", "raised"), [("cuda", NotImplementedError), ("cpu", UntestableError)])
+def test_a_dtype_that_torch_lacks_on_a_gpu_is_the_builds_error(device, raised, monkeypatch):
+    monkeypatch.setenv("VREPRO_DEVICE", device)
+    with pytest.raises(raised), reported_as_untestable():
+        raise NotImplementedError("\"addmm_cuda\" not implemented for 'Float8_e4m3fn'")
+
+
 def capture(work):
     """With the two errors of a capture that waited for the GPU, as an H200 gave them."""
     waits = MagicMock()

@@ -1,5 +1,8 @@
 """What a probe can watch: calls of AITER, and tensors on the wrong device."""
 
+from unittest.mock import Mock
+
+import pytest
 import torch
 
 from vrepro_backends import probe
@@ -35,3 +38,15 @@ def test_a_stray_tensor_is_named_with_its_maker_and_made_at_home():
     assert made.device == probe.device()
     assert [(stray.device, stray.function) for stray in inner] == [("cuda", "hard_coded")]
     assert outer == inner
+
+
+@pytest.mark.parametrize("kind", ["cpu", "cuda"])
+def test_only_a_probe_on_a_cpu_gets_the_cpus_runtime(kind, monkeypatch):
+    from vllm.platforms import current_platform
+
+    monkeypatch.setattr(probe.rank, "device", lambda: torch.device(kind))
+    monkeypatch.setattr(probe.rank, "_describe_runtime", described := Mock())
+    monkeypatch.setattr(current_platform, "set_device", Mock(side_effect=InterruptedError))
+    with pytest.raises(InterruptedError):
+        probe.rank._start_rank.__wrapped__()
+    assert described.called == (kind == "cpu")

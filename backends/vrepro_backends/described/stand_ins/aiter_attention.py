@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from vrepro_backends.events import op_ran
+from vrepro_backends.events import stand_in_ran
 from vrepro_backends.ops.attention import ragged_attention
 from vrepro_backends.ops.paging import padded_rows, read_slots
 from vrepro_backends.ops.sparse_mla import sparse_mla
@@ -59,7 +59,7 @@ def mla_decode_fwd(
     causal: bool = True,
 ) -> None:
     require(max_seqlen_q == 1, "mla_decode_fwd with several queries a sequence")
-    op_ran(_mla_op, AITER)
+    stand_in_ran(_mla_op, AITER)
     scale: Any = q.shape[-1] ** -0.5 if sm_scale is None else sm_scale
     # AITER reads the scales of fp8 inputs only.
     if q.element_size() == 1 and q_scale is not None:

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from vrepro_backends.events import op_ran
+from vrepro_backends.events import stand_in_ran
 from vrepro_backends.ops.indexer import indexer_logits, paged_indexer_logits, topk_per_row
 from vrepro_backends.ops.tiling import largest
 
@@ -29,7 +29,7 @@ def fp8_mqa_logits(
     starts: torch.Tensor,
     ends: torch.Tensor,
 ) -> torch.Tensor:
-    op_ran("indexer", AITER)
+    stand_in_ran("indexer", AITER)
     return indexer_logits(q, keys, key_scales, weights, starts, ends)
 
 
@@ -51,7 +51,7 @@ def deepgemm_fp8_paged_mqa_logits(
     assert kv_cache.shape[1] == KVBlockSize, "KVBlockSize is not the cache's block size"
     assert ChunkK % KVBlockSize == 0 or KVBlockSize % ChunkK == 0, "ChunkK and KVBlockSize do not nest"
     assert not Preshuffle or KVBlockSize % 16 == 0, "a shuffled block must be a multiple of 16 keys"
-    op_ran("indexer", AITER)
+    stand_in_ran("indexer", AITER)
     if q_fp8.dtype != FP8:
         # The cache is read in the queries' format, and Glm5Next's are not in gfx942's. Half of each is.
         q_fp8, weights = (q_fp8.float() / 2).to(FP8), weights * 2

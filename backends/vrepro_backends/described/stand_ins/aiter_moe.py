@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from vrepro_backends.events import op_ran
+from vrepro_backends.events import stand_in_ran
 from vrepro_backends.ops import routing
 from vrepro_backends.ops.experts import expert_mlps, swiglu
 
@@ -23,10 +23,10 @@ class GateMode(enum.Enum):
 
 
 def _route(logits: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, *groups: int, **how: Any) -> None:
-    op_ran("moe_routing", AITER)
+    stand_in_ran("moe_routing", AITER)
     # To fuse shared experts, vLLM hands over the first columns of a wider table that names them.
     if ids.stride(0) > ids.shape[1]:
-        op_ran("shared_expert", f"{AITER}/fused")
+        stand_in_ran("shared_expert", f"{AITER}/fused")
     chosen_weights, chosen_ids = routing.grouped_topk(logits, ids.shape[1], *groups, **how)
     weights.copy_(chosen_weights)
     ids.copy_(chosen_ids)
@@ -102,7 +102,7 @@ def fused_moe(
     require(quant_type == QuantType.No and all(scale is None for scale in scales), "quantized fused_moe")
     plain_swiglu = activation == ActivationType.Silu and gate_mode == GateMode.SEPARATED.value
     require(plain_swiglu, "fused_moe with this activation")
-    op_ran("experts", AITER)
+    stand_in_ran("experts", AITER)
     # vLLM routes padding to the expert -1.
     experts = w1 if expert_mask is None else expert_mask
     check.inside("fused_moe", "expert", topk_ids.masked_fill(topk_ids == -1, 0), len(experts), experts)

@@ -12,6 +12,7 @@ import triton.language as tl
 
 from vrepro_backends.ops import index_cache
 from vrepro_backends.ops.triton.target import (
+    UnsupportedInputError,
     compute_units,
     dot_type,
     is_tile_size,
@@ -148,7 +149,7 @@ def score(
     queries, heads, dim = q.shape
     mxfp4 = keys.values.dtype == torch.uint8
     if not is_tile_size(dim) or dim < MXFP4_GROUP:
-        raise ValueError(
+        raise UnsupportedInputError(
             f"The Triton indexer needs a head size that is a power of two from 32 up, not {dim}. "
             "Use the torch implementation for this model."
         )

@@ -16,6 +16,7 @@ import triton
 import triton.language as tl
 
 from vrepro_backends.ops.triton.target import (
+    UnsupportedInputError,
     compute_units,
     dot_type,
     is_tile_size,
@@ -195,7 +196,7 @@ def sparse_mla(
             f"{tuple(slots.shape)}: they need the cache's last dimension, and one row of slots each."
         )
     if not is_tile_size(value_dim) or (rope_dim and not is_tile_size(rope_dim)):
-        raise ValueError(
+        raise UnsupportedInputError(
             "The Triton sparse MLA needs a latent and a rotary part that are powers of two from 16 up, "
             f"not {value_dim} + {rope_dim}. Use the torch implementation for this model."
         )

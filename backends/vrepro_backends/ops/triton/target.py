@@ -92,10 +92,14 @@ def is_tile_size(size: int) -> bool:
     return size >= 16 and size & (size - 1) == 0
 
 
+class UnsupportedInputError(NotImplementedError, ValueError):
+    """Valid input that the Triton kernels lack. The bundled backend then takes the torch reference."""
+
+
 def require_dense_rows(**tensors: torch.Tensor) -> None:
     for name, tensor in tensors.items():
         if tensor.numel() and tensor.shape[-1] > 1 and tensor.stride(-1) != 1:
-            raise ValueError(
+            raise UnsupportedInputError(
                 f"The last dimension of `{name}` has stride {tensor.stride(-1)}, and the Triton kernels "
                 "need 1. Pass a contiguous tensor."
             )

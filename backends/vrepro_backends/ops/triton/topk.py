@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
-from vrepro_backends.ops.triton.target import Tile, require_dense_rows
+from vrepro_backends.ops.triton.target import Tile, UnsupportedInputError, require_dense_rows
 
 
 @triton.jit
@@ -105,7 +105,7 @@ def select(
     means zeros. Whether 16 divides the width of `logits` is compiled in, so keep that the same.
     """
     if logits.dtype != torch.float32:
-        raise ValueError(f"The Triton top-k takes float32 logits, not {logits.dtype}.")
+        raise UnsupportedInputError(f"The Triton top-k takes float32 logits, not {logits.dtype}.")
     require_dense_rows(logits=logits, out=out)
     _select[(len(out),)](
         logits,
