@@ -1,5 +1,6 @@
 """What happens in every Python process of a run, before anything imports torch or vLLM."""
 
+import gc
 import os
 import sys
 from importlib import import_module
@@ -7,7 +8,7 @@ from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
 from types import TracebackType
 
-from vrepro_backends import events
+from vrepro_backends import bytecode, events
 from vrepro_backends.imports import when_imported
 
 from . import cpu, dry, emulation_errors, nvidia
@@ -15,6 +16,7 @@ from . import cpu, dry, emulation_errors, nvidia
 # If the build has these, they are for a GPU. Their ops are registered by the way of running.
 _NATIVE_MODULES = ("vllm._C", "vllm._C_stable_libtorch", "vllm._rocm_C")
 _PROBE = "vrepro_backends.probe"
+_YOUNG_COLLECTIONS_TO_A_FULL_ONE = 300
 
 # Each names its stand-in for `AITER`, its `REQUIRED` variables, and `DEFAULTS` that a scenario may override.
 WAY = dry if "VREPRO_DRY" in os.environ else nvidia if os.environ.get("VREPRO_DEVICE") == "cuda" else cpu
@@ -34,7 +36,15 @@ def _is_yet_to_import_probe(traceback: TracebackType | None) -> bool:
     return _PROBE not in sys.modules and (_PROBE in names or names.issuperset(_PROBE.split(".")))
 
 
+def _start_sooner() -> None:
+    if folder := os.environ.get("VREPRO_BYTECODE"):
+        bytecode.share_through(folder)
+    # Full collections find nothing while modules load, and would take a seventh of that time.
+    gc.set_threshold(*gc.get_threshold()[:2], _YOUNG_COLLECTIONS_TO_A_FULL_ONE)
+
+
 def describe_gpu() -> None:
+    _start_sooner()
     unset = {name: value for name, value in WAY.DEFAULTS.items() if name not in os.environ}
     set_environment(unset | WAY.REQUIRED)
     # Patches are written with torch, and nothing that they change runs without it.

@@ -26,6 +26,13 @@ _LIMITS_IN_SECONDS = (
     "RAY_raylet_start_wait_time_s",
     "RAY_worker_register_timeout_seconds",
 )
+# Jobs do not use the Ray Client's server, which takes a second to start and has no switch.
+_RAY_COMMAND = """\
+import gc; gc.disable()
+import ray._private.node, ray.scripts.scripts
+ray._private.node.Node.start_ray_client_server = lambda node: None
+ray.scripts.scripts.main()
+"""
 _SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled",
@@ -82,7 +89,7 @@ def _start_command(folder: Path, dashboard_port: int, client_port: int, gpus: Gp
         options["labels"] = f"{ACCELERATOR_LABEL}={ACCELERATORS[gpus.name].ray_type}"
     switches = ["--head", "--disable-usage-stats", "--no-monitor"]
     arguments = [f"--{name}={value}" for name, value in options.items()]
-    return [sys.executable, "-P", "-m", "ray.scripts.scripts", "start", *switches, *arguments]
+    return [sys.executable, "-P", "-c", _RAY_COMMAND, "start", *switches, *arguments]
 
 
 class EmbeddedRay:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from vrepro.builds import Build
+from vrepro.builds import PINNED_RELEASE, Build
 from vrepro.builds.aiter_jit import aiter_jit_folder
 from vrepro.builds.aiter_packages import aiter_packages
 from vrepro.builds.cache import Cache
@@ -83,7 +83,7 @@ class Launch:
             {
                 name: self.env[name]
                 for name in names
-                if name not in ("VREPRO_EVENTS", "VLLM_RPC_BASE_PATH", RUN_VARIABLE)
+                if name not in ("VREPRO_EVENTS", "VREPRO_BYTECODE", "VLLM_RPC_BASE_PATH", RUN_VARIABLE)
             }
         )
 
@@ -157,6 +157,7 @@ def plan_launch(
     env = lifted | inherited | _DEFAULTS | sockets
     if not build.compiled:
         env.pop("PYTHONDONTWRITEBYTECODE", None)  # the cache is ours, and each process would compile anew
+        env["VREPRO_BYTECODE"] = str(cache.entry("jit", f"bytecode-{PINNED_RELEASE}"))
     env["PATH"] = os.pathsep.join([str(build.python.parent), env.get("PATH", os.defpath)])
     jit = scratch / "jit"
     if scenario.jit_cache == "warm":
