@@ -1,50 +1,14 @@
-"""`vrepro doctor`, `jobs` and `attach`."""
+"""`vrepro jobs` and `attach`."""
 
 from typing import Annotated
 
 import typer
 
 from vrepro.cli import options
-from vrepro.errors import ExitCode, InputError
+from vrepro.cli.doctor import doctor
+from vrepro.errors import InputError
 
-_STYLES = {"ok": "green", "warning": "yellow", "error": "bold red"}
-
-
-def doctor(
-    scenario: Annotated[
-        str | None, typer.Argument(metavar="[SCENARIO]", help="Also check its model, flags and variables.")
-    ] = None,
-    profile: options.Profile = None,
-    address: options.Address = None,
-    as_json: options.Json = False,
-) -> None:
-    """Check this machine, or every node of a cluster. Exits 1 if something would break a run."""
-    import json
-
-    from rich.text import Text
-
-    from vrepro.cluster.cluster import Cluster
-    from vrepro.report.terminal import console
-    from vrepro.runs import plan_run
-    from vrepro.runs.doctor import examine_nodes
-    from vrepro.scenario import load_scenario, parse_scenario
-    from vrepro.text import printable
-
-    file = load_scenario(scenario) if scenario else parse_scenario("{name: doctor, steps: [{idle: 0}]}")
-    with Cluster(address) as cluster:
-        nodes = examine_nodes(cluster, plan_run(file, cluster, profile=profile).scenario)
-    output = console(stderr=as_json)
-    for node in nodes:
-        output.print(printable(node.node), style="bold")
-        for finding in node.findings:
-            level = (f"  {finding.level:<8}", _STYLES[finding.level])
-            output.print(Text.assemble(level, printable(f"{finding.check:<16} {finding.says}")))
-            if finding.fix:
-                output.print(printable(f"{'':<27}fix: {finding.fix}"), style="dim")
-    is_well = all(finding.level != "error" for node in nodes for finding in node.findings)
-    if as_json:
-        print(json.dumps({"ok": is_well, "nodes": [node.model_dump() for node in nodes]}, indent=1))
-    raise typer.Exit(ExitCode.PASSED if is_well else ExitCode.FAILED)
+__all__ = ["attach", "doctor", "jobs"]
 
 
 def jobs(

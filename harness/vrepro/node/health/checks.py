@@ -25,7 +25,7 @@ _BUILD_LOCKS = ("lock_*", "build/lock_*", "build/*/build/lock", "*/*/lock")
 
 class HealthCheck(Record):
     check: str
-    level: Literal["ok", "warning", "error"] = "ok"
+    level: Literal["ok", "skipped", "warning", "error"] = "ok"
     says: str
     fix: str | None = None
 

@@ -1,0 +1,57 @@
+"""`vrepro doctor --full`, and its checks themselves on a CPU."""
+
+import json
+
+import pytest
+
+from tests.support.command import ROOT, vrepro
+from tests.support.repositories import commit
+
+pytestmark = pytest.mark.slow
+
+CHECKS = ROOT / "scenarios/doctor/gpu_checks.py"
+RUN_CHECKS = """\
+import runpy, sys
+from vrepro_backends.ops.triton import routing
+checks = runpy.run_path(sys.argv[1])
+for name in ("sums", "kernels"):
+    print(checks[f"check_{name}"]())
+right = routing.grouped_topk
+routing.grouped_topk = lambda logits, *rest, **more: right(logits.roll(1, 1), *rest, **more)
+checks["check_kernels"]()
+"""
+
+
+def doctor(tmp_path, *arguments, **variables):
+    done = vrepro("doctor", "--full", *arguments, cwd=tmp_path, **variables)
+    text = (tmp_path / "vrepro-doctor.json").read_text()
+    stages = json.loads(text)["nodes"][0]["stages"]
+    return done, text, {stage["finding"]["check"]: stage["finding"] for stage in stages}
+
+
+def test_a_torch_that_does_not_load_ends_the_stages_and_no_secret_is_written(tmp_path, ray_address):
+    commit(tmp_path / "vllm", {"vllm/__init__.py": ""})
+    (tmp_path / "torch.py").write_text(
+        "import os\nprint('with', os.environ['MY_TOKEN'])\n"
+        "raise ImportError('libmpi_cxx.so.40: cannot open shared object file')"
+    )
+    settings = [f"--set=env.PYTHONPATH={tmp_path}", "--set=env.MY_TOKEN=opensesame1"]
+    done, text, stages = doctor(tmp_path, "--build=./vllm", "--address", ray_address, *settings)
+    assert done.returncode == 1 and "libmpi_cxx" in stages.pop("torch")["says"]
+    assert {stage["says"] for stage in stages.values()} == {"torch failed"} and len(stages) == 5
+    assert "with [redacted]" in text and "opensesame" not in text + done.stdout + done.stderr
+
+
+@pytest.mark.extended
+def test_without_a_gpu_what_applies_is_run(tmp_path):
+    done, _, stages = doctor(tmp_path, "--build=0.35.0")
+    assert done.returncode == 0, done.stdout
+    assert [name for name, stage in stages.items() if stage["level"] == "ok"] == ["torch", "miniature"]
+
+
+@pytest.mark.extended
+def test_the_checks_pass_on_a_cpu_and_notice_a_wrong_kernel():
+    done = vrepro("python", "--build=0.35.0", "--describe=MI355X", "-c", RUN_CHECKS, CHECKS)
+    assert "are right" in done.stdout and "agree with their references in Triton" in done.stdout, done.stderr
+    assert "not as the torch reference: Triton's routing" in done.stderr
+    assert "right on 2 of 2 ranks" in vrepro("python", "--build=0.35.0", CHECKS, "collective").stdout
