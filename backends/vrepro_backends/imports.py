@@ -23,6 +23,9 @@ class _ActingLoader(Loader):
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
 
+    def create_module(self, spec: ModuleSpec) -> ModuleType | None:
+        return self._loader.create_module(spec)
+
     def exec_module(self, module: ModuleType) -> None:
         with contextlib.ExitStack() as stack:
             for context in _contexts[module.__name__]:

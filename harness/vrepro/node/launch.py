@@ -22,6 +22,7 @@ from vrepro.gpus import VISIBILITY_VARIABLES
 from vrepro.node.container import container_settings, visible_inside
 from vrepro.node.hardware import GpuAllocation
 from vrepro.node.stacks import may_read_stacks
+from vrepro.node.warm import WarmStarts
 from vrepro.paths import BACKENDS_PACKAGE
 from vrepro.process.container_tree import ContainerTree
 from vrepro.process.enter_container import RUN_VARIABLE
@@ -62,6 +63,7 @@ class Launch:
     scratch: Path
     cache: Cache
     deviations: tuple[str, ...] = ()
+    warm: WarmStarts | None = None
 
     @property
     def events(self) -> Path:
@@ -72,7 +74,9 @@ class Launch:
     ) -> ProcessTree:
         if self.build.container and command[0] == str(self.build.python):
             return ContainerTree(self.build.container.engine, command, on_output, env, cwd)
-        return ProcessTree(command, on_output, env=env, cwd=cwd)
+        warm = self.warm if command[0] == str(self.build.python) else None
+        forked = warm and warm.start(command, on_output, env, cwd)
+        return forked or ProcessTree(command, on_output, env=env, cwd=cwd)
 
     def recorded_env(self, scenario: Scenario) -> dict[str, str]:
         names = sorted(name for name in self.env if name in scenario.env or _BEARS_ON_VLLM.match(name))

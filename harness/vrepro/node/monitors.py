@@ -12,13 +12,15 @@ import psutil
 from vrepro.gpus import gpu_memory
 from vrepro.node.channel import Channel
 from vrepro.node.hardware import GpuAllocation
+from vrepro.node.warm import WarmStarts
 
 _EVERY_SECONDS = 2
 _KERNEL_MESSAGE = re.compile(rb"amdgpu|amdkfd|\bkfd\b|NVRM|[Oo]ut of memory|oom-kill")
 
 
 class Monitors:
-    def __init__(self, allocation: GpuAllocation, channel: Channel) -> None:
+    def __init__(self, allocation: GpuAllocation, channel: Channel, warm: WarmStarts | None = None) -> None:
+        self._warm = warm
         self._allocation = allocation
         self._channel = channel
         self._started = time.monotonic()
@@ -43,7 +45,8 @@ class Monitors:
     def _watch(self) -> None:
         while not self._done.wait(_EVERY_SECONDS):
             resident = 0
-            for process in psutil.Process().children(recursive=True):
+            forked = self._warm.processes() if self._warm else []
+            for process in (*psutil.Process().children(recursive=True), *forked):
                 with contextlib.suppress(psutil.Error):
                     resident += process.memory_info().rss
             seconds = round(time.monotonic() - self._started, 1)

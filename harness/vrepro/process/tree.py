@@ -8,14 +8,14 @@ import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import psutil
 
 from vrepro.errors import UntestableError
 
-_KEEPER = (sys.executable, "-I", "-S", str(Path(__file__).with_name("keeper.py")))
-_GRACE_SECONDS = 2.0  # well under what a stopped job gets (cluster/cluster.py), to leave time for cleaning up
+KEEPER = (sys.executable, "-I", "-S", str(Path(__file__).with_name("keeper.py")))
+GRACE_SECONDS = 2.0  # well under what a stopped job gets (cluster/cluster.py), to leave time for cleaning up
 
 
 class ProcessTree:
@@ -31,22 +31,31 @@ class ProcessTree:
         removes: Path | None = None,
     ) -> None:
         """The folder `removes` goes when the tree does, also if we are killed."""
-        status_read, status_write = os.pipe()
-        try:
-            self._keeper = subprocess.Popen(
-                [*_KEEPER, str(status_write), str(_GRACE_SECONDS), str(removes or ""), *command],
+
+        def start_keeper(status: int) -> subprocess.Popen:
+            return subprocess.Popen(
+                [*KEEPER, str(status), str(GRACE_SECONDS), str(removes or ""), *command],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 env=env,
                 cwd=cwd,
-                pass_fds=[status_write],
+                pass_fds=[status],
                 start_new_session=True,
                 bufsize=0,
             )
+
+        self._start(start_keeper, on_output, command[0])
+
+    def _start(
+        self, start_keeper: Callable[[int], Any], on_output: Callable[[bytes], object], name: str
+    ) -> None:
+        status_read, status_write = os.pipe()
+        try:
+            self._keeper = start_keeper(status_write)
         except OSError as error:
             os.close(status_read)
-            raise UntestableError(f"cannot start {command[0]}: {error.strerror}") from error
+            raise UntestableError(f"cannot start {name}: {error.strerror}") from error
         finally:
             os.close(status_write)
         self._status = os.fdopen(status_read, "rb", buffering=0)
@@ -56,7 +65,7 @@ class ProcessTree:
         pid = self._status.readline()
         if not pid:
             self.stop()
-            raise UntestableError(f"cannot start {command[0]}; check that it exists and may be run")
+            raise UntestableError(f"cannot start {name}; check that it exists and may be run")
         self.pid = int(pid)
 
     @property
@@ -83,7 +92,7 @@ class ProcessTree:
                 return psutil.Process(self._keeper.pid).children(recursive=True)
         return []
 
-    def stop(self, grace: float = _GRACE_SECONDS) -> None:
+    def stop(self, grace: float = GRACE_SECONDS) -> None:
         """SIGTERM to all, SIGKILL after `grace` seconds; returns when they are gone and all is read."""
         assert self._keeper.stdin
         if self._keeper.stdin.closed:
