@@ -230,6 +230,17 @@ class Night(Record):
     sweep: str
     build: str
     """As it was asked for, such as `latest`."""
+    aiter: str | None = None
+    """As it was asked for, if it was."""
+
+
+class Provenance(Record):
+    """Digests. A search counts an earlier run only if they fit today's."""
+
+    exported: str
+    """Of the variables that bear on vLLM in the user's shell."""
+    checks: str
+    """Of vrepro's code that runs and judges a scenario."""
 
 
 class FaultLocation(Record):
@@ -261,6 +272,7 @@ class Result(Evidence):
     vrepro: str
     content: str | None = None
     """Equal for runs that did the same, on whatever build."""
+    provenance: Provenance | None = None
     phases: list[PhaseTime] = []
     ray_node: str | None = None
     """The name of the cluster's node that it was sent to."""

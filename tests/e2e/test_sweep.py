@@ -111,6 +111,14 @@ def test_a_collapse_on_real_vllm_stops_early_and_shows_the_flips(sweep, tmp_path
     assert regression["flipped"][0]["before"] != regression["flipped"][0]["after"]
 
 
+def test_a_gate_on_real_vllm_prints_a_table_and_junit(ray_address, tmp_path):
+    patch = ROOT / "scenarios/patches/shared-expert-dispatch.patch"
+    words = ["shared-expert-routing", "--against=0.35.0", "--patch", patch, "--retries=0"]
+    done = vrepro("sweep", *words, "--junit=gate.xml", "--address", ray_address, cwd=tmp_path)
+    assert done.returncode == 1 and "| pass | fail | WORSE: " in done.stdout, done.stderr
+    assert 'failures="1"' in (tmp_path / "gate.xml").read_text()
+
+
 def test_the_bundled_backend_does_not_hide_a_bug_of_the_release(sweep, tmp_path):
     # Once 0.30.0 has booted, the memory check finds its other bug, which is not this test's subject.
     options = ("--profile=mini", "--build=0.30.0", "--retries=0", "--set=memory_check=false")

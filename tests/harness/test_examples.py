@@ -37,7 +37,12 @@ def test_their_vrepro_commands_parse(path):
 
 
 @pytest.mark.parametrize(
-    ("path", "schema"), [("github-actions.yml", "github-workflows"), ("buildkite.yml", "buildkite")]
+    ("path", "schema"),
+    [
+        ("github-actions.yml", "github-workflows"),
+        ("github-actions-gate.yml", "github-workflows"),
+        ("buildkite.yml", "buildkite"),
+    ],
 )
 @pytest.mark.slow
 def test_pipelines_fit_their_published_schemas(path, schema):

@@ -103,9 +103,12 @@ def test_retries_go_by_a_failures_origin_and_not_by_its_words():
         assert blame(dict.fromkeys("abc", (f"untestable: {words}",))) == ("untestable", "ab", [])
 
 
-@pytest.mark.parametrize(("is_cancelled", "verdict"), [(True, "untestable"), (False, "fail")])
+@pytest.mark.parametrize(
+    ("is_cancelled", "in_a_sweep", "verdict"),
+    [(True, False, "untestable"), (False, False, "fail"), (True, True, "fail")],
+)
 def test_a_failure_counts_unless_its_check_elsewhere_was_cancelled(
-    tmp_path, monkeypatch, is_cancelled, verdict
+    tmp_path, monkeypatch, is_cancelled, in_a_sweep, verdict
 ):
     def run(job, among, cancel):
         job._node = min(among or ["a"])
@@ -117,7 +120,7 @@ def test_a_failure_counts_unless_its_check_elsewhere_was_cancelled(
 
     monkeypatch.setattr(Job, "run", run)
     cluster = SimpleNamespace(workers=lambda: [node("a"), node("b")], bad_nodes=BadNodes())
-    plan = Plan(parse_scenario("{name: s, steps: [{idle: 0}]}").resolve(), "full")
+    plan = Plan(parse_scenario("{name: s, steps: [{idle: 0}]}").resolve(), "full", failure_stands=in_a_sweep)
     result = Runner(cluster, tmp_path, confirms_on_other_nodes=True).run(plan)
     assert (result.ray_node, [attempt.node for attempt in result.attempts]) == ("a", ["b"])
     assert result.verdict == read_result(tmp_path / result.id).verdict == verdict

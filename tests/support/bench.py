@@ -1,17 +1,23 @@
 """Stands in for the runner, where a test is about choosing runs and reading their results."""
 
 import json
+from pathlib import Path
 
 from vrepro import __version__
 from vrepro.cluster.cluster import Cluster
 from vrepro.diagnose import make_cause
-from vrepro.records import BuildRecord, Failure, Hardware, Result
+from vrepro.judge.verdict import judge
+from vrepro.records import BuildRecord, Evidence, Failure, Hardware, Result
+from vrepro.runs.provenance import provenance
 from vrepro.scenario.identity import content_of
 from vrepro.store.folders import RunFolder
 
 
 class Bench:
-    """`behaviour(plan, cancel)` gives None, a title, or fields of a result; `files` holds records by file."""
+    """`behaviour(plan, cancel)` gives None, a title, or fields of a result; `files` holds records by file.
+
+    With the field `judged`, the scenario's expectations are checked.
+    """
 
     def __init__(self, store):
         self.store, self.cluster, self.plans = store, Cluster(), []
@@ -27,18 +33,22 @@ class Bench:
         for name, records in fields.pop("files", {}).items():
             (folder.path / name).write_text("".join(json.dumps(record) + "\n" for record in records))
         failure, spec = fields.get("failure"), plan.scenario.build or "default"
+        patches = [Path(patch).name for patch in plan.scenario.patches]
+        build = BuildRecord(spec=spec, id=spec, commit=spec.partition("@")[2] or None, patches=patches)
+        verdict = "pass" if not failure else "untestable" if failure.kind == "environment" else "fail"
+        fields = {"build": build, "seconds": 1, "verdict": verdict} | fields
+        if fields.pop("judged", False):
+            fields |= vars(judge(plan.scenario, Evidence(**fields)))
         result = Result(
             **fields,
-            verdict="pass" if not failure else "untestable" if failure.kind == "environment" else "fail",
-            build=BuildRecord(spec=spec, id=spec, commit=spec.partition("@")[2] or None),
             id=folder.id,
             scenario=plan.scenario.name,
             profile=plan.profile,
             backend=plan.scenario.backend,
             started=folder.started,
-            seconds=1,
             vrepro=__version__,
             content=content_of(plan.scenario),
+            provenance=provenance(),
             night=plan.night,
         )
         (folder.path / "result.json").write_text(result.model_dump_json())

@@ -13,6 +13,7 @@ from vrepro.errors import InputError
 from vrepro.options import Options
 from vrepro.records import Result
 from vrepro.report.bisect import BisectProgress, describe_range
+from vrepro.report.junit import junit_xml
 from vrepro.report.progress import SearchProgress
 from vrepro.report.site.pages import write_site
 from vrepro.report.webhook import check_webhook, post
@@ -39,12 +40,21 @@ class SweepResult(Sweep):
     runs: list[Result]
 
 
+def _write_junit(path: Path, text: str) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise InputError(f"--junit: cannot write {path}: {error.strerror}; name another file") from error
+
+
 @checked
 def sweep(
     scenarios: Sequence[str | Path] | str | Path = (),
     *,
     tags: Sequence[str] = (),
     builds: Sequence[str] = (),
+    against: str | None = None,
     backends: Sequence[str] = (),
     known: Sequence[str | Path] = (),
     retries: Annotated[int, Field(ge=0, le=20)] = 1,
@@ -54,14 +64,25 @@ def sweep(
     parallel: Parallel = None,
     fresh: bool = False,
     webhook: str | None = None,
+    junit: str | Path | None = None,
     progress: bool = False,
     **options: Unpack[Options],
 ) -> SweepResult:
-    """Runs many scenarios, says what changed since the last sweep, and writes the store's report."""
+    """Runs many scenarios, says what changed since the last sweep, and writes the store's report.
+
+    With `against`, it compares with that build instead, and leaves the nights as they are.
+    """
+
+    def report_so_far() -> None:
+        """If the sweep is killed, the night before must not stand for it."""
+        with contextlib.suppress(InputError):  # The last report says why.
+            if selection.purpose == "night":
+                write_site(runner.store)
 
     def announce_all(cells: list[SweepCell]) -> None:
         for plan in {id(cell.plan): cell.plan for cell in cells}.values():
             announce(progress, plan)
+        report_so_far()
 
     def watch(plan: BisectPlan | None) -> SearchProgress:
         if not plan:
@@ -71,22 +92,28 @@ def sweep(
 
     if webhook:
         check_webhook(webhook)
+    if junit:
+        _write_junit(Path(junit), "")
     names = list(map(str, [scenarios] if isinstance(scenarios, str | Path) else scenarios))
     builds = [*builds, *filter(None, [options.pop("build", None)])]
     backends = [*backends, *filter(None, [options.pop("backend", None)])]
-    selection = SweepSelection(names, tags, builds, backends, options)
+    selection = SweepSelection(names, tags, builds, backends, options, against)
     bugs, seconds = load_known_bugs(list(map(Path, known))), seconds_of(max_time)
     policy = SweepPolicy(bugs, retries, seconds, parallel, fresh, bisect, str(repo) if repo else None)
     with open_runner(options, confirms_on_other_nodes=True) as runner, contextlib.ExitStack() as watchers:
-        night, runs = run_sweep(selection, policy, runner, announce=announce_all, watch=watch)
+        night, runs = run_sweep(
+            selection, policy, runner, announce=announce_all, watch=watch, on_failure=report_so_far
+        )
     # Trouble with the webhook or the report is always said, and leaves the night's outcome as it is.
     has_news = night.changes or night.notices or night.marked_nodes or night.outcome == "untested"
-    if webhook and has_news and (trouble := post(webhook, night)):
+    if webhook and has_news and night.purpose != "gate" and (trouble := post(webhook, night)):
         say(True, f"vrepro: {trouble}")
     try:
         say(progress, f"report: {write_site(runner.store)[0]}")
     except InputError as error:
         say(True, f"vrepro: {error}")
+    if junit:
+        _write_junit(Path(junit), junit_xml(runner.store, night))
     return SweepResult(**dict(night), runs=runs)
 
 

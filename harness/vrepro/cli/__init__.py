@@ -23,6 +23,7 @@ from vrepro.cli.python import python
 from vrepro.cli.results import export, show
 from vrepro.cli.run import run
 from vrepro.cli.scenarios import check, list_scenarios, schema
+from vrepro.cli.streams import Streams
 from vrepro.cli.sweep import sweep
 from vrepro.errors import ExitCode, InputError, UntestableError
 
@@ -83,13 +84,25 @@ def _decline(error: Exception, code: ExitCode) -> None:
     sys.exit(code)
 
 
+def _run(streams: Streams) -> None:
+    try:
+        app()
+    except SystemExit as ending:
+        if not (error := streams.output_error()):
+            raise
+        message = f"cannot write standard output: {error.strerror}; free some space, or send it elsewhere"
+        print(f"vrepro: {message}", file=sys.stderr)
+        sys.exit(ending.code or ExitCode.UNTESTABLE)
+
+
 def main() -> None:
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, signal.default_int_handler)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell has its background jobs ignore it
+    streams = Streams()
     try:
-        app()
+        _run(streams)
     except InputError as error:
         _decline(error, ExitCode.BAD_INPUT)
     except UntestableError as error:

@@ -73,8 +73,9 @@ def report(
     import json
 
     from vrepro.report.documents import Documents
-    from vrepro.report.site.pages import junit_of, write_site
-    from vrepro.report.sweep import sweep_markdown
+    from vrepro.report.gate import markdown_of
+    from vrepro.report.junit import junit_xml
+    from vrepro.report.site.pages import write_site
 
     _require_store(results)
     if form == "html":
@@ -83,10 +84,9 @@ def report(
         return print(json.dumps({"index": str(page), "skipped": problems}) if as_json else page)
     documents = Documents(results)
     _name_problems(documents.problems)
-    if not documents.sweeps:
-        raise InputError(f"{results} holds no finished sweep; run `vrepro sweep` first")
-    night = list(documents.sweeps.values())[-1]
-    text = sweep_markdown(night) if form == "markdown" else junit_of(results, night)
+    if not (night := documents.last_sweep):
+        raise InputError(f"{results} holds no sweep; run `vrepro sweep` first")
+    text = markdown_of(night) if form == "markdown" else junit_xml(results, night)
     return print(json.dumps({form: text}) if as_json else text.rstrip("\n"))
 
 
@@ -131,12 +131,15 @@ def prune(
     """Delete old results. Baselines and each scenario's last night are kept."""
     import json
 
+    from vrepro.report.site.pages import REPORT_FOLDER, write_site
     from vrepro.search.sweep.retention import expired, remove
 
     _require_store(results)
     folders = expired(results, days)
     for folder in [] if dry_run else folders:
         remove(folder)
+    if folders and not dry_run and (results / REPORT_FOLDER).is_dir():
+        write_site(results)
     if as_json:
         return print(json.dumps({"removed": list(map(str, folders))}))
     verb = "would remove" if dry_run else "removed"

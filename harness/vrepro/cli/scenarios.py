@@ -46,11 +46,14 @@ def check(
     import json
 
     from vrepro.scenario import dump_yaml, load_scenario
+    from vrepro.scenario.files import gather_inputs
     from vrepro.scenario.load import FULL
     from vrepro.scenario.secrets import split_secrets
 
     file = load_scenario(scenario)
     resolved = split_secrets(file.resolve(profile or FULL, settings or (), backend))[0]
+    for name in file.profiles:
+        gather_inputs(file.resolve(name))  # It refuses files that cannot be read.
     if as_json:
         print(json.dumps(resolved.to_document(), indent=1))
     elif profile or backend or settings:

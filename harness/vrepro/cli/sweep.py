@@ -1,5 +1,6 @@
 """`vrepro sweep`."""
 
+import sys
 from pathlib import Path
 from typing import Annotated, Unpack
 
@@ -29,6 +30,10 @@ def sweep(
     builds: Annotated[
         list[str] | None, typer.Option("--build", metavar="SPEC", help="Also 'latest'. May be repeated.")
     ] = None,
+    against: Annotated[
+        str | None,
+        typer.Option(metavar="SPEC", help="A gate: compare with this build, and not with earlier nights."),
+    ] = None,
     backends: Annotated[
         list[str] | None,
         typer.Option(
@@ -55,13 +60,15 @@ def sweep(
         str | None,
         typer.Option(envvar="VREPRO_WEBHOOK", metavar="URL", help="Post to it when there is news."),
     ] = None,
+    junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write JUnit XML here.")] = None,
     as_json: options.Json = False,
     **shared: Unpack[Options],
 ) -> None:
     """Run many scenarios, and say what changed since the last sweep.
 
-    Exits 1 only for a new failure or regression, and 125 if nothing could be tested.
+    Exits 1 only for a new failure or regression, and 125 if nothing is worse but what had to run did not.
     """
+    from vrepro.report.gate import gate_markdown
     from vrepro.report.sweep import print_sweep
     from vrepro.report.terminal import console
 
@@ -69,6 +76,7 @@ def sweep(
         scenarios or (),
         tags=tags or (),
         builds=builds or (),
+        against=against,
         backends=backends or (),
         known=known or (),
         retries=retries,
@@ -78,10 +86,14 @@ def sweep(
         parallel=parallel,
         fresh=fresh,
         webhook=webhook,
+        junit=junit,
         progress=True,
         **shared,
     )
-    print_sweep(console(stderr=as_json), night)
+    if against:
+        print(gate_markdown(night), end="", file=sys.stderr if as_json else sys.stdout)
+    else:
+        print_sweep(console(stderr=as_json), night)
     if as_json:
         print(night.model_dump_json(indent=1))
     raise typer.Exit(EXIT_CODES[night.outcome])

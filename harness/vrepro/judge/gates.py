@@ -9,6 +9,7 @@ from typing import Any
 from vrepro.judge.intervals import timing_noise
 from vrepro.judge.verdict import format_number
 from vrepro.records import LOGPROBS_FILE, QUESTIONS_FILE, Record, Result
+from vrepro.scenario.identity import SERVER, WHOLE
 from vrepro.scenario.schema import Gates
 from vrepro.steps.flips import flips_between
 
@@ -71,6 +72,8 @@ class Gate:
     """From the first run to the second, both of which measured it."""
     is_timing: bool = False
     has_direction: bool = True
+    part: str = WHOLE
+    """The part of the scenario that must be the same in both runs; see `conduct_of`."""
 
 
 def _moved(metric: str, name: str, unit: str, before: float, after: float, *, is_worse: bool) -> Shift:
@@ -81,7 +84,7 @@ def _moved(metric: str, name: str, unit: str, before: float, after: float, *, is
     return Shift(metric=metric, before=before, after=after, is_worse=is_worse, title=title)
 
 
-def _kv_cache(tolerance: float) -> Gate:
+def _kv_cache(tolerance: float, part: str) -> Gate:
     def shift(old: StoredRun, new: StoredRun) -> Shift | None:
         for metric, unit, least in (("kv_cache_gib", "GiB", _GIB_ROUNDING), ("kv_cache_tokens", "tokens", 0)):
             before, after = (getattr(run.result.metrics, metric) for run in (old, new))
@@ -89,9 +92,10 @@ def _kv_cache(tolerance: float) -> Gate:
                 return _moved(metric, "KV cache", unit, before, after, is_worse=after < before)
         return None
 
-    return Gate(
-        lambda run: bool(run.result.metrics.kv_cache_gib or run.result.metrics.kv_cache_tokens), shift
-    )
+    def is_measured(run: StoredRun) -> bool:
+        return bool(run.result.metrics.kv_cache_gib or run.result.metrics.kv_cache_tokens)
+
+    return Gate(is_measured, shift, part=part)
 
 
 def _aiter_kernels(job: str) -> Gate:
@@ -155,7 +159,7 @@ def _accuracy(step: str) -> Gate:
             flipped=[_flip(key, old.questions[step][key], new.questions[step][key]) for key in keys],
         )
 
-    return Gate(lambda run: "accuracy" in run.figures(step), shift)
+    return Gate(lambda run: "accuracy" in run.figures(step), shift, part=step)
 
 
 def _logprobs(step: str, tolerance: float) -> Gate:
@@ -174,7 +178,7 @@ def _logprobs(step: str, tolerance: float) -> Gate:
         metric = f"{step}.mean_logprob"
         return Shift(metric=metric, before=fmean(before), after=fmean(after), is_worse=True, title=title)
 
-    return Gate(lambda run: "mean_logprob" in run.figures(step), shift, has_direction=False)
+    return Gate(lambda run: "mean_logprob" in run.figures(step), shift, has_direction=False, part=step)
 
 
 def _timing(step: str, name: str, tolerance: float, tonight: StoredRun, nights: Sequence[StoredRun]) -> Gate:
@@ -205,7 +209,7 @@ def kernel_gates(*runs: StoredRun) -> Iterator[Gate]:
 
 def gates_of(tonight: StoredRun, limits: Gates, nights: Sequence[StoredRun]) -> Iterator[Gate]:
     """`nights` are the earlier runs of its series, which show how much timings wander."""
-    yield _kv_cache(limits.kv_cache)
+    yield _kv_cache(limits.kv_cache, SERVER if tonight.result.command else WHOLE)
     yield from kernel_gates(tonight, *nights)
     for step in tonight.result.steps:  # A gate applies only to the steps that measured its metric.
         yield _accuracy(step.name)

@@ -32,7 +32,7 @@ _SECONDS_TO_END = 6
 
 def _read_order(path: Path) -> Scenario:
     scenario = Scenario.model_validate_json(path.read_bytes())
-    scenario = join_secrets(scenario, base64.b64decode(os.environ.pop(SECRETS_VARIABLE, "")).decode() or "{}")
+    scenario = join_secrets(scenario, base64.b64decode(os.environ.pop(SECRETS_VARIABLE, "")).decode() or "[]")
     return with_paths(scenario, lambda name: str(path.resolve().parent / name))
 
 
@@ -46,7 +46,7 @@ def _undo_ray_limits() -> None:
 
 
 def _channel_for(scenario: Scenario) -> Channel:
-    sources = (dict(os.environ), scenario.env, scenario.flags, *map(dict, scenario.by_version))
+    sources = (dict(os.environ), scenario.to_document())
     return Channel(sys.stdout.buffer, [secret for source in sources for secret in secret_values(source)])
 
 

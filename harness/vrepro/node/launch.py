@@ -109,6 +109,12 @@ def shadows_in(folder: Path) -> list[Path]:
     ]
 
 
+def exported_env() -> dict[str, str]:
+    """The user's own variables that bear on vLLM, without secrets."""
+    bearing = (pair for pair in inherited_env().items() if _BEARS_ON_VLLM.match(pair[0]))
+    return masked({name: value for name, value in bearing if name != "VREPRO_CACHE"})
+
+
 def _loopback_past_proxies(env: Mapping[str, str]) -> dict[str, str]:
     """A proxy cannot reach the server. Programs differ in which spelling of the variable they read."""
     if not any(re.fullmatch(r"(?i)(https?|all)_proxy", name) for name in env):

@@ -8,6 +8,7 @@ from vrepro.search.bisect.result import ANSWER_FILE, BisectResult
 from vrepro.search.journal import SEARCHES_FOLDER
 from vrepro.search.matrix.table import MATRIX_FILE, Matrix
 from vrepro.search.sweep.summary import SWEEP_FILE, Sweep
+from vrepro.search.sweep.unfinished import started_at, unfinished_sweep
 from vrepro.store.folders import read_document
 
 Document = TypeVar("Document", Sweep, BisectResult, Matrix)
@@ -20,8 +21,28 @@ class Documents:
         self._store = store
         self.problems: list[str] = []
         self.sweeps = dict(sorted(self._read(SWEEP_FILE, Sweep).items(), key=lambda pair: pair[1].started))
+        self._add_unfinished_nights()
         self.bisects = self._read(ANSWER_FILE, BisectResult)
         self.matrices = self._read(MATRIX_FILE, Matrix)
+
+    @property
+    def nights(self) -> list[Sweep]:
+        return [sweep for sweep in self.sweeps.values() if sweep.purpose == "night"]
+
+    @property
+    def last_sweep(self) -> Sweep | None:
+        """The last night; or in a store that has none, the last trial or gate."""
+        return next(reversed(self.nights or list(self.sweeps.values())), None)
+
+    def _add_unfinished_nights(self) -> None:
+        """Those after the last that finished, which would otherwise stand for tonight."""
+        last = self.nights[-1] if self.nights else None
+        for folder in sorted((self._store / SEARCHES_FOLDER).glob("sweep-*/")):
+            started = None if folder.name in self.sweeps else started_at(folder)
+            if started and (not last or started >= last.started.replace(microsecond=0)):
+                night = unfinished_sweep(folder, started)
+                if not last or night.started > last.started:
+                    self.sweeps[folder.name] = night
 
     def _read(self, name: str, kind: type[Document]) -> dict[str, Document]:
         found = {}

@@ -1,25 +1,30 @@
 """A sweep as JUnit XML. As with its exit code, only what is new is a failure."""
 
+import contextlib
 import re
+from pathlib import Path
 from xml.etree import ElementTree
 
-from vrepro.report.sweep import where
-from vrepro.search.sweep.summary import Remark, Sweep, Tested
+from vrepro.errors import InputError
+from vrepro.report.sweep import headline, where
+from vrepro.search.sweep.summary import Remark, Sweep
+from vrepro.store.folders import read_result
 
 _NOT_XML = re.compile("[^\t\n\r -\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 
 
-def _is_about(remark: Remark, cell: Tested) -> bool:
-    if remark.run:
-        return remark.run in cell.runs
-    return (remark.scenario, remark.backend, remark.build) == (cell.scenario, cell.backend, cell.build)
+def _excerpt(store: Path, run: str | None) -> str:
+    with contextlib.suppress(InputError):
+        if run and (failure := read_result(store / run).failure):
+            return failure.excerpt
+    return ""
 
 
-def junit_xml(sweep: Sweep, excerpts: dict[str, str]) -> str:
-    """`excerpts` holds the log lines of failures, by run."""
+def junit_xml(store: Path, sweep: Sweep) -> str:
     suite = ElementTree.Element("testsuite", name="vrepro", timestamp=f"{sweep.started:%Y-%m-%dT%H:%M:%S}")
     outcomes: list[tuple[str, list[Remark]]] = [
         ("failure", [change for change in sweep.changes if change.is_bad]),
+        ("failure", sweep.unfinished or []),
         ("error" if sweep.outcome == "untested" else "skipped", sweep.untestable),
         ("skipped", [*sweep.known, *sweep.flaky]),
     ]
@@ -29,14 +34,17 @@ def junit_xml(sweep: Sweep, excerpts: dict[str, str]) -> str:
             suite, "testcase", classname=cell.scenario, name=name, time=f"{cell.seconds:.1f}"
         )
         for tag, remarks in outcomes:
-            if found := [remark for remark in remarks if _is_about(remark, cell)]:
+            if found := [remark for remark in remarks if cell.is_subject_of(remark)]:
                 outcome = ElementTree.SubElement(
                     case, tag, message="; ".join(remark.title for remark in found)
                 )
-                lines = [where(found[0]), *found[0].links, excerpts.get(found[0].run or "", "")]
+                lines = [where(found[0]), *found[0].links, _excerpt(store, found[0].run)]
                 outcome.text = "\n".join(lines)
                 break
         ElementTree.SubElement(case, "system-out").text = "\n".join([*cell.runs, *sweep.hardware])
+    if sweep.unfinished is not None:
+        case = ElementTree.SubElement(suite, "testcase", classname="vrepro", name="sweep")
+        ElementTree.SubElement(case, "error", message=headline(sweep))
     counts = {"tests": ".//testcase", "failures": ".//failure", "errors": ".//error", "skipped": ".//skipped"}
     suite.attrib |= {name: str(len(suite.findall(path))) for name, path in counts.items()} | {
         "time": str(sweep.seconds)

@@ -8,7 +8,7 @@ from rich.text import Text
 
 from vrepro.report import markdown
 from vrepro.report.figures import counted
-from vrepro.search.sweep.summary import Change, Remark, Sweep
+from vrepro.search.sweep.summary import NOT_COMPARED, Change, Remark, Sweep
 from vrepro.text import printable
 
 _CHANGES = {"new_failure": "New failures", "fixed": "Fixed", "regressed": "Regressed", "improved": "Improved"}
@@ -40,6 +40,10 @@ def _grouped(remarks: Sequence[Remark]) -> list[Group]:
     return list(groups.values())
 
 
+def _not_compared(sweep: Sweep) -> list[Remark]:
+    return [notice for notice in sweep.notices if notice.kind == NOT_COMPARED]
+
+
 def outline(sweep: Sweep) -> list[ReportSection]:
     parts: list[tuple[str, str, Sequence[Remark]]] = [
         (
@@ -50,7 +54,13 @@ def outline(sweep: Sweep) -> list[ReportSection]:
         for kind, heading in _CHANGES.items()
     ]
     parts += [
-        ("Other backends or kernels chosen", "note", sweep.notices),
+        ("Failures so far", "bad", sweep.unfinished or []),
+        ("Not compared with earlier nights", "note", _not_compared(sweep)),
+        (
+            "Other backends or kernels chosen",
+            "note",
+            [one for one in sweep.notices if one.kind != NOT_COMPARED],
+        ),
         ("Known", "note", sweep.known),
         ("Flaky", "note", sweep.flaky),
         ("Could not be tested", "note", sweep.untestable),
@@ -59,7 +69,9 @@ def outline(sweep: Sweep) -> list[ReportSection]:
 
 
 def headline(sweep: Sweep) -> str:
-    if sweep.outcome == "untested":
+    if sweep.unfinished is not None:
+        return f"This sweep has not finished; {counted(len(sweep.unfinished), 'failure')} so far"
+    if sweep.outcome == "untested" and all(cell.verdict in (None, "untestable") for cell in sweep.cells):
         return "Nothing could be tested"
     counts = {kind: sum(change.change == kind for change in sweep.changes) for kind in _CHANGES}
     words = [
@@ -67,10 +79,11 @@ def headline(sweep: Sweep) -> str:
         for kind, count in counts.items()
         if count
     ]
-    rest = {"known": sweep.known, "flaky": sweep.flaky, "not tested": sweep.untestable}
-    return "; ".join(
-        [", ".join(words) or "No change", *(f"{len(found)} {name}" for name, found in rest.items() if found)]
-    )
+    rest = {"known": sweep.known, "flaky": sweep.flaky, "not compared": _not_compared(sweep)}
+    rest["not tested"] = sweep.untestable
+    first = ["Incomplete"] if sweep.outcome == "untested" else [] if words else ["No change"]
+    first += [", ".join(words)] if words else []
+    return "; ".join([*first, *(f"{len(found)} {name}" for name, found in rest.items() if found)])
 
 
 def where(remark: Remark) -> str:
@@ -86,7 +99,12 @@ def where(remark: Remark) -> str:
 
 def footnotes(sweep: Sweep) -> Iterator[str]:
     builds = [asked if asked == spec else f"{asked} = {spec}" for asked, spec in sweep.builds.items()]
-    yield f"{counted(sum(len(cell.runs) for cell in sweep.cells), 'run')} on {', '.join(builds)}"
+    runs = sum(len(one.runs) for cell in sweep.cells for one in (cell, cell.against) if one)
+    yield " on ".join(filter(None, [counted(runs, "run"), ", ".join(builds)]))
+    if sweep.unfinished is not None:
+        yield "It is under way, was killed, or its summary is damaged"
+    if sweep.purpose == "trial":
+        yield "A trial of a patch: compared with the nights without it, and not kept as a night"
     yield from (f"Hardware: {hardware}" for hardware in sweep.hardware)
     yield from (f"Node {node} was set aside: {why}" for node, why in sweep.marked_nodes.items())
     yield from (f"Skipped: {why}" for why in sweep.skipped)

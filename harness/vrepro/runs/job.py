@@ -23,6 +23,7 @@ from vrepro.records import Evidence, Failure, Phase, PhaseTime, Result
 from vrepro.redaction import redact
 from vrepro.runs.handle import JobHandle
 from vrepro.runs.plan import Plan
+from vrepro.runs.provenance import provenance
 from vrepro.scenario.identity import content_of
 from vrepro.store.folders import HANDLE_FILE, RunFolder, read_scenario, write_whole
 
@@ -191,6 +192,7 @@ class Job:
             seconds=round(self._seconds or (datetime.now(UTC) - self.folder.started).total_seconds(), 2),
             vrepro=__version__,
             content=self._content,
+            provenance=provenance(),
             phases=self._phases(),
             ray_node=self._node,
         )

@@ -25,10 +25,11 @@ from vrepro.redaction import redact
 from vrepro.scenario import Scenario, ScenarioFile
 from vrepro.scenario.deviations import deviations
 from vrepro.scenario.dry import check_dry_run, without_values
+from vrepro.scenario.files import gather_inputs
 from vrepro.scenario.load import FULL
 
 LATEST = "latest"
-_LARGEST_FIRST = (FULL, "mini-gpu", "mini")
+LARGEST_FIRST = (FULL, "mini-gpu", "mini")
 
 
 @dataclass(frozen=True)
@@ -43,12 +44,14 @@ class Plan:
     """See `JobSpec.baselines`."""
     deviations: tuple[str, ...] = ()
     """How the scenario differs from its file's top level."""
+    failure_stands: bool = False
+    """A failure counts even if the run is stopped before another node has confirmed it."""
 
 
 def _choose_profile(file: ScenarioFile, cluster: Cluster, settings: Sequence[str]) -> tuple[str, str | None]:
     # On a cluster always `full`, so that a night with its nodes down cannot go green on a miniature.
     if cluster.is_embedded and (lacking := cluster.lacks(file.resolve(FULL, _needs_only(settings)).needs)):
-        for profile in _LARGEST_FIRST:
+        for profile in LARGEST_FIRST:
             if profile in file.profiles and not cluster.lacks(
                 file.resolve(profile, _needs_only(settings)).needs
             ):
@@ -112,6 +115,7 @@ def plan_run(file: ScenarioFile, cluster: Cluster, **options: Unpack[Options]) -
     if not profile:
         profile, why = _choose_profile(file, cluster, settings)
     scenario = file.resolve(profile, settings, options.get("backend"))
+    gather_inputs(scenario)  # It refuses files that cannot be read.
     notes = list(deviations(file.resolve(), scenario))
     if scenario.dry:
         check_dry_run(scenario)

@@ -47,7 +47,11 @@ class Runner:
                 results, result.ray_node, Origin.NODE, f"only node {result.ray_node} fails this way"
             )
             result = opinion
-        elif cancel.is_set() and result.verdict == "fail" and results[-1].verdict == "untestable":
+        elif (
+            cancel.is_set()
+            and not plan.failure_stands
+            and (result.verdict, results[-1].verdict) == ("fail", "untestable")
+        ):
             self._discount(
                 results, result.ray_node, Origin.CANCELLED, "stopped before another node could confirm this"
             )

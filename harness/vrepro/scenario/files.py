@@ -1,13 +1,13 @@
 """The files that a scenario names: finding them, and naming them anew on another machine."""
 
 import os
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from vrepro.errors import InputError
 from vrepro.paths import shipped_scenarios
+from vrepro.scenario.companions import declared_data, imported_siblings, named_data
 from vrepro.scenario.schema import Scenario
 from vrepro.syntax.yaml_text import Mapping
 from vrepro.text import suggestion
@@ -78,32 +78,44 @@ def located(scenario: Scenario, folder: Path, document: Mapping) -> Scenario:
     return scenario
 
 
-def gather_inputs(scenario: Scenario) -> tuple[Scenario, dict[str, Path]]:
-    """The scenario with its paths under `inputs/`, and the files to put there to make it whole elsewhere."""
+def _files_of(name: str, scenario: Scenario, with_data: bool) -> list[Path]:
+    path = Path(name)
+    if path.is_dir() and name == scenario.hf_config:
+        return [file for file in sorted(path.glob("*.*")) if is_small_file(file.name)]
+    if path.is_dir() and path.suffix != ".py":
+        return sorted(path.glob("*.jsonl"))
+    if path.suffix != ".py":
+        return [path]
+    modules = imported_siblings(path)
+    if not with_data:
+        return modules
+    scripts = [step.script for step in scenario.steps if step.script and step.script.path == name]
+    named = named_data(path.parent, modules, [word for script in scripts for word in script.args])
+    return [
+        *modules,
+        *named,
+        *declared_data(path.parent, [one for script in scripts for one in script.files]),
+    ]
+
+
+def gather_inputs(scenario: Scenario, *, with_data: bool = True) -> tuple[Scenario, dict[str, Path]]:
+    """The scenario with its paths under `inputs/`, and the files to put there to make it whole elsewhere.
+
+    `with_data` takes in the files that scripts read.
+    """
     folders: dict[Path, str] = {}
     files: dict[str, Path] = {}
 
     def take(name: str) -> str:
         path = Path(name)
         inside = folders.setdefault(path.parent, f"{_INPUTS}/{len(folders) + 1}")
-        wanted = sorted(path.glob("*.jsonl")) if path.is_dir() else [path]
-        if name == scenario.hf_config and path.is_dir():
-            wanted = [file for file in sorted(path.glob("*.*")) if is_small_file(file.name)]
-        elif path.suffix == ".py":
-            wanted += _imported_siblings(path)
-        files.update({f"{inside}/{file.relative_to(path.parent)}": file for file in wanted})
+        try:
+            for file in _files_of(name, scenario, with_data):
+                file.open("rb").close()
+                files[os.path.normpath(f"{inside}/{file.relative_to(path.parent)}")] = file
+        except OSError as error:
+            fix = "the scenario needs it as a file that you may read"
+            raise InputError(f"cannot read {error.filename}: {error.strerror}; {fix}") from error
         return f"{inside}/{path.name}"
 
     return with_paths(scenario, take), files
-
-
-def _imported_siblings(script: Path) -> list[Path]:
-    found = [script]
-    for file in found:
-        for line in re.findall(rb"^[ \t]*(?:import|from)[ \t]+(.*)", file.read_bytes(), re.MULTILINE):
-            for name in re.findall(r"\w{1,100}", line.decode(errors="replace")):
-                modules = [script.with_name(f"{name}.py")]
-                if (script.parent / name / "__init__.py").is_file():
-                    modules += (script.parent / name).rglob("*.py")
-                found += [module for module in modules if module.is_file() and module not in found]
-    return found

@@ -1,13 +1,17 @@
 """Keeping a scenario's secrets out of everything that is stored or shown."""
 
 import json
+import re
 from collections.abc import Iterator
+from functools import reduce
+from operator import getitem
 from typing import Any
 
 from vrepro.redaction import is_secret_name, redact
 from vrepro.scenario.schema import Scenario
 
 PLACEHOLDER = "<secret>"
+_NAMES_AND_PATHS = ("name", "tags", "patches", "hf_config")
 _SHORTEST = 6  # hunting for a dummy key such as EMPTY would shred the logs
 
 
@@ -19,15 +23,28 @@ def _strings(value: Any) -> Iterator[str]:
         yield str(value)
 
 
+def _is_secret_flag(word: Any) -> bool:
+    return isinstance(word, str) and bool(re.fullmatch(r"--?[\w-]+", word)) and is_secret_name(word)
+
+
+def _follows_secret_flag(words: list[Any], at: int) -> bool:
+    return at > 0 and _is_secret_flag(words[at - 1]) and not str(words[at]).startswith("--")
+
+
+def _named_secrets(value: Any) -> Iterator[str]:
+    if isinstance(value, dict):
+        for name, item in value.items():
+            yield from _strings(item) if is_secret_name(name) else _named_secrets(item)
+    elif isinstance(value, list):
+        for at, item in enumerate(value):
+            yield from _strings(item) if _follows_secret_flag(value, at) else _named_secrets(item)
+    elif isinstance(value, str) and _is_secret_flag(value.partition("=")[0]):
+        yield value.partition("=")[2]
+
+
 def secret_values(settings: dict[str, Any]) -> list[str]:
-    """The values under secret names, at any depth."""
-    found: list[str] = []
-    for name, value in settings.items():
-        if is_secret_name(name):
-            found += _strings(value)
-        elif isinstance(value, dict):
-            found += secret_values(value)
-    return [text for text in found if len(text) >= _SHORTEST and text != PLACEHOLDER]
+    """The values under secret names and after secret flags, at any depth."""
+    return [text for text in _named_secrets(settings) if len(text) >= _SHORTEST and text != PLACEHOLDER]
 
 
 def masked(value: Any, name: str = "") -> Any:
@@ -36,22 +53,35 @@ def masked(value: Any, name: str = "") -> Any:
     if isinstance(value, dict):
         return {key: masked(item, key) for key, item in value.items()}
     if isinstance(value, list):
-        return [masked(item) for item in value]
+        return [
+            PLACEHOLDER if _follows_secret_flag(value, at) else masked(one) for at, one in enumerate(value)
+        ]
     return redact(value) if isinstance(value, str) else value
 
 
+def _differences(whole: Any, safe: Any, place: list[Any]) -> Iterator[tuple[list[Any], Any]]:
+    if isinstance(safe, dict | list):
+        for key in safe if isinstance(safe, dict) else range(len(safe)):
+            yield from _differences(whole[key], safe[key], [*place, key])
+    elif whole != safe:
+        yield place, whole
+
+
 def split_secrets(scenario: Scenario) -> tuple[Scenario, str]:
-    """The scenario fit to be stored, and what `join_secrets` needs to make it whole again."""
+    """The scenario fit to be stored or shown, and what `join_secrets` needs to make it whole again."""
     document = scenario.to_document()
-    may_hold_some = ("env", "flags", "build", "aiter", "tests_from", "by_version", "steps")
-    safe = {key: masked(document[key]) for key in may_hold_some if key in document}
-    hidden = {key: document[key] for key in safe if safe[key] != document[key]}
-    return Scenario.model_validate(document | safe), json.dumps(hidden)
+    safe = {key: value if key in _NAMES_AND_PATHS else masked(value) for key, value in document.items()}
+    hidden = list(_differences(document, safe, []))
+    known = secret_values(document)
+    safe |= {"about": redact(scenario.about, known), "links": [redact(one, known) for one in scenario.links]}
+    return Scenario.model_validate(safe), json.dumps(hidden)
 
 
 def join_secrets(scenario: Scenario, secrets: str) -> Scenario:
     """A placeholder that is still there came from a stored scenario; the node's own value then stands."""
-    document = scenario.to_document() | json.loads(secrets)
+    document = scenario.to_document()
+    for place, value in json.loads(secrets):
+        reduce(getitem, place[:-1], document)[place[-1]] = value
     for key in ("env", "flags"):
         document[key] = {name: value for name, value in document.get(key, {}).items() if value != PLACEHOLDER}
     return Scenario.model_validate(document)

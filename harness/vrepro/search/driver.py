@@ -14,6 +14,7 @@ from vrepro.cluster.cluster import Cluster
 from vrepro.errors import InputError, UntestableError
 from vrepro.records import Record, Result
 from vrepro.runs import Plan, Progress
+from vrepro.runs.provenance import still_counts
 from vrepro.search.earlier import Earlier
 from vrepro.search.journal import End, Journal, Ran
 from vrepro.store.folders import read_result, write_whole
@@ -96,6 +97,8 @@ class Driver:
         """A lost run is tried again, unless the strategy `takes_infra_failures`."""
         self._takes_infra_failures = takes_infra_failures
         self.trials: list[Trial] = []
+        self.overdue: list[Trial] = []
+        """The runs that were stopped because the time was up."""
         self.cancelled = 0
         self.ran_out = False
         """Whether the budget left a strategy unsettled."""
@@ -145,7 +148,7 @@ class Driver:
             with contextlib.suppress(InputError):  # a result that is gone or damaged is run again
                 result = read_result(self._store / entry.run)
                 # Whoever asks a finished search again may have fixed what kept a build from running.
-                if not (ended_since and result.verdict == "untestable"):
+                if still_counts(result) and not (ended_since and result.verdict == "untestable"):
                     self._take(Trial(stage, entry.key, result, entry.reused), strategy, "replayed")
 
     def _take(self, trial: Trial, strategy: Strategy, how: How) -> None:
@@ -201,6 +204,8 @@ class Driver:
         for future in [future for future in self._running if future in done]:
             (key, cancel), result = self._running.pop(future), future.result()
             if cancel.is_set() and result.verdict == "untestable":
+                if is_late:
+                    self.overdue.append(Trial(stage, key, result))
                 self.cancelled += 1
                 self._watcher.dropped(
                     key, "cancelled: " + ("out of time" if is_late else "it no longer matters")

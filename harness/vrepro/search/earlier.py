@@ -4,12 +4,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from vrepro import __version__
-from vrepro.digests import digest
+from vrepro.builds.spec import Checkout, parse_spec
+from vrepro.builds.trees import is_python_side
+from vrepro.digests import digest, digest_files
 from vrepro.errors import InputError
 from vrepro.paths import files_under
 from vrepro.records import Result
 from vrepro.runs import Plan
+from vrepro.runs.provenance import still_counts
 from vrepro.scenario import dump_yaml
 from vrepro.scenario.files import gather_inputs
 from vrepro.scenario.secrets import split_secrets
@@ -21,10 +23,18 @@ def _digest(profile: str, scenario_text: str, inputs: Iterable[tuple[str, Path]]
     return digest([profile, scenario_text, *files])
 
 
+def _checkout_digest(plan: Plan) -> str:
+    """Of the build's code as it stands, if that is a checkout on this machine."""
+    if not (plan.scenario.build and isinstance(spec := parse_spec(plan.scenario.build), Checkout)):
+        return ""
+    files = files_under(spec.path / "vllm")
+    return digest_files(spec.path, (one for one in files if is_python_side(str(one.relative_to(spec.path)))))
+
+
 def fingerprint(plan: Plan) -> str:
     """Equal for plans with the same resolved scenario, build, scripts, patches and data."""
     portable, inputs = gather_inputs(split_secrets(plan.scenario)[0])
-    return _digest(plan.profile, dump_yaml(portable.to_document()), inputs.items())
+    return _digest(plan.profile, dump_yaml(portable.to_document()) + _checkout_digest(plan), inputs.items())
 
 
 def _stored_fingerprint(folder: Path, result: Result) -> str:
@@ -50,7 +60,7 @@ class Earlier:
                 key = _stored_fingerprint(file.parent, result)
             except (InputError, OSError, UnicodeDecodeError):
                 continue  # a damaged result costs one more run
-            is_sound = result.verdict != "untestable" and result.vrepro == __version__
+            is_sound = result.verdict != "untestable" and still_counts(result)
             is_sound &= not any(step.metrics.get("stopped_early") for step in result.steps)
             if is_sound and _names_its_code(result) and counts(result):
                 self._by_fingerprint[key].append(result)

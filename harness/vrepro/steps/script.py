@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 from vrepro.diagnose import Kind, make_cause
 from vrepro.errors import EmulationError, ExitCode, UntestableError
@@ -11,7 +11,7 @@ from vrepro.records import Record
 from vrepro.steps.base import Action, ExportContext, StepContext
 from vrepro.steps.failures import FailedError, ending
 from vrepro.syntax import shell
-from vrepro.syntax.values import Section, Text, Word
+from vrepro.syntax.values import OneOrMore, Section, Text, Word
 
 
 class ScriptMetrics(Record):
@@ -23,6 +23,8 @@ class Script(Section, Action[ScriptMetrics]):
 
     path: Word
     args: list[Text] = []
+    files: Annotated[list[Word], OneOrMore] = []
+    """Files, folders or patterns below the script's folder that it reads without spelling their names."""
     server: bool = False
     """Start the server first. Its address is in `VREPRO_SERVER_URL`."""
 

@@ -111,7 +111,7 @@ def read_records(path: Path) -> list[dict[str, Any]]:
         for line in path.read_bytes().splitlines():
             with contextlib.suppress(ValueError):
                 records.append(json.loads(line))
-    return records
+    return [record for record in records if isinstance(record, dict)]
 
 
 def read_scenario(folder: Path) -> Scenario:

@@ -11,9 +11,10 @@ from vrepro.errors import InputError
 from vrepro.records import Result
 from vrepro.store.baselines import ACCEPTED_FILE, accepted_at
 from vrepro.store.folders import RESULT_FILE, read_result
+from vrepro.store.lines import Line, line_of
 
 INDEX_FILE = "index.sqlite"
-_LAYOUT = 1
+_LAYOUT = 2
 
 
 class Series(NamedTuple):
@@ -48,10 +49,26 @@ class Entry(NamedTuple):
     sweep: str | None
     asked_build: str | None
     accepted: str | None
+    gpus: int
+    commit: str | None
+    modified: bool
+    line_name: str | None
+    line_additions: str | None
+    asked_aiter: str | None
+    kv_cache_tokens: int | None
+    accuracy_label: str | None
 
     @property
     def series(self) -> Series:
         return Series(*self[1:6])
+
+    @property
+    def line(self) -> Line | None:
+        """None for a run that is no night's."""
+        return Line(self.line_name, self.line_additions or "") if self.line_name else None
+
+
+_COLUMNS = ", ".join(f"[{name}]" for name in Entry._fields)
 
 
 def series_of(result: Result) -> Series:
@@ -62,6 +79,7 @@ def _entry(folder: Path) -> Entry:
     result = read_result(folder)
     failure, metrics, night = result.failure, result.metrics, result.night
     scored = (step.metrics for step in result.steps if step.metrics.get("accuracy", -1) == metrics.accuracy)
+    line = line_of(night.build, result.build) if night else None
     return Entry(
         folder.name,
         *series_of(result),
@@ -79,6 +97,14 @@ def _entry(folder: Path) -> Entry:
         sweep=night.sweep if night else None,
         asked_build=night.build if night else None,
         accepted=accepted_at(folder) if result.verdict == "pass" else None,
+        gpus=result.hardware.gpus,
+        commit=result.build.commit,
+        modified=result.build.modified,
+        line_name=line.name if line else None,
+        line_additions=line.additions if line else None,
+        asked_aiter=night.aiter if night else None,
+        kv_cache_tokens=metrics.kv_cache_tokens,
+        accuracy_label=metrics.accuracy_label,
     )
 
 
@@ -113,7 +139,7 @@ class Index:
             if database.execute("PRAGMA user_version").fetchone()[0] != _LAYOUT:
                 for table in ("runs", "seen"):
                     database.execute(f"DROP TABLE IF EXISTS {table}")
-                database.execute(f"CREATE TABLE runs ({', '.join(Entry._fields)}, PRIMARY KEY (id))")
+                database.execute(f"CREATE TABLE runs ({_COLUMNS}, PRIMARY KEY (id))")
                 database.execute("CREATE INDEX by_scenario ON runs (scenario, started)")
                 database.execute("CREATE TABLE seen (id PRIMARY KEY, stamp, problem)")
                 database.execute(f"PRAGMA user_version = {_LAYOUT}")
@@ -154,10 +180,15 @@ class Index:
     def scenarios(self) -> list[str]:
         return [row[0] for row in self._database.execute("SELECT DISTINCT scenario FROM runs ORDER BY 1")]
 
-    def baselines(self) -> dict[Series, Entry]:
-        """The run of each series that was accepted last."""
+    def baselines(self) -> dict[tuple[Series, Line | None], Entry]:
+        """The run of each series and line that was accepted last. One made by hand serves every line."""
         rows = self._database.execute("SELECT * FROM runs WHERE accepted NOT NULL ORDER BY accepted")
-        return {entry.series: entry for entry in map(Entry._make, rows)}
+        found: dict[tuple[Series, Line | None], Entry] = {}
+        for entry in map(Entry._make, rows):
+            if not entry.line:
+                found = {key: one for key, one in found.items() if key[0] != entry.series}
+            found[entry.series, entry.line] = entry
+        return found
 
     def close(self) -> None:
         self._database.close()

@@ -155,6 +155,24 @@ def test_earlier_results_count_only_for_the_same_scenario(bisect, bench, tmp_pat
     assert not any(run.reused for run in bisect(from_7, first=6, last=7).runs)
 
 
+@pytest.mark.parametrize("change", ["variable", "data"])
+def test_nothing_is_reused_after_a_change_outside_the_scenario(bisect, tmp_path, monkeypatch, change):
+    (tmp_path / "probe.py").write_text("open('limit.json')")
+    (tmp_path / "limit.json").write_text("7")
+    bisect(from_7)
+    if change == "variable":
+        monkeypatch.setenv("VLLM_ROCM_USE_AITER", "1")
+    else:
+        (tmp_path / "limit.json").write_text("3")
+    assert bisect(lambda minor: "the bug" if minor >= 3 else None).culprit == "0.3.0"
+
+
+def test_passes_from_before_a_change_to_our_checks_do_not_count(bisect, monkeypatch):
+    bisect(from_7)
+    monkeypatch.setattr("vrepro.runs.provenance._checks", lambda: "stricter")
+    assert bisect(lambda minor: "the bug" if minor >= 3 else None).culprit == "0.3.0"
+
+
 def test_runs_that_no_longer_matter_are_cancelled(bisect):
     def slow_far_from_the_culprit(minor, cancel):
         if 20 < minor < 40:

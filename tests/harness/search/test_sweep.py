@@ -9,48 +9,15 @@ import pytest
 from markdown_it import MarkdownIt
 
 from tests.support.command import vrepro
+from tests.support.nights import kinds, kv
 from vrepro.errors import InputError
 from vrepro.records import Hardware, Metrics, StepRecord
 from vrepro.report.site.pages import write_site
 from vrepro.report.sweep import sweep_markdown
-from vrepro.search.sweep.cells import SweepSelection
 from vrepro.search.sweep.known import load_known_bugs
-from vrepro.search.sweep.night import SweepPolicy, run_sweep
 from vrepro.search.sweep.retention import expired
 from vrepro.store.baselines import accept
 from vrepro.store.index import INDEX_FILE, Index
-
-
-@pytest.fixture
-def night(bench, tmp_path):
-    """Each outcome is that of one try; the last repeats."""
-
-    def night(*outcomes, builds=("0.1.0",), names=("toy",), settings=(), **policy):
-        for name in names:
-            (tmp_path / f"{name}.yaml").write_text(
-                f"{{name: {name}, model: m, steps: [{{name: s, eval: t}}]}}"
-            )
-        left, bench.plans = list(outcomes), []
-
-        def behave(plan, _):
-            outcome = left.pop(0) if left[1:] else left[0]
-            return outcome(plan) if callable(outcome) else outcome
-
-        bench.behaviour = behave
-        choice = SweepSelection(
-            [str(tmp_path / f"{name}.yaml") for name in names], builds=builds, options={"settings": settings}
-        )
-        return run_sweep(choice, SweepPolicy(**policy), bench)[0]
-
-    return night
-
-
-def kinds(sweep):
-    return [change.change for change in sweep.changes]
-
-
-def kv(gib, **more):
-    return {"metrics": Metrics(kv_cache_gib=gib), **more}
 
 
 def step(kind, figures, **files):
@@ -95,8 +62,8 @@ def test_a_retry_never_hides_a_crash_and_a_flaky_one_is_news_once(night):
     first = night("the bug", None)
     assert (first.outcome, first.flaky[0].failed, first.flaky[0].tries, first.accepted) == ("worse", 1, 2, [])
     assert kinds(night(None)) == []
-    later = night("the bug")
-    assert (later.outcome, later.flaky[0].failed, later.flaky[0].tries) == ("no_worse", 2, 4)
+    later = night("the bug", None)
+    assert (later.outcome, later.flaky[0].failed, later.flaky[0].tries) == ("no_worse", 2, 5)
 
 
 def test_a_slow_slide_does_not_drag_the_baseline(night):

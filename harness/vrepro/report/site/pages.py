@@ -14,13 +14,12 @@ import jinja2
 from vrepro.digests import digest_files
 from vrepro.errors import InputError
 from vrepro.paths import files_under
-from vrepro.report import figures, markdown, matrix, sweep
+from vrepro.report import figures, gate, markdown, matrix, sweep
 from vrepro.report.documents import Documents
 from vrepro.report.fault_location import rerun_outcome
 from vrepro.report.junit import junit_xml
 from vrepro.report.site import overview, plots
 from vrepro.search.bisect.build_range import short
-from vrepro.search.sweep.summary import Sweep
 from vrepro.store.folders import RESULT_FILE, read_result
 from vrepro.store.index import Entry, Index
 from vrepro.text import printable
@@ -63,14 +62,6 @@ def _head_and_tail(path: Path) -> str:
                 + file.read()
             )
     return printable(data.decode(errors="replace").replace("\r\n", "\n").replace("\r", "\n"))
-
-
-def junit_of(store: Path, night: Sweep) -> str:
-    excerpts = {}
-    for run in (remark.run for remark in (*night.changes, *night.untestable) if remark.run):
-        with contextlib.suppress(InputError):
-            excerpts[run] = failure.excerpt if (failure := read_result(store / run).failure) else ""
-    return junit_xml(night, excerpts)
 
 
 class _Site:
@@ -134,7 +125,10 @@ class _Site:
 def _write(
     site: _Site, index: Index, entries: list[Entry], documents: Documents, problems: list[str]
 ) -> None:
-    trends, by_scenario = overview.trends(entries, index.baselines()), defaultdict(list)
+    trends, by_scenario = (
+        overview.trends(entries, {key[0]: one for key, one in index.baselines().items()}),
+        defaultdict(list),
+    )
     for entry in entries:
         by_scenario[entry.scenario].append(entry)
         site.run_page(entry)
@@ -147,7 +141,7 @@ def _write(
         site.page("searches", name, "bisect.html", answer=answer)
     for name, table in documents.matrices.items():
         site.page("searches", name, "matrix.html", table=table)
-    nights = list(documents.sweeps.values())[-_NIGHTS_IN_GRID:]
+    nights = documents.nights[-_NIGHTS_IN_GRID:]
     site.page(
         "",
         "index",
@@ -161,9 +155,9 @@ def _write(
         problems=problems,
     )
     site.write("style.css", (_TEMPLATES / "style.css").read_text())
-    if nights:
-        site.write("report.md", sweep.sweep_markdown(nights[-1]))
-        site.write("junit.xml", junit_of(index.store, nights[-1]))
+    if last := documents.last_sweep:
+        site.write("report.md", gate.markdown_of(last))
+        site.write("junit.xml", junit_xml(index.store, last))
     site.tidy()
 
 

@@ -32,6 +32,8 @@ class BisectTarget:
     any_failure: bool = False
     confidence: float = 0.99
     min_rate: float = 0.25
+    signature: str | None = None
+    """The failure to follow, if it is not the first of the bad end's."""
 
     def __post_init__(self) -> None:
         if not 0.5 <= self.confidence <= 0.999999:
@@ -93,7 +95,7 @@ class Bisection:
             # Greedy answers repeat exactly, yet any harmless change of numerics flips a few of them.
             floor = 2 * fmean(errors) if errors and self.target.metric.endswith("accuracy") else 0.0
             return threshold(self.target.metric, self.values(0), self.values(self._last), floor)
-        failure = commonest_failure(self.at(self._last))
+        failure = commonest_failure(self.at(self._last), self.target.signature)
         return SameFailure(failure, self.target.any_failure) if failure else None
 
     def plan(self, key: str) -> Plan:

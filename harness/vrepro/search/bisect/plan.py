@@ -65,6 +65,7 @@ class BisectPlan:
         """The journal's name. It leaves out the confidence and the budget, so that they can be raised."""
         ends = [redact(self.build_range.spec(self.build_range.builds[end])) for end in (0, -1)]
         target = [self.build_range.find, str(self.target.metric), str(self.target.any_failure)]
+        target += filter(None, [self.target.signature])
         key = digest([fingerprint(self.base), *ends, *target, *sorted(self.devices)])
         return f"bisect-{self.base.scenario.name}-{key}"
 

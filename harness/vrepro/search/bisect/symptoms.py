@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from vrepro.judge.failures import failures_of, shows
 from vrepro.judge.gates import aiter_kernels
 from vrepro.judge.verdict import format_number
-from vrepro.records import Failure, Phase, Result
+from vrepro.records import Failure, Result
 from vrepro.search.bisect.chooser import BisectVerdict
 
 LEAST_MEASURES, MOST_MEASURES = 2, 8
@@ -22,28 +23,20 @@ class SameFailure:
     any_will_do: bool = False
 
     def classify(self, result: Result) -> BisectVerdict:
-        if not result.failure:
-            return BisectVerdict.GOOD
-        if result.verdict == "fail" and (
-            self.any_will_do or result.failure.signature == self.failure.signature
-        ):
-            return BisectVerdict.BAD
-        return BisectVerdict.GOOD if self._got_past_it(result) else BisectVerdict.SKIP
-
-    def _got_past_it(self, result: Result) -> bool:
-        """A later failure does not undo that the boot or step being searched for passed."""
-        if self.any_will_do or self.failure.kind == "expectation" or result.verdict == "untestable":
-            return False
-        if self.failure.phase is Phase.BOOT:
-            return result.metrics.boot_seconds is not None
-        return any(step.verdict == "pass" and self.failure.is_in_step(step.name) for step in result.steps)
+        if self.any_will_do:
+            is_bad = None if result.verdict == "untestable" else result.verdict == "fail"
+        else:
+            is_bad = shows(result, self.failure)
+        return BisectVerdict.SKIP if is_bad is None else BisectVerdict.BAD if is_bad else BisectVerdict.GOOD
 
     def __str__(self) -> str:
         return "any failure" if self.any_will_do else f"{self.failure.title} [{self.failure.signature}]"
 
 
-def commonest_failure(results: Sequence[Result]) -> Failure | None:
+def commonest_failure(results: Sequence[Result], signature: str | None = None) -> Failure | None:
     """The earliest wins a tie. One stray crash at the bad end is outvoted by the next runs there."""
+    if signature:
+        return next((one for run in results for one in failures_of(run) if one.signature == signature), None)
     failures = [result.failure for result in results if result.failure and result.verdict == "fail"]
     counts = Counter(failure.signature for failure in failures)
     return max(failures, key=lambda failure: counts[failure.signature], default=None)

@@ -13,6 +13,7 @@ from vrepro.runs import Plan, plan_run
 from vrepro.scenario import ScenarioFile, load_scenario
 from vrepro.search.backends import plan_with_fallback
 from vrepro.search.sweep.known import USUAL_FILE
+from vrepro.search.sweep.summary import Purpose
 from vrepro.text import suggestion
 
 DEFAULT_BUILD = "default"
@@ -26,8 +27,12 @@ class SweepCell:
     """As it was asked for."""
 
     @property
+    def setting(self) -> str:
+        return f"{self.plan.scenario.name} {self.plan.scenario.backend}"
+
+    @property
     def key(self) -> str:
-        return f"{self.plan.scenario.name} {self.plan.scenario.backend} {redact(self.build)}"
+        return f"{self.setting} {redact(self.build)}"
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,12 @@ class SweepSelection:
     builds: Sequence[str] = ()
     backends: Sequence[str] = ()
     options: Options = field(default_factory=Options)
+    against: str | None = None
+    """The build that a gate compares with."""
+
+    @property
+    def purpose(self) -> Purpose:
+        return "gate" if self.against else "trial" if self.options.get("patches") else "night"
 
 
 def _files(selection: SweepSelection) -> tuple[list[ScenarioFile], list[str]]:
@@ -74,11 +85,13 @@ def _plans(file: ScenarioFile, selection: SweepSelection, cluster: Cluster) -> l
 def plan_cells(selection: SweepSelection, cluster: Cluster) -> tuple[list[SweepCell], list[str]]:
     """The cells have no builds yet: `on_build` sets each after it is resolved."""
     files, notes = _files(selection)
+    is_one_patched_build = selection.against and selection.options.get("patches") and not selection.builds
+    builds = [selection.against or ""] if is_one_patched_build else selection.builds
     cells = [
         SweepCell(file, plan, build)
         for file in files
         for plan in _plans(file, selection, cluster)
-        for build in dict.fromkeys(selection.builds or [plan.scenario.build or DEFAULT_BUILD])
+        for build in dict.fromkeys(builds or [plan.scenario.build or DEFAULT_BUILD])
     ]
     keys = [cell.key for cell in cells]
     if twice := next((cell for cell in cells if keys.count(cell.key) > 1), None):
@@ -90,3 +103,10 @@ def on_build(plan: Plan, spec: str) -> Plan:
     return replace(
         plan, scenario=plan.scenario.model_copy(update={"build": None if spec == DEFAULT_BUILD else spec})
     )
+
+
+def without_patch_options(plan: Plan, selection: SweepSelection) -> Plan:
+    """With the patches of the scenario's file alone. Those of `--patch` come after them."""
+    patches = plan.scenario.patches
+    own = patches[: len(patches) - len(selection.options.get("patches", ()))]
+    return replace(plan, scenario=plan.scenario.model_copy(update={"patches": own}))

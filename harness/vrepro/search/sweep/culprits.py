@@ -9,6 +9,7 @@ from vrepro.builds.cache import Cache
 from vrepro.builds.repositories import find_commit, is_ancestor, open_repository
 from vrepro.builds.spec import UPSTREAM, Checkout, Commit, Release, parse_spec
 from vrepro.errors import InputError, UntestableError
+from vrepro.judge.failures import check_of, failures_of
 from vrepro.records import BuildRecord, Result
 from vrepro.redaction import redact
 from vrepro.runs import Runner
@@ -22,6 +23,7 @@ from vrepro.search.sweep.summary import Change
 from vrepro.store.folders import read_result
 
 _MOST_RUNS = 60
+_KV_CACHE = ("kv_cache_gib", "kv_cache_tokens")
 
 
 def _repository(builds: tuple[BuildRecord, BuildRecord]) -> str:
@@ -53,6 +55,19 @@ def _stopped_early(result: Result) -> bool:
     return any(step.metrics.get("stopped_early") for step in result.steps)
 
 
+def _subject(change: Change, cell: SweepCell, bad: Result, metric: str | None) -> object:
+    """Equal for changes that one search explains."""
+    failure = next((one for one in failures_of(bad) if one.signature == change.signature), None)
+    if not metric and (check := failure and check_of(failure, bad)):
+        metric = f"{check.step}.{check.name}" if check.step else check.name
+    if not metric:
+        return change.signature
+    # An eval's shift is named `accuracy` whatever its step, and the KV cache has one size in two units.
+    return cell.key, "kv_cache" if metric in _KV_CACHE else "accuracy" if metric.endswith(
+        ".accuracy"
+    ) else metric
+
+
 class Culprits:
     def __init__(
         self,
@@ -75,10 +90,8 @@ class Culprits:
                 raise InputError("no earlier build is known to be good")
             before, tonight = read_result(store / change.since), read_result(store / change.run)
             good, bad = (before, tonight) if change.is_bad else (tonight, before)
-            missed = next((check.name for check in bad.checks if check.passed is False), "")
             metric = change.metric or ("accuracy" if _stopped_early(bad) else None)
-            is_crash = not metric and bad.failure and bad.failure.kind != "expectation"
-            subject = change.signature if is_crash else (cell.key, (metric or missed)[: len("kv_cache")])
+            subject = _subject(change, cell, bad, metric)
             if (key := (subject, change.backend, good.build.id, bad.build.id)) not in self._searched:
                 self._search(change, cell, good, bad, metric)
                 self._searched[key] = change
@@ -93,6 +106,7 @@ class Culprits:
             raise UntestableError("the sweep's time was up")
         runner, cluster = self._runner, self._runner.cluster
         good_end, bad_end, repo, find = _ends(good.build, bad.build, self._repo, self._cache)
+        is_first = metric or (bad.failure and bad.failure.signature == change.signature)
         plan = plan_bisect(
             cell.file,
             cluster,
@@ -101,7 +115,7 @@ class Culprits:
             bad=bad_end,
             repo=repo,
             find=find,
-            target=BisectTarget(metric),
+            target=BisectTarget(metric, signature=None if is_first else change.signature),
             **self._selection.options | {"profile": cell.plan.profile, "backend": cell.plan.scenario.backend},
         )
         answer = run_bisect(

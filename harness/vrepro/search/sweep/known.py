@@ -34,9 +34,9 @@ class KnownBug(Section):
             raise ValueError("give the bug's 'signature' or a part of its 'title'; `vrepro show` prints both")
         return self
 
-    def matches(self, remark: Remark) -> bool:
+    def matches(self, remark: Remark, other_signatures: Sequence[str] = ()) -> bool:
         return (
-            self.signature in (None, remark.signature)
+            self.signature in (None, remark.signature, *other_signatures)
             and " ".join((self.title or "").split()) in " ".join(remark.title.split())
             and fnmatchcase(remark.scenario, self.scenario)
             and self.backend in (None, remark.backend)

@@ -1,17 +1,21 @@
-"""What earlier sweeps saw of a series. Runs made by hand or by a bisect are not nights, and do not count."""
+"""What earlier nights saw of a scenario. Runs made by hand or by a bisect are not nights."""
 
+import contextlib
 from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from vrepro.errors import InputError
 from vrepro.judge.gates import StoredRun
 from vrepro.records import Result
 from vrepro.runs import Plan
-from vrepro.scenario.identity import content_of
-from vrepro.search.sweep.summary import finished_sweeps
-from vrepro.store.folders import read_records, read_result
-from vrepro.store.index import Entry, Index, Series, series_of
+from vrepro.scenario.identity import conduct_of, content_of
+from vrepro.search.sweep.lineage import Lineage, by_night
+from vrepro.search.sweep.summary import reported_runs
+from vrepro.store.folders import read_records, read_result, read_scenario
+from vrepro.store.index import Entry, Index
 
 _NIGHTS_REMEMBERED = 30
 
@@ -27,16 +31,31 @@ class Past:
     """Oldest first, each with the runs that could be tested."""
     since_baseline: list[list[StoredRun]]
     last_pass: StoredRun | None
+    has_own_baseline: bool = True
+    """A new line of builds borrows another's."""
+
+
+PastOf = Callable[[str], Past]
+"""The past in which one part of the scenario was as it is tonight; see `conduct_of`."""
 
 
 class SweepHistory:
     def __init__(self, index: Index) -> None:
-        self._store, self._baselines = index.store, index.baselines()
-        self._entries: dict[Series, list[Entry]] = defaultdict(list)
-        finished = finished_sweeps(index.store)  # An abandoned sweep never reported its failures.
+        self._store = index.store
+        self._nights: dict[tuple[str, str], list[Entry]] = defaultdict(list)
+        self._accepted: dict[tuple[str, str], list[Entry]] = defaultdict(list)
+        self._conducts: dict[str | None, dict[str, str]] = {}
+        self.observed = cache(self._observed)
+        reported = reported_runs(index.store)
         for entry in index.entries():
-            if entry.sweep in finished and entry.verdict != "untestable":
-                self._entries[entry.series].append(entry)
+            if entry.id in reported and entry.line and entry.verdict != "untestable":
+                self._nights[entry.scenario, entry.backend].append(entry)
+            if entry.accepted:
+                self._accepted[entry.scenario, entry.backend].append(entry)
+
+    def runs_of(self, plan: Plan) -> list[Entry]:
+        """Of every night, whatever its profile, hardware and build."""
+        return self._nights[plan.scenario.name, plan.scenario.backend]
 
     def _observed(self, entry: Entry | None) -> StoredRun | None:
         try:
@@ -44,46 +63,73 @@ class SweepHistory:
         except InputError:  # pruned meanwhile
             return None
 
-    def _nights(self, result: Result) -> list[list[Entry]]:
-        """Each night's runs of the same requested build, or of its last build if it did not run that one."""
-        by_sweep: dict[str | None, dict[str | None, list[Entry]]] = {}
-        for entry in self._entries[series_of(result)]:
-            by_sweep.setdefault(entry.sweep, {}).setdefault(entry.asked_build, []).append(entry)
-        asked = result.night.build if result.night else None
-        return [by_build.get(asked) or list(by_build.values())[-1] for by_build in by_sweep.values()]
+    def _conduct(self, entry: Entry) -> dict[str, str]:
+        if entry.content not in self._conducts:
+            self._conducts[entry.content] = {}
+            with contextlib.suppress(InputError):
+                scenario = read_scenario(self._store / entry.id)
+                # Otherwise its miniature or config has changed since, and a run keeps no copy of those.
+                if content_of(scenario) == entry.content:
+                    self._conducts[entry.content] = conduct_of(scenario)
+        return self._conducts[entry.content]
 
-    def past_of(self, result: Result) -> Past:
-        baseline, nights = self._baselines.get(series_of(result)), self._nights(result)
+    def _alike(self, plan: Plan, hardware: str, part: str) -> tuple[list[Entry], list[Entry]]:
+        """The nights' runs and the accepted runs in which this part ran as it does in `plan`."""
+        content, conduct = content_of(plan.scenario), conduct_of(plan.scenario).get(part, "")
+
+        def is_alike(entry: Entry) -> bool:
+            return (entry.profile, entry.hardware) == (plan.profile, hardware) and (
+                entry.content == content or self._conduct(entry).get(part) == conduct
+            )
+
+        accepted = self._accepted[plan.scenario.name, plan.scenario.backend]
+        return list(filter(is_alike, self.runs_of(plan))), list(filter(is_alike, accepted))
+
+    def past_of(self, plan: Plan, hardware: str, lineage: Lineage, part: str) -> Past:
+        runs, accepted = self._alike(plan, hardware, part)
+        nights = lineage.nights(runs)
+        own = lineage.baseline(accepted, nights)
+        baseline = own or _of_the_main_line(accepted, runs)
         recent = [
-            (night[0], list(filter(None, map(self._observed, night))))
+            (night[0], list(filter(None, map(self.observed, night))))
             for night in nights[-_NIGHTS_REMEMBERED:]
         ]
         passes = [night[-1] for night in nights if all(entry.verdict == "pass" for entry in night)]
         return Past(
-            baseline=self._observed(baseline),
-            nights=[runs for _, runs in recent if runs],
-            since_baseline=[
-                runs
-                for first, runs in recent
-                if runs and (not baseline or first.started > baseline.started or _is_beside(first, baseline))
-            ],
-            last_pass=self._observed(passes[-1] if passes else baseline),
+            baseline=self.observed(baseline),
+            nights=[night for _, night in recent if night],
+            since_baseline=[night for first, night in recent if night and (not own or _follows(first, own))],
+            last_pass=self.observed(passes[-1] if passes else baseline),
+            has_own_baseline=bool(own),
         )
 
     def baseline_answers(self, plan: Plan) -> dict[str, dict[str, dict[str, bool]]]:
-        """By hardware and step: which node the run gets is not known yet."""
-        scenario = plan.scenario
-        steps = [name for name, step in scenario.named_steps.items() if step.eval]
-        ours = Series(
-            scenario.name, plan.profile, scenario.backend, "", content_of(scenario) if steps else ""
-        )
-        return {
-            series.hardware: {step: run.answers(step) for step in steps}
-            for series, entry in self._baselines.items()
-            if series._replace(hardware="") == ours and (run := self._observed(entry))
-        }
+        """By hardware and step: which node the run gets is not known yet.
+
+        They only let an eval stop early, so the answers on which all lines of builds agree will do.
+        """
+        answers: dict[str, dict[str, dict[str, bool]]] = defaultdict(dict)
+        everywhere = {entry.hardware for entry in self._accepted[plan.scenario.name, plan.scenario.backend]}
+        for step in (name for name, step in plan.scenario.named_steps.items() if step.eval):
+            for hardware in everywhere:
+                accepted = sorted(self._alike(plan, hardware, step)[1], key=lambda one: one.accepted or "")
+                runs = map(self.observed, {entry.line: entry for entry in accepted}.values())
+                if found := [run.answers(step) for run in runs if run]:
+                    agreed = (pair for pair in found[-1].items() if all(pair in one.items() for one in found))
+                    answers[hardware][step] = dict(agreed)
+        return dict(answers)
 
 
-def _is_beside(entry: Entry, baseline: Entry) -> bool:
-    """Whether `entry` ran another build in the baseline's own sweep."""
-    return entry.sweep == baseline.sweep and entry.asked_build != baseline.asked_build
+def _of_the_main_line(accepted: Sequence[Entry], runs: Sequence[Entry]) -> Entry | None:
+    """The baseline of the line with the most nights, and of the oldest among equals."""
+    lines = dict.fromkeys(entry.line for entry in accepted)
+    main = max(lines, key=lambda line: len(by_night([one for one in runs if one.line == line])), default=None)
+    return max(
+        (one for one in accepted if one.line == main), key=lambda one: one.accepted or "", default=None
+    )
+
+
+def _follows(entry: Entry, baseline: Entry) -> bool:
+    """Whether `entry` is later, or ran another build in the baseline's own sweep."""
+    is_beside = entry.sweep == baseline.sweep and entry.asked_build != baseline.asked_build
+    return is_beside or entry.started > baseline.started

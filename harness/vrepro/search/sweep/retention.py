@@ -7,8 +7,10 @@ from pathlib import Path
 
 from filelock import lock_descriptor
 
+from vrepro.errors import InputError
 from vrepro.runs.handle import is_followed
 from vrepro.search.journal import JOURNAL_FILE, SEARCHES_FOLDER
+from vrepro.search.sweep.summary import reported_runs
 from vrepro.store.folders import HANDLE_FILE, RESULT_FILE, SCENARIO_FILE, read_records
 from vrepro.store.index import Index
 
@@ -19,19 +21,21 @@ def _is_running(journal: Path) -> bool:
 
 
 def expired(store: Path, days: float) -> list[Path]:
-    """Kept whatever their age: baselines, each series' last night, and what cannot be read."""
+    """Kept whatever their age: baselines, each line's last finished night, and what cannot be read."""
     oldest = datetime.now(UTC) - timedelta(days=days)
     with contextlib.closing(Index(store)) as index:
         entries, baselines = index.entries(), index.baselines()
-    last_sweep = {
-        entry.series: entry.sweep for entry in entries if entry.sweep and entry.verdict != "untestable"
-    }
+    reported = reported_runs(store)
+    nights = [entry for entry in entries if entry.id in reported and entry.verdict != "untestable"]
+    last_sweep = {(entry.series, entry.line): entry.sweep for entry in nights}
     kept = {entry.id for entry in baselines.values()}
-    kept |= {entry.id for entry in entries if entry.sweep and entry.sweep == last_sweep.get(entry.series)}
+    # The last of a line that forks may be a side branch's.
+    kept |= {entry.id for entry in entries if entry.accepted and entry.line and entry.line.may_fork}
+    kept |= {one.id for one in entries if one.sweep and one.sweep == last_sweep.get((one.series, one.line))}
     folders = []
     for journal in (store / SEARCHES_FOLDER).glob(f"*/{JOURNAL_FILE}"):
         if journal.stat().st_mtime > oldest.timestamp() or _is_running(journal):
-            kept |= {line["run"] for line in read_records(journal) if "run" in line}
+            kept |= {line["run"] for line in read_records(journal) if isinstance(line.get("run"), str)}
         elif journal.parent.name not in last_sweep.values():
             folders.append(journal.parent)
     folders += [
@@ -46,5 +50,8 @@ def expired(store: Path, days: float) -> list[Path]:
 
 def remove(folder: Path) -> None:
     # The result goes first, so that an interrupt leaves no result without its evidence.
-    (folder / RESULT_FILE).unlink(missing_ok=True)
-    shutil.rmtree(folder)
+    try:
+        (folder / RESULT_FILE).unlink(missing_ok=True)
+        shutil.rmtree(folder)
+    except OSError as error:
+        raise InputError(f"cannot remove {folder}: {error.strerror}; make the store writable") from error

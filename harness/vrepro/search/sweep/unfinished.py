@@ -1,0 +1,59 @@
+"""What can be said of a night that has left no summary: it is under way, was killed, or is damaged."""
+
+import contextlib
+from datetime import UTC, datetime
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from vrepro.errors import InputError
+from vrepro.judge.failures import failures_of
+from vrepro.records import Result, hardware_in
+from vrepro.search.journal import JOURNAL_FILE, Start
+from vrepro.search.sweep.summary import Sweep, Tested, remark_on, verdict_of
+from vrepro.store.folders import read_records, read_result
+
+
+def started_at(folder: Path) -> datetime | None:
+    """To the second, from the folder's name, which no damage to a file touches."""
+    with contextlib.suppress(ValueError):
+        return datetime.strptime(folder.name[:21], "sweep-%Y%m%d-%H%M%S").replace(tzinfo=UTC)
+    return None
+
+
+def unfinished_sweep(folder: Path, started: datetime) -> Sweep:
+    store, lines = folder.parent.parent, read_records(folder / JOURNAL_FILE)
+    with contextlib.suppress(LookupError, ValidationError):
+        started = Start.model_validate(lines[0]).at
+    tries: dict[str, list[Result]] = {}
+    for line in lines:
+        with contextlib.suppress(InputError, KeyError, TypeError):
+            result = read_result(store / line["run"])
+            tries.setdefault(line["key"], []).append(result)
+    failures = {
+        (key, one.signature): remark_on(result, one.title, signature=one.signature, kind=one.kind)
+        for key, results in tries.items()
+        for result in results
+        for one in failures_of(result)
+    }
+    cells = [
+        Tested(
+            **runs[-1].model_dump(include={"scenario", "profile", "backend"}),
+            build=str(runs[-1].build),
+            runs=[run.id for run in runs],
+            seconds=sum(run.seconds for run in runs),
+            asked=runs[-1].night.build if runs[-1].night else None,
+            verdict=verdict_of(runs),
+        )
+        for runs in tries.values()
+    ]
+    return Sweep(
+        id=folder.name,
+        started=started,
+        seconds=0,
+        outcome="untested",
+        builds={cell.asked or cell.build: cell.asked or cell.build for cell in cells},
+        cells=cells,
+        unfinished=list(failures.values()),
+        hardware=hardware_in(run for runs in tries.values() for run in runs),
+    )

@@ -1,0 +1,75 @@
+"""`sweep --against`: two builds, and no history."""
+
+from xml.etree import ElementTree
+
+import pytest
+from markdown_it import MarkdownIt
+
+from tests.support.nights import kinds, kv
+from vrepro.report.gate import gate_markdown
+from vrepro.report.junit import junit_xml
+from vrepro.search.sweep.known import KnownBug
+
+
+@pytest.fixture
+def gate(night):
+    def gate(theirs, ours, **more):
+        """Each is a list of tries; the last repeats."""
+        tries = {"0.1.0": list(theirs), "0.2.0": list(ours)}
+
+        def behave(plan):
+            left = tries[plan.scenario.build]
+            return left.pop(0) if left[1:] else left[0]
+
+        return night(behave, builds=["0.2.0"], against="0.1.0", **more)
+
+    return gate
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours", "outcome", "changes"),
+    [
+        ([None], [None], "no_worse", []),
+        ([None], ["the bug"], "worse", ["new_failure"]),
+        ([None], ["the bug", None], "worse", ["new_failure"]),
+        (["the bug"], ["the bug"], "no_worse", []),
+        (["the bug", None], ["the bug"], "worse", ["new_failure"]),
+        (["the bug"], ["another bug"], "worse", ["new_failure"]),
+        (["the bug"], [None], "no_worse", ["fixed"]),
+        ([kv(100)], [kv(90)], "worse", ["regressed"]),
+        ([kv(100)], [kv(110)], "no_worse", ["improved"]),
+        ([None], ["cannot build"], "untested", []),
+        (["cannot build"], [None], "untested", []),
+        (["cannot build"], ["cannot build"], "untested", []),
+    ],
+)
+def test_a_gate_gives_the_same_answer_each_time(gate, theirs, ours, outcome, changes):
+    for _ in range(2):
+        answer = gate(theirs, ours, known=[KnownBug(title="bug")])
+        assert (answer.outcome, kinds(answer), answer.accepted) == (outcome, changes, [])
+
+
+def test_a_gate_neither_reads_nor_writes_the_nights(gate, night):
+    night("the bug")
+    assert gate([None], ["the bug"]).outcome == "worse"
+    gate([None], ["another bug"])
+    assert len(night("the bug").known) == 1
+    assert kinds(night("another bug")) == ["new_failure"]
+
+
+def test_one_build_with_a_patch_in_a_table_and_junit(night, bench):
+    def behave(plan):
+        return "a | <b>bug</b>" if plan.scenario.patches and plan.scenario.name == "a" else None
+
+    answer = night(behave, names="ab", builds=(), against="0.1.0", patched=True)
+    assert {plan.scenario.build for plan in bench.plans} == {"0.1.0"}
+    html = ElementTree.fromstring(
+        f"<p>{MarkdownIt('js-default', {'xhtmlOut': True}).render(gate_markdown(answer))}</p>"
+    )
+    assert [[cell.text for cell in row] for row in html.iter("tr")] == [
+        ["Scenario", "Setting", "0.1.0", "0.1.0 + pr.patch", "Difference"],
+        ["a", "full, upstream", "pass", "fail", "WORSE: a | <b>bug</b>"],
+        ["b", "full, upstream", "pass", "pass", "same"],
+    ]
+    suite = ElementTree.fromstring(junit_xml(bench.store, answer))[0]
+    assert (suite.get("tests"), suite.get("failures")) == ("2", "1")
