@@ -1,11 +1,18 @@
 """`vrepro import`: a pasted command or bug report becomes a scenario."""
 
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from vrepro.cli.input_file import opened
+
+Variables = Annotated[
+    list[str] | None,
+    typer.Option("--var", metavar="NAME=VALUE", help="A variable that a script leaves open."),
+]
+Pick = Annotated[int | None, typer.Option(min=1, metavar="N", help="Which of several servers, from 1.")]
 
 
 def import_paste(
@@ -16,15 +23,19 @@ def import_paste(
         str | None,
         typer.Option(metavar="NAME", help="Add a profile for a CPU, on this miniature: glm, llama, ..."),
     ] = None,
+    variables: Variables = None,
+    pick: Pick = None,
 ) -> None:
     """Turn a pasted command into a scenario, on standard output. Nothing in it is run."""
     from vrepro.scenario import dump_yaml, paste
-    from vrepro.scenario.paste.miniature import with_mini_profile
+    from vrepro.scenario.paste.profiles import with_miniature
 
     with opened(file) as source:
         data = source.read(paste.MAX_BYTES + 1)
-    imported = paste.import_paste(data)
-    scenario = with_mini_profile(imported.scenario, mini) if mini else imported.scenario
+    imported = paste.import_paste(
+        data, paste.Choices(paste.parse_variables(variables or ()), pick, Path(file).name)
+    )
+    scenario = with_miniature(imported.scenario, imported.machine, mini) if mini else imported.scenario
     for note in imported.notes:
         print(f"note: {note}", file=sys.stderr)
     sys.stdout.buffer.write(dump_yaml(scenario).encode())  # a scenario is UTF-8 in any locale

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from vrepro.errors import InputError
 from vrepro.scenario.paste import MAX_BYTES, import_paste
 
-SHARED = Path(__file__).parents[4] / "shared/cases/commands"
+SHARED = Path(__file__).parents[4] / "shared/cases"
 SERVE = "vllm serve org/m -tp 2 --enforce-eager"
 SECRET = "made-up-secret-value"
 
@@ -151,8 +151,8 @@ def test_clients_become_steps_and_add_no_flag():
     assert "env" not in found
     assert len(found["flags"]) == 3
     assert found["steps"] == [
-        {"requests": {"count": 2, "prompt_tokens": 900, "output_tokens": 128, "concurrency": 1}},
-        {"requests": {"count": 16, "prompt_tokens": 900, "output_tokens": 128, "concurrency": 8}},
+        {"bench": {"count": 2, "prompt_tokens": 900, "output_tokens": 128, "concurrency": 1}},
+        {"bench": {"count": 16, "prompt_tokens": 900, "output_tokens": 128, "concurrency": 8}},
         {"eval": {"task": "a", "concurrency": 4, "limit": 9}},
         {"eval": {"task": "b", "concurrency": 4, "limit": 9}},
     ]
@@ -277,7 +277,7 @@ def test_any_quoted_text_in_a_script_comes_back_unchanged(value):
 
 @pytest.mark.skipif(not SHARED.is_dir(), reason="../shared is not beside this checkout")
 def test_the_shared_commands():
-    for path in sorted(SHARED.glob("*.txt")):
+    for path in sorted(SHARED.rglob("*.txt")):
         wanted = json.loads(path.with_suffix(".json").read_text())
         if "refuse_has" in wanted:
             with pytest.raises(InputError) as refusal:
@@ -287,5 +287,6 @@ def test_the_shared_commands():
         imported = import_paste(path.read_bytes())
         for key in ("model", "env", "flags"):
             assert imported.scenario.get(key, {}) == wanted[key], path.name
-        assert imported.scenario.get("build") == (wanted["image"] and f"image:{wanted['image']}")
+        build = imported.scenario.get("build", "")
+        assert (build[6:] if build.startswith("image:") else None) == wanted["image"], path.name
         assert not any(secret in str(imported) for secret in wanted["secrets"])

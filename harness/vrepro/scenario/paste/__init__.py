@@ -1,8 +1,8 @@
 """A pasted command, script or bug report becomes a scenario. Nothing in it is executed.
 
-The way through: page ▸ repair ▸ shell (words) ▸ launchers ▸ options, traffic ▸ assemble.
+The way through: discover (manifests, page ▸ repair ▸ shell, Python, a log) ▸ launchers ▸ programs ▸ assemble.
 """
 
-from vrepro.scenario.paste.assemble import MAX_BYTES, Imported, import_paste
+from vrepro.scenario.paste.assemble import MAX_BYTES, Choices, Imported, import_paste, parse_variables
 
-__all__ = ["MAX_BYTES", "Imported", "import_paste"]
+__all__ = ["MAX_BYTES", "Choices", "Imported", "import_paste", "parse_variables"]

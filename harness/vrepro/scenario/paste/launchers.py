@@ -10,7 +10,7 @@ from vrepro.scenario.paste.page import WRAPPERS, script_statements
 from vrepro.scenario.paste.shell import Command, Shell
 from vrepro.scenario.paste.words import Word, joined
 
-Program = Literal["serve", "bench serve", "bench throughput", "bench latency", "lm_eval"]
+Program = Literal["serve", "bench serve", "bench throughput", "bench latency", "lm_eval", "pytest"]
 
 # The start of a command line, with folders and the interpreter taken off.
 _PROGRAMS: list[tuple[str, Program]] = [
@@ -20,10 +20,14 @@ _PROGRAMS: list[tuple[str, Program]] = [
     (r"(?:vllm|vllm\.entrypoints\.cli\.main) bench throughput|benchmark_throughput\.py", "bench throughput"),
     (r"(?:vllm|vllm\.entrypoints\.cli\.main) bench latency|benchmark_latency\.py", "bench latency"),
     (r"lm[_-]eval(?: run)?", "lm_eval"),
+    (r"pytest|py\.test", "pytest"),
 ]
 _CONTAINERS = ("docker", "podman", "nerdctl")
 _SHELLS = ("bash", "sh", "zsh")
-_RUNNABLE = re.compile(r"vllm|lm[_-]eval|python[\d.]*|bash|sh|zsh|docker|podman|nerdctl")
+_RUNNABLE = re.compile(r"vllm|lm[_-]eval|pytest|python[\d.]*|bash|sh|zsh|docker|podman|nerdctl")
+_CHANGES_THE_BUILD = re.compile(
+    r"(?:python[\d.]* -m )?pip3? install |git (?:apply|cherry-pick|revert) |patch |sed -i"
+)
 # Every other option of `docker run` and `docker exec` takes a value.
 _DOCKER_SWITCHES = re.compile(
     r"-[ditPq]+|--(?:rm|detach|interactive|tty|privileged|init|read-only|publish-all|no-healthcheck|quiet"
@@ -38,7 +42,8 @@ class Invocation:
     arguments: list[Word]
     environment: dict[str, Word]
     image: Word | None
-    unexported: list[str]
+    unexported: list[str] = field(default_factory=list)
+    gpus: int = 1  # for a program whose arguments do not say
 
 
 @dataclass
@@ -48,6 +53,8 @@ class Invocations:
     found: list[Invocation] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     secrets: set[str] = field(default_factory=set)
+    needs_nodes: bool = False  # the paste joins several machines
+    script_environment: dict[str, Word] = field(default_factory=dict)  # of the last Python script started
     _container: tuple[dict[str, Word], Word] | None = None  # the last one started, for `docker exec`
 
     def __call__(self, shell: Shell, command: Command) -> None:
@@ -65,6 +72,8 @@ class Invocations:
     def _follow(
         self, shell: Shell, line: int, words: list[Word], environment: dict[str, Word], image: Word | None
     ) -> None:
+        if [word.text for word in words[:2]] == ["uv", "pip"]:
+            words = words[1:]
         words = _unwrapped(words, environment)
         self.keep_secrets(environment)
         if not words:
@@ -77,13 +86,28 @@ class Invocations:
             if name == "eval" or scripts:
                 script = joined(words[1:]) if name == "eval" else scripts[0]
                 shell.child(environment, image).run(script_statements(script.text, line))
+            elif words[1:]:
+                self.notes.append(f"line {line}: the script {words[1].text} is not read")
+        elif name == "exit" and shell.is_on_a_known_branch:
+            shell.has_left = bool(self.found)
+            if not self.found:
+                self.notes.append(f"line {line}: with these values the script exits here; it is read on")
+        elif name == "ray":
+            self.needs_nodes |= any(word.text.startswith("--address") for word in words)
+        elif _CHANGES_THE_BUILD.match(text := " ".join([name, *(word.text for word in words[1:8])])):
+            self.notes.append(f"line {line}: `{text[:80]}` is left out; it may change what is installed")
         elif name in ("source", ".") and words[1:] and not words[1].text.endswith("activate"):
-            self.notes.append(f"line {line}: {words[1].text} is not read; add what it exports to 'env'")
+            self.notes.append(
+                f"line {line}: {words[1].text} is not read, so its variables and functions are left out"
+            )
         elif name == "curl" and any("/v1/" in word.text and "models" not in word.text for word in words):
             self.notes.append(f"line {line}: the curl request is left out; add a 'requests' step like it")
         elif recognised := _recognise(words):
             unexported = [name for name in shell.variables if name not in environment]
             self.found.append(Invocation(line, *recognised, environment, image, unexported))
+        elif re.fullmatch(r"python[\d.]*|torchrun", name):
+            self.script_environment = environment
+            self.notes.append(f"line {line}: the Python that `{text[:80]}` runs is left out")
 
     def _docker(self, shell: Shell, line: int, words: list[Word], host: dict[str, Word]) -> None:
         words = words[1:] if words and words[0].text == "container" else words
@@ -112,12 +136,23 @@ class Invocations:
                 self.notes.append(f"line {line}: {value.text} is not read; add its variables to 'env'")
             elif option in ("-v", "--volume", "--mount"):
                 self.notes.append(f"line {line}: the container's mounts are left out; check paths inside it")
+        self.start_container(shell, line, image, environment, entrypoint, rest[1:])
+
+    def start_container(
+        self,
+        shell: Shell,
+        line: int,
+        image: Word,
+        environment: dict[str, Word],
+        entrypoint: list[Word],
+        arguments: list[Word],
+    ) -> None:
         self._container = (environment, image)
         self.keep_secrets(environment)
-        command = entrypoint + rest[1:]
+        command = entrypoint + arguments
         first = _basename(command[0]) if command else "bash"
         if first in ("sleep", "tail") or (
-            first in _SHELLS and not any(w.text.endswith("c") for w in command)
+            first in _SHELLS and not any(re.fullmatch(r"-\w*c", word.text) for word in command)
         ):
             # What follows in the paste is typed inside the container.
             shell.variables |= {name: [value] for name, value in environment.items()}

@@ -72,6 +72,26 @@ def read_options(words: list[Word], aliases: dict[str, str] = ALIASES, strict: b
     return options
 
 
+def as_arguments(settings: dict[str, Any]) -> list[Word]:
+    """Keywords or a config file's keys, as a command line. A `Word` among the values may be unknown."""
+    words = []
+    for key, value in settings.items():
+        name = str(key).lstrip("-").replace("_", "-")
+        if isinstance(value, bool):
+            words.append(Word(f"--{name}" if value else f"--no-{name}"))
+        elif isinstance(value, Word):
+            words.append(value._replace(text=f"--{name}={value.text}"))
+        elif isinstance(value, list | tuple) and len(value) > 1:
+            words += [Word(f"--{name}"), *(Word(_spelled(item)) for item in value)]
+        elif value not in (None, [], ()):
+            words.append(Word(f"--{name}={_spelled(value[0] if isinstance(value, list | tuple) else value)}"))
+    return words
+
+
+def _spelled(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, default=str)
+
+
 def set_flag(options: Options, name: str, value: Any, merge: bool = False) -> None:
     opposite = name.removeprefix("no-") if name.startswith("no-") else f"no-{name}"
     if value is False:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from vrepro.errors import InputError
 from vrepro.scenario.paste.repair import Statement
+from vrepro.text import decode_text
 
 MOST_LINES = 150_000
 LONGEST_STATEMENT = 100_000
@@ -21,7 +22,12 @@ _OTHER_LANGUAGES = {"python", "py", "json", "diff", "cpp", "c++", "toml"}
 _MARGIN = re.compile(r"\s*(?:>(?: +|$))*")
 _PROMPT = re.compile(
     r"""(?:\([\w.-]{1,40}\)\ ?)?                          # a virtual environment
-        (?:(?:[\w.-]{1,60}@[\w.-]{1,80}[^\n$\#%]{0,200}   # user@host:folder
+        (?:[\w.-]{1,60}@[\w.-]{1,80}                      # user@host: with no sign after it, and fish
+             (?::(?:\ ?[~/][\w/.~-]{0,200})?|\ [~/][\w/.~-]{0,200}(?:\ \(\S+\))?>)\ +(?=[A-Za-z])
+          |➜\ \ (?!(?:export|docker|python3?|pytest|sudo|env)\ (?!git:))   # oh-my-zsh
+             [\w.~/-]{1,80}\ (?!serve\ |bench\ |-)(?:git:\(\S{1,100}\)\ )?(?:✗\ )?
+          |➜\ [\w.~/-]{1,80}\ git:\(\S{1,100}\)\ (?:✗\ )?|[╰└]─*\ ?[$\#❯➤>]\ ?
+          |(?:[\w.-]{1,60}@[\w.-]{1,80}[^\n$\#%]{0,200}   # user@host:folder
              |\[[^\]]{1,200}\]|(?:ba|z)?sh-[\d.]+|[~/][\w/.~-]{0,200}\ ?)[$\#%]\ ?(?![({])
           |[$%❯➜›»λ]\ +|PS\ [^>]{1,200}>\ |!(?=[a-zA-Z])|\$(?=vllm\ |export\ |docker\ ))""",
     re.VERBOSE,
@@ -41,10 +47,10 @@ _COMMANDS = (
     *("vllm", "lm[_-]eval", r"python[\d.]*", "docker", "podman", "nerdctl", "bash", "sh", "eval", "export"),
     *("unset", "declare", "local", "readonly", "set", "source", "cd", "curl", "echo", "printf", "cat"),
     *("pip3?", "mkdir", "rm", "sleep", "kill", "wait", "read", "tee", "ulimit", "test", "git", "shift"),
-    "trap",
+    *("trap", "pytest", "exit", "return", "ray", "patch", "sed"),
 )
 _STARTS_A_COMMAND = re.compile(
-    r"[({]? ?(?:[A-Za-z_]\w*\+?=|\"?\$[{A-Za-z]|\[\[? |[.:] "
+    r"[({]? ?(?:[A-Za-z_]\w*\+?=|\"?\$[{A-Za-z]|\[\[? |\(\(.*\)\)|[.:] "
     rf"|(?:[\w.~${{}}/-]{{0,200}}/)?(?:{'|'.join(_COMMANDS)})(?:\s|\\|$))"
 )
 _STRUCTURE = re.compile(
@@ -52,12 +58,13 @@ _STRUCTURE = re.compile(
        |(?:then|do|else)(?:$|\ +\S+[\ =])
        |(?:fi|done|esac|[{}()])(?:\ *$|\ *[;&|<>\#]|\ +\d>)
        |(?:function\ +[\w-]+|[\w-]+\ *\(\))\ *(?:\(\)\ *)?(?:\{.*)?$
-       |case\ .*\ in\b|;;$|[\w*|"'.-]{1,80}\)(?:\ *$|.*;;)""",
+       |case\ .*\ in\b|;;$|[\w*"'./-]{1,80}(?:\ ?\|\ ?[\w*"'./-]{1,80}){0,20}\)
+          (?:\ *$|\ +\#|.*;;|\ +(?:export\ )?[A-Z_]{2,}\+?=)""",
     re.VERBOSE,
 )
 _FED_A_HEREDOC = re.compile(r"[a-z][^<]{0,200} <<-?['\"]?[A-Z]")
 _FUNCTION = re.compile(r"(?:function +([\w-]+)|([\w-]+) *\(\))")
-_MATTERS = re.compile(r"\bvllm\b|lm[_-]eval|^export |^(?:sudo )?docker ")
+_MATTERS = re.compile(r"\bvllm\b|lm[_-]eval|^pytest |^export |^(?:sudo )?docker ")
 _OPTION = re.compile(r"(?:--?|[—–]-?)[A-Za-z]")
 _SENTENCE = re.compile(r"[A-Z][a-z']*[,:]? [^=\\]*$|[\w ]+:$|[^\\]*\b(?:INFO|WARNING|ERROR)\b")
 _OPEN_END = ("&&", "||", "|")
@@ -70,11 +77,7 @@ class SourceLine(NamedTuple):
 
 def readings(text: str) -> Iterator[list[SourceLine]]:
     """The page's statements; then, for a page where those launch nothing, bolder readings of it."""
-    if text.count("\n") > MOST_LINES:
-        raise InputError(
-            f"the paste is over the limit of {MOST_LINES:,} lines; keep the part with the command"
-        )
-    lines = [line[: 2 * LONGEST_STATEMENT] for line in _COLOUR.sub("", text).split("\n")]
+    lines = [line[: 2 * LONGEST_STATEMENT] for line in text.split("\n")]
     yield _statements(lines)
     # `#` is root's prompt as well as a comment, and `+` is the shell's trace.
     yield _statements([re.sub(r"^\s*(?:#|\++) ?(?=\S)", "", line) for line in lines])
@@ -87,6 +90,15 @@ def readings(text: str) -> Iterator[list[SourceLine]]:
 def script_statements(script: str, line: int) -> list[SourceLine]:
     """The statements of a script given as an argument, as to `bash -c`."""
     return [SourceLine(line, found.text) for found in _statements(script.split("\n"))]
+
+
+def page_text(data: bytes) -> str:
+    text = decode_text(data)
+    if text.count("\n") > MOST_LINES:
+        raise InputError(
+            f"the paste is over the limit of {MOST_LINES:,} lines; keep the part with the command"
+        )
+    return _COLOUR.sub("", text)
 
 
 def _statements(lines: list[str]) -> list[SourceLine]:

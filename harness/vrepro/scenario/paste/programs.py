@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 from vrepro.errors import InputError
@@ -33,6 +34,8 @@ _LM_EVAL_OWN = {
     *("add_bos_token", "prefix_token_id", "max_gen_toks", "batch_size", "max_batch_size", "lora_local_path"),
     *("enable_thinking", "chat_template_args", "think_end_token", "truncation_side", "device"),
 }
+_TEST_PATH = re.compile(r"(?!-)[\w./*-]*(?:\.py(?:::.*)?|/[\w.*-]*)")
+_PYTEST_TAKES_A_PATH = ("--ignore", "--deselect")
 _PAIR = re.compile(r"""(?:"[^"]*"|\{(?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*\}|\[[^\[\]]*\]|[^,])+""")
 
 
@@ -52,6 +55,8 @@ def read_launch(launch: Invocation) -> Reading:
     try:
         if launch.program == "lm_eval":
             return _lm_eval(launch)
+        if launch.program == "pytest":
+            return _pytest(launch)
         return _serve(launch) if launch.program == "serve" else _benchmark(launch)
     except InputError as error:
         raise InputError(f"line {launch.line}: {error}") from error
@@ -80,12 +85,27 @@ def _serve(launch: Invocation) -> Reading:
         -1
     ].defaulted:
         arguments = arguments[:-4]
-    reading = _engine(launch, read_options(arguments))
-    if "config" in reading.flags:
-        reading.notes.append(
-            "the file that --config names is not read; it must be there when the scenario runs"
-        )
-    return reading
+    return _engine(launch, read_options(arguments))
+
+
+def _pytest(launch: Invocation) -> Reading:
+    """vLLM's CI starts pytest in `tests`, and a step starts it at the top of the repository."""
+    arguments, has_tests = [], False
+    for before, word in pairwise([Word(""), *launch.arguments]):
+        option = next((f"{name}=" for name in _PYTEST_TAKES_A_PATH if word.text.startswith(f"{name}=")), "")
+        path = word.text.removeprefix(option)
+        if _TEST_PATH.fullmatch(path) and (before.text in _PYTEST_TAKES_A_PATH or not _takes_a_value(before)):
+            has_tests = True
+            path = "tests/" + re.sub(r"^(?:\./|(?:[^:]*?/)??tests/)", "", path)
+        elif not word.text.startswith("-") and re.fullmatch(r"-[vsxq]+", before.text):
+            has_tests, path = True, path if path == "tests" else f"tests/{path}"
+        arguments.append(option + path)
+    unknown = {"pytest": [reason for word in launch.arguments for reason in word.unknown]}
+    return Reading(launch, False, steps=[{"pytest": arguments}] if has_tests else [], unknown=unknown)
+
+
+def _takes_a_value(word: Word) -> bool:
+    return bool(re.fullmatch(r"-\w*[kmpcon]|--(?!verbose|forked|exitfirst|optional)[\w-]+", word.text))
 
 
 def _benchmark(launch: Invocation) -> Reading:
@@ -120,7 +140,8 @@ def _benchmark(launch: Invocation) -> Reading:
         "output_tokens": number(128, "random-output-len", "output-len"),
         "concurrency": min(batch or number(count, "max-concurrency") or count, count, MOST_CONCURRENT),
     }
-    reading.steps = [{"requests": requests | ({"shared_prefix_tokens": prefix} if prefix else {})}]
+    kind = "requests" if offline else "bench"
+    reading.steps = [{kind: requests | ({"shared_prefix_tokens": prefix} if prefix else {})}]
     if own.get("dataset-name", "random") != "random" or "dataset-path" in own:
         reading.notes.append("the benchmark's data set is replaced by random prompts; check their lengths")
     if lost := [

@@ -18,6 +18,7 @@ class Word(NamedTuple):
     text: str
     unknown: tuple[str, ...] = ()  # why its value cannot be told from the paste
     defaulted: bool = False  # it came from ${NAME:-default}
+    is_conditional: bool = False  # it is unknown because a condition is
 
 
 Variables = Mapping[str, list[Word]]  # a plain variable is an array of one
@@ -29,6 +30,8 @@ _PART = re.compile(
        |(?P<quote>\$'|['"])|(?P<text>[^\\$`'"]+|.)""",
     re.VERBOSE | re.DOTALL | re.ASCII,
 )
+_SEQ = re.compile(r"\$\(seq (?:-s ?['\"]?([, ])['\"]? +)?([^()]{1,100})\)")
+_MOST_NUMBERS = 4096
 _ANSI_BODY = re.compile(r"(?:\\.|[^\\'])*", re.DOTALL)
 _ANSI_ESCAPE = re.compile(r"\\(?:x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|[0-3][0-7]{2}|[abfnrtv\\'\"])")
 _BRACED = re.compile(r"(\w+|[@*])(?:\[([@*]|\d{1,6})\])?(?:(:?[-=+?]|##?|%%?)(.*))?", re.DOTALL | re.ASCII)
@@ -38,12 +41,19 @@ _OPERATORS: dict[type, Callable[[int, int], int]] = {
     ast.Mult: operator.mul,
     ast.Div: operator.floordiv,
     ast.Mod: operator.mod,
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
 }
 
 
 def joined(words: list[Word]) -> Word:
     unknown = tuple(dict.fromkeys(reason for word in words for reason in word.unknown))[:20]
-    return Word(" ".join(word.text for word in words), unknown, any(word.defaulted for word in words))
+    marks = any(word.defaulted for word in words), any(word.is_conditional for word in words)
+    return Word(" ".join(word.text for word in words), unknown, *marks)
 
 
 def expand(source: str, variables: Variables, *, split: bool = True) -> list[Word]:
@@ -76,6 +86,11 @@ def expand(source: str, variables: Variables, *, split: bool = True) -> list[Wor
             append(literal)
         elif sort == "escaped":
             append(Word(f"\\{text}" if quoted and text not in '$`"\\' else text))
+        elif sort == "command" and (numbers := _sequence(text, variables)) is not None:
+            for place, piece in enumerate([numbers] if quoted or not split else numbers.split()):
+                if place:
+                    end_field()
+                append(Word(piece))
         elif sort == "command":
             append(Word(text, (f"{text[:80]} is a command substitution, which import never runs",)))
         elif sort in ("name", "braced", "arithmetic"):
@@ -93,6 +108,32 @@ def expand(source: str, variables: Variables, *, split: bool = True) -> list[Wor
             append(Word(text))
     end_field()
     return fields
+
+
+def _sequence(command: str, variables: Variables) -> str | None:
+    """What `$(seq ...)` prints, since scripts count ranks and sizes with it."""
+    if not (call := _SEQ.fullmatch(command)):
+        return None
+    bounds = [word.text for source in call[2].split() for word in expand(source, variables)]
+    if not (0 < len(bounds) <= 3 and all(re.fullmatch(r"[0-9]{1,9}", bound) for bound in bounds)):
+        return None
+    *start, last = map(int, bounds)
+    first, step = [*start, 1, 1][:2]
+    numbers = range(first, last + 1, step or 1)
+    return (call[1] or "\n").join(map(str, numbers)) if len(numbers) <= _MOST_NUMBERS else None
+
+
+def interpolated(text: str, variables: Variables) -> Word:
+    """Text that has variables but no quoting, as in a Compose file. `$$` is a dollar sign."""
+    unknown: list[str] = []
+
+    def value_of(found: re.Match[str]) -> str:
+        value = Word("$") if found[0] == "$$" else joined(_parameter(found[1] or found[2], variables))
+        unknown.extend(value.unknown)
+        return value.text
+
+    text = re.sub(r"\$\$|\$\{([^{}]+)\}|\$([A-Za-z_]\w*)", value_of, text[:LONGEST_VALUE], count=200)
+    return Word(text, tuple(dict.fromkeys(unknown)))
 
 
 def _literal(source: str, start: int, ansi: bool) -> tuple[Word, int]:
@@ -146,20 +187,27 @@ def _arithmetic(expression: str, variables: Variables) -> Word:
     unknown: list[str] = []
 
     def value_of(name: re.Match[str]) -> str:
-        value = joined(_parameter(name[1], variables))
+        value = joined(_parameter(name[1] or name[2] or "", variables))
         unknown.extend(value.unknown)
-        return value.text[:20]
+        return value.text[:20] or "0"
 
     def evaluate(node: ast.expr) -> int:
         if isinstance(node, ast.Constant) and isinstance(node.value, int):
             return node.value
         if isinstance(node, ast.BinOp) and type(node.op) in _OPERATORS:
             return _OPERATORS[type(node.op)](evaluate(node.left), evaluate(node.right))
+        if isinstance(node, ast.Compare) and len(node.ops) == 1 and type(node.ops[0]) in _OPERATORS:
+            return int(_OPERATORS[type(node.ops[0])](evaluate(node.left), evaluate(node.comparators[0])))
+        if isinstance(node, ast.BoolOp):
+            return int((all if isinstance(node.op, ast.And) else any)(map(evaluate, node.values)))
+        if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
+            return -evaluate(node.operand)
         raise ValueError(node)
 
-    numbers = re.sub(r"\$?\{?([A-Za-z_]\w*)\}?", value_of, expression).strip()
+    numbers = re.sub(r"\$\{([^{}]*)\}|\$?([A-Za-z_]\w*)", value_of, expression).strip()
     try:
-        if re.fullmatch(r"[\d\s()+*/%-]{1,200}", numbers):
+        if re.fullmatch(r"[\d\s()+*/%<>=!&|-]{1,200}", numbers):
+            numbers = numbers.replace("&&", " and ").replace("||", " or ")
             return Word(str(evaluate(ast.parse(numbers, mode="eval").body)))
     except (SyntaxError, ValueError, ZeroDivisionError):
         pass
