@@ -25,6 +25,7 @@ from vrepro.cli.run import run
 from vrepro.cli.scenarios import check, list_scenarios, schema
 from vrepro.cli.streams import Streams
 from vrepro.cli.sweep import sweep
+from vrepro.cli.triage import triage
 from vrepro.errors import ExitCode, InputError, UntestableError
 
 
@@ -43,7 +44,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 command: Callable[..., None]
-for command in (run, compare, sweep, bisect, matrix, minimize, locate, explain):
+for command in (triage, run, compare, sweep, bisect, matrix, minimize, locate, explain):
     app.command(cls=_Command)(command)
 app.command("import", cls=_Command)(import_paste)
 for command in (export, check):

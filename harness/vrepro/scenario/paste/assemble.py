@@ -76,6 +76,10 @@ def _import(text: str, choices: Choices, launches: Invocations) -> Imported:
     found = page.find()
     if choices.guesses:
         found = _with_guesses(found, page, choices.model)
+    if not found and choices.guesses:
+        raise InputError(
+            "the report has no command that starts vLLM, and names no model; give --set model=NAME"
+        )
     if not found:
         raise InputError(
             "found no command that starts vLLM; paste `vllm serve`, `docker run`, a manifest, `LLM(...)`, "

@@ -137,7 +137,7 @@ def _gpu(lines: list[str]) -> tuple[str | None, tuple[str, ...]]:
         if counts := names or ids or radeons:
             name = counts.most_common(1)[0][0]
             known = [one for one in (name, f"{name}X") if one in ACCELERATORS][:1]
-            return name, tuple(known or _ARCHITECTURES.get(name, ()))
+            return name, tuple(known or _ARCHITECTURES.get(name, []))
     return None, ()
 
 

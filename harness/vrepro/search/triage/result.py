@@ -23,7 +23,7 @@ class Reported(Record):
     image: str | None = None
     gpu: str | None = None
     kind: str | None = None
-    """Of its failure: one of `explain`'s kinds, or `wrong_output`."""
+    """Of its failure: one of `explain`'s kinds, `wrong_output` or `slowness`."""
     title: str | None = None
 
 

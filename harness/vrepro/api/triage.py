@@ -1,0 +1,89 @@
+"""`triage`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Unpack
+
+from pydantic import PositiveInt
+
+from vrepro.api.common import checked, open_runner, say, seconds_of
+from vrepro.builds.cache import Cache
+from vrepro.builds.spec import is_url
+from vrepro.errors import InputError
+from vrepro.options import Options
+from vrepro.report.triage import TriageProgress, reported_in_words, triage_markdown
+from vrepro.scenario.dry import DRY_PROFILES
+from vrepro.scenario.load import FULL
+from vrepro.scenario.paste import MAX_BYTES, Choices
+from vrepro.search.triage.github import fetch_issue, is_web_address
+from vrepro.search.triage.reading import read_report
+from vrepro.search.triage.result import Stage, Triage
+from vrepro.search.triage.stages import TriagePolicy, run_triage
+from vrepro.text import suggestion
+
+_PROFILES = (*DRY_PROFILES, "mini", FULL)
+
+
+def _source(report: str | Path | bytes) -> tuple[str | None, bytes]:
+    if isinstance(report, bytes):
+        return None, report
+    if isinstance(report, str) and is_web_address(report):
+        return fetch_issue(report)
+    try:
+        with Path(report).open("rb") as file:
+            return None, file.read(MAX_BYTES + 1)
+    except (OSError, ValueError) as error:
+        why = getattr(error, "strerror", error)
+        raise InputError(
+            f"{str(report)[:200]}: cannot read it: {why}; give a file or an issue's URL"
+        ) from error
+
+
+def _checked_repo(repo: str | Path | None) -> str | None:
+    if not repo or is_url(str(repo)):
+        return str(repo) if repo else None
+    if not (path := Path(repo).expanduser()).is_dir():
+        raise InputError(f"--repo: there is no repository '{repo}'; give its path or URL")
+    return str(path.resolve())
+
+
+@checked
+def triage(
+    report: str | Path | bytes,
+    *,
+    repo: str | Path | None = None,
+    variables: Mapping[str, str] | None = None,
+    pick: PositiveInt | None = None,
+    trust: bool = False,
+    until: Stage = "shrink",
+    max_time: str | float | None = "30m",
+    fresh: bool = False,
+    progress: bool = False,
+    **options: Unpack[Options],
+) -> Triage:
+    """Reproduces a bug report, finds its fix and its culprit, and shrinks it.
+
+    `report` is a file, a GitHub issue's URL, or the report's bytes.
+    """
+    if (profile := options.get("profile")) and profile not in _PROFILES:
+        raise InputError(f"--profile: triage has no profile '{profile}'; {suggestion(profile, _PROFILES)}")
+    policy = TriagePolicy(_checked_repo(repo), until, seconds_of(max_time), fresh)
+    link, data = _source(report)
+    models = [one.removeprefix("model=") for one in options.get("settings", ()) if one.startswith("model=")]
+    choices = Choices(
+        dict(variables or {}),
+        pick,
+        file_name="" if link or isinstance(report, bytes) else Path(report).name,
+        guesses=True,
+        model=models[-1] if models else Path(options.get("hf_config") or "").name or None,
+    )
+    reading = read_report(data, choices, link=link, trust=trust)
+    say(progress, f"report: {reported_in_words(reading.reported)}")
+    for note in reading.notes:
+        say(progress, f"note: {note}")
+    with (
+        open_runner(options, confirms_on_other_nodes=True) as runner,
+        Cache(lambda text: say(progress, text)) as cache,
+        TriageProgress(quiet=not progress) as watcher,
+    ):
+        return run_triage(reading, policy, options, runner, cache, comment=triage_markdown, watcher=watcher)
