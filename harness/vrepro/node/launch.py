@@ -110,9 +110,9 @@ def shadows_in(folder: Path) -> list[Path]:
 
 
 def exported_env() -> dict[str, str]:
-    """The user's own variables that bear on vLLM, without secrets."""
+    """The user's own variables that bear on vLLM, without secrets. Those for caches and downloads do not."""
     bearing = (pair for pair in inherited_env().items() if _BEARS_ON_VLLM.match(pair[0]))
-    return masked({name: value for name, value in bearing if name != "VREPRO_CACHE"})
+    return masked({name: value for name, value in bearing if not name.startswith(("VREPRO_CACHE", "HF_"))})
 
 
 def _loopback_past_proxies(env: Mapping[str, str]) -> dict[str, str]:

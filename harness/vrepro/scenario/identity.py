@@ -61,5 +61,6 @@ def conduct_of(scenario: Scenario) -> dict[str, str]:
     Expectations and a script's comments are no part of it.
     """
     bare = _without(scenario, (*_NOT_CONTENT, "expect"))
-    parts = {WHOLE: bare.steps, SERVER: []} | {name: [step] for name, step in bare.named_steps.items()}
+    parts = {WHOLE: bare.steps} | {name: [step] for name, step in bare.named_steps.items()}
+    parts |= {SERVER: []} if bare.model else {}
     return {part: _conduct(bare.model_copy(update={"steps": steps})) for part, steps in parts.items()}

@@ -185,6 +185,7 @@ def test_a_known_failure_stays_known_across_a_comment_only(night):
     outcomes = []
     for text in ("x = 1", "x = 1  # Why.", "x = 2"):
         probed(night, text)
+        night.text = "steps: [{script: probe.py}]"
         outcomes.append(night("the bug").outcome)
     assert outcomes == ["worse", "no_worse", "worse"]
 
