@@ -10,7 +10,6 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import triton.language as tl
-from triton._utils import _tuple_create
 from triton.language.extra import libdevice
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction, _normalize_ty, mangle_type
@@ -105,7 +104,7 @@ def _argument(name: str, value: Any, annotation: str = "") -> Any:
     if "constexpr" in annotation:
         return value
     if isinstance(value, tuple):
-        return _tuple_create(value, (_argument(name, member) for member in value))
+        return interpreter._tuple_create(value, (_argument(name, member) for member in value))
     if isinstance(value, float):
         return tl.tensor(_builder.get_fp32(value), tl.float32)
     if isinstance(value, int) and not isinstance(value, bool):
