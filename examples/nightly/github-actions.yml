@@ -24,3 +24,21 @@ jobs:
         run: .venv/bin/vrepro report --format markdown >>"$GITHUB_STEP_SUMMARY"
       - if: always()
         run: .venv/bin/vrepro prune --days 90
+      - if: always()
+        uses: actions/upload-pages-artifact@v3
+        with:
+          path: ${{ env.VREPRO_RESULTS }}/report
+  # In the repository's settings, set the source of Pages to GitHub Actions. The site holds the runs' logs.
+  publish:
+    needs: sweep
+    if: ${{ !cancelled() }}
+    runs-on: ubuntu-latest
+    permissions:
+      pages: write
+      id-token: write
+    environment:
+      name: github-pages
+      url: ${{ steps.deploy.outputs.page_url }}
+    steps:
+      - id: deploy
+        uses: actions/deploy-pages@v4

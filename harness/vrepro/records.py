@@ -288,6 +288,10 @@ class Result(Evidence):
         return bool(self.failure and self.failure.origin in (Origin.NODE, Origin.CLUSTER, Origin.CANCELLED))
 
     @property
+    def is_dry(self) -> bool:
+        return "VREPRO_DRY" in self.env
+
+    @property
     def has_memory_fault(self) -> bool:
         return self.failure is not None and self.failure.kind == "gpu_memory_fault"
 

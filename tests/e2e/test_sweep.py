@@ -1,6 +1,7 @@
 """Sweeps through real Ray, and their site in Chromium."""
 
 import json
+import shlex
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -9,8 +10,13 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from tests.support.bench import Bench
 from tests.support.command import ROOT, users_env, vrepro
+from tests.support.nights import Nights, kv
 from tests.support.repositories import STAND_IN_SERVER, commit
+from tests.support.site import Page, crawl
+from vrepro.records import StepRecord
+from vrepro.report.site.pages import write_site
 
 pytestmark = pytest.mark.slow
 
@@ -74,29 +80,94 @@ def test_a_night_hands_over_the_culprits_and_only_news_is_posted(nights, webhook
     assert "1 new failure, 1 regressed" in post["text"] and "<script>" not in post["text"]
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
-def test_the_site_works_from_its_folder_in_light_and_dark(nights):
-    store, _, _, culprits = nights
+@pytest.fixture(scope="module")
+def browser():
+    if not shutil.which("chromium"):
+        pytest.skip("needs chromium on PATH")
     with sync_playwright() as playwright:
         env = users_env(TMPDIR="/tmp")  # Chromium's socket does not fit in a long one
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), env=env)
-        page, asked, backgrounds = browser.new_page(), [], set()
-        page.on("request", lambda request: asked.append(request.url))
-        for scheme in ("light", "dark"):
-            page.emulate_media(color_scheme=scheme)
-            page.goto((store / "report/index.html").as_uri())
-            backgrounds.add(page.evaluate("getComputedStyle(document.body).backgroundColor"))
-        expect(page.locator("h1")).to_have_text("1 new failure, 1 regressed")
-        expect(page.locator("figure", has_text="KV cache").locator("circle")).to_have_count(2)
-        page.get_by_role("link", name="bisect", exact=True).first.click()
-        expect(page.locator("h3")).to_contain_text(culprits[0])
-        page.go_back()
-        page.locator(".square.fail").click()
-        expect(page.locator("pre.log")).to_contain_text(HOSTILE)
-        expect(page.locator(".phases")).to_contain_text("script-1")
-        assert page.locator("script").count() == 0
-        browser.close()
+        quiet = ["--disable-background-networking", "--disable-component-update"]
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), env=env, args=quiet)
+
+
+def test_a_copy_of_the_site_works_in_light_and_dark(nights, browser, tmp_path):
+    store, _, _, culprits = nights
+    crawl(shutil.copytree(store / "report", tmp_path / "site", symlinks=True))
+    page, asked, backgrounds = browser.new_page(), [], set()
+    page.on("request", lambda request: asked.append(request.url))
+    for scheme in ("light", "dark"):
+        page.emulate_media(color_scheme=scheme)
+        page.goto((tmp_path / "site/index.html").as_uri())
+        backgrounds.add(page.evaluate("getComputedStyle(document.body).backgroundColor"))
+    expect(page.locator("h1")).to_have_text("1 new failure, 1 regressed")
+    expect(page.locator("figure", has_text="KV cache, GiB").locator("circle")).to_have_count(2)
+    page.get_by_role("link", name="bisect", exact=True).first.click()
+    expect(page.locator("h3")).to_contain_text(culprits[0])
+    page.go_back()
+    page.locator(".square.fail").click()
+    expect(page.locator("pre.log mark")).to_contain_text(HOSTILE)
+    expect(page.locator(".phases")).to_contain_text("script-1")
+    assert page.locator("script").count() == 0
     assert len(backgrounds) == 2 and all(url.startswith("file:") for url in asked)
+
+
+@pytest.fixture(scope="module")
+def crowded_site(nights, tmp_path_factory):
+    """The real nights, and then many made-up ones with long names, long failures and long answers."""
+    folder = tmp_path_factory.mktemp("crowded")
+    night = Nights(Bench(shutil.copytree(nights[0], folder / "results")), folder)
+
+    def answers(right):
+        asked = {"step": "s", "question": "q" * 900, "reply": "r" * 900, "counts_as_correct": right}
+        step = StepRecord(name="s", kind="eval", verdict="pass", metrics={"accuracy": int(right)})
+        return kv(
+            100, steps=[step], files={"questions.jsonl": [asked | {"key": str(at)} for at in range(40)]}
+        )
+
+    names = ["a-scenario-with-a-name-that-goes-on-and-on-and-on"]
+    night(answers(True), "E" * 400, names=names, builds=["0.2.0"], against="0.1.0")
+    for day, outcome in enumerate([*[answers(True)] * 20, "E" * 400, answers(False)], 1):
+        night(outcome, names=names, builds=[f"image:rocm/vllm-dev:nightly_main_202612{day:02}"])
+    return write_site(folder / "results")[0]
+
+
+@pytest.mark.parametrize("width", [390, 1280])
+def test_no_page_is_wider_than_the_screen_and_last_night_is_in_view(crowded_site, browser, width):
+    page = browser.new_page(viewport={"width": width, "height": 800})
+    pages = sorted(path for path in crawl(crowded_site.parent) if path.suffix == ".html")
+    # Most made-up nights are alike, so one page of each size stands for them.
+    for path in {(path.parent, path.stat().st_size // 200): path for path in pages}.values():
+        page.goto(path.as_uri())
+        page.evaluate("document.querySelectorAll('details').forEach(one => one.open = true)")
+        assert page.evaluate("document.documentElement.scrollWidth") <= width, path.name
+    page.goto(crowded_site.as_uri())
+    last_night = page.locator(".grid th", has_text="20261222"), page.locator(".square.regressed").first
+    last_position = page.locator("figure", has_text="KV cache").first.locator(".position").last
+    for element in (*last_night, page.locator(".grid th", has_text="a-scenario"), last_position):
+        box = element.bounding_box()
+        assert 0 <= box["x"] <= width - box["width"]
+
+
+@pytest.mark.parametrize("name", ["probe", "served"])
+def test_the_command_on_a_failed_runs_page_fails_the_same_way(ray_address, tmp_path, name):
+    crash = "raise KeyError('the indexer')"
+    commit(tmp_path / "vllm", STAND_IN_SERVER | {MAIN: crash})
+    (tmp_path / "probe.py").write_text("import helper")
+    (tmp_path / "helper.py").write_text("import vllm.entrypoints.cli.main")
+    keys = {"probe": "steps: [{script: probe.py}]", "served": "model: m"}[name]
+    (tmp_path / "a.yaml").write_text(
+        f"{{name: {name}, {keys}, needs: {{gpus: 8}}, profiles: {{mini: {{needs: null}}}}}}"
+    )
+    words = ("run", "a.yaml", "--profile=mini", "--build=vllm@HEAD", "--json")
+    first = json.loads(vrepro(*words, cwd=tmp_path, RAY_ADDRESS=ray_address).stdout)
+    shown = Page(write_site(tmp_path / "results")[0].parent / "runs" / f"{first['id']}.html")
+    (tmp_path / "helper.py").unlink()
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    program, *words = shlex.split(shown.texts("command")[0])
+    again = json.loads(vrepro(*words, "--json", cwd=elsewhere, RAY_ADDRESS=ray_address).stdout)
+    assert (program, again["verdict"], again["profile"]) == ("vrepro", "fail", "mini")
+    assert again["failure"]["signature"] == first["failure"]["signature"]
+    assert any("inputs/" in link for link in shown.links) == (name == "probe")
 
 
 def test_a_collapse_on_real_vllm_stops_early_and_shows_the_flips(sweep, tmp_path):
@@ -113,7 +184,15 @@ def test_a_collapse_on_real_vllm_stops_early_and_shows_the_flips(sweep, tmp_path
 
 def test_a_gate_on_real_vllm_prints_a_table_and_junit(ray_address, tmp_path):
     patch = ROOT / "scenarios/patches/shared-expert-dispatch.patch"
-    words = ["shared-expert-routing", "--against=0.35.0", "--patch", patch, "--retries=0"]
+    words = [
+        "shared-expert-routing",
+        "--profile=mini",
+        "--backend=upstream",
+        "--against=0.35.0",
+        "--patch",
+        patch,
+        "--retries=0",
+    ]
     done = vrepro("sweep", *words, "--junit=gate.xml", "--address", ray_address, cwd=tmp_path)
     assert done.returncode == 1 and "| pass | fail | WORSE: " in done.stdout, done.stderr
     assert 'failures="1"' in (tmp_path / "gate.xml").read_text()

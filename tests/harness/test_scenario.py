@@ -205,3 +205,22 @@ def test_a_shipped_scenario_is_valid_for_us_and_for_editors(name):
     jsonschema.validate(document, schema)
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate(document | {"profiles": {"mini": {"modle": "x"}}}, schema)
+
+
+def test_a_stored_scenario_keeps_the_name_of_its_profile():
+    stored = parse_scenario("{name: s, model: m, profile: mini}")
+    assert stored.profiles == ["mini"]
+    assert stored.resolve("mini") == stored.resolve("full") == parse_scenario("{name: s, model: m}").resolve()
+
+
+@pytest.mark.parametrize(
+    ("keys", "says"),
+    [
+        ("profile: dry", "run with --profile dry"),
+        ("profile: mini, profiles: {mini: {}}", "run with --profile mini"),
+        ("profile: {mini: {}}", "overrides go under 'profiles'"),
+    ],
+)
+def test_the_key_profile_is_not_taken_for_a_choice(keys, says):
+    with pytest.raises(InputError, match=says):
+        parse_scenario(f"{{name: s, model: m, {keys}}}")

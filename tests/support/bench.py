@@ -25,7 +25,10 @@ class Bench:
 
     def run(self, plan, progress, cancel):
         self.plans.append(plan)
-        folder, fields = RunFolder(self.store, plan.scenario), self.behaviour(plan, cancel) or {}
+        folder, fields = (
+            RunFolder(self.store, plan.scenario, plan.profile),
+            self.behaviour(plan, cancel) or {},
+        )
         if isinstance(fields, str):
             kind = "environment" if fields.startswith("cannot") else "python_exception"
             fields = {"failure": Failure.of(make_cause(kind, fields, excerpt=fields), "probe")}

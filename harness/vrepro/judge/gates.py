@@ -116,8 +116,7 @@ def _aiter_kernels(job: str) -> Gate:
 def aiter_kernels(result: Result, job: str) -> int:
     """Where calls were seen they decide, since a class may fall back inside itself."""
     names = result.kernels[job]
-    sees_calls = "VREPRO_DRY" in result.env
-    return sum(name.startswith("aiter.") if sees_calls else "aiter" in name.lower() for name in names)
+    return sum(name.startswith("aiter.") if result.is_dry else "aiter" in name.lower() for name in names)
 
 
 def _fusion(name: str) -> Gate:

@@ -1,6 +1,7 @@
 """A bisect on the terminal: its progress on standard error, and its answer."""
 
 from collections import Counter
+from dataclasses import dataclass
 from statistics import fmean
 
 from rich.console import Console
@@ -9,7 +10,7 @@ from rich.text import Text
 from vrepro.judge.verdict import format_number
 from vrepro.report.figures import counted, duration, sureness
 from vrepro.report.progress import SearchProgress
-from vrepro.report.terminal import print_rows
+from vrepro.report.terminal import TONE_STYLES, print_rows
 from vrepro.search.bisect.bisection import Bisection
 from vrepro.search.bisect.build_range import BuildRange, short
 from vrepro.search.bisect.result import BisectResult, RangeResult, RunRecord
@@ -17,7 +18,7 @@ from vrepro.search.bisect.symptoms import measures
 from vrepro.search.driver import Strategy, Trial
 from vrepro.text import printable
 
-_STYLES = {"found": "bold green", "range": "bold yellow", "inconclusive": "bold yellow"}
+_TONES = {"found": "good", "range": "note", "inconclusive": "note"}
 _STAGES = {"search": "", "revert": "without ", "aiter": "AITER "}
 _CONFIRMATIONS = {
     ("confirmed", "culprit"): "confirmed: the bad end is good with this commit reverted",
@@ -71,32 +72,55 @@ class BisectProgress(SearchProgress):
         return [*(super().remarks(trial, strategy) if is_other else []), self._remaining(strategy)]
 
 
-def _print_finding(output: Console, finding: RangeResult, project: str) -> None:
-    named = f"  {project} {finding.find}: {finding.culprit}" if finding.culprit else f"  {project}"
-    sure = f", {sureness(finding.confidence)} sure" if finding.confidence else ""
-    headline = (finding.outcome.upper().replace("_", " "), _STYLES.get(finding.outcome, "bold red"))
-    output.print(Text.assemble(headline, (printable(named), "bold"), sure))
+@dataclass(frozen=True)
+class Finding:
+    """The answer for one project, as the terminal and the site both show it."""
+
+    outcome: str
+    tone: str
+    subject: str
+    rows: dict[str, str | None]
+
+
+def _finding(found: RangeResult, project: str, *, is_refuted: bool = False) -> Finding:
+    subject = f"{project} {found.find}: {found.culprit}" if found.culprit else project
+    subject += f", {sureness(found.confidence)} sure" if found.confidence else ""
+    subject += ", but reverting it is not enough" if is_refuted else ""
     rows: dict[str, str | None] = {}
-    if finding.culprit and finding.commits:
-        commit = finding.commits[0]
+    if found.culprit and found.commits:
+        commit = found.commits[0]
         more = [f"and {len(commit.files) - _MOST_FILES} more"] if len(commit.files) > _MOST_FILES else []
         rows["subject"] = commit.subject
         rows["pull request"] = f"#{commit.pull_request}" if commit.pull_request else None
         rows["files"] = "\n".join([*commit.files[:_MOST_FILES], *more])
-    elif not finding.culprit:
-        shown = [f"{short(commit.hash)} {commit.subject}" for commit in finding.commits] or finding.candidates
-        hidden = len(finding.candidates) - len(shown)
+    elif not found.culprit:
+        shown = [f"{short(commit.hash)} {commit.subject}" for commit in found.commits] or found.candidates
+        hidden = len(found.candidates) - len(shown)
         rows["candidates"] = "\n".join([*shown, f"and {hidden} more"] if hidden else shown)
-    print_rows(output, rows | {"why": finding.reason, "notes": "\n".join(finding.notes)})
+    rows |= {"why": found.reason, "notes": "\n".join(found.notes)}
+    tone = "note" if is_refuted else _TONES.get(found.outcome, "bad")
+    return Finding(found.outcome.upper().replace("_", " "), tone, subject, rows)
 
 
-def _run_table(runs: list[RunRecord]) -> str:
+def findings(answer: BisectResult) -> list[Finding]:
+    confirmation = answer.confirmation or ""
+    first = _finding(answer, "vLLM", is_refuted=confirmation == "refuted")
+    if answer.other_backends:
+        first.rows["backend"] = f"{answer.backend}; the search went on from bundled to upstream"
+    first.rows["revert"] = _CONFIRMATIONS.get((confirmation, answer.find)) or _UNCONFIRMED.get(confirmation)
+    return [first, *([_finding(answer.aiter, "AITER")] if answer.aiter else [])]
+
+
+def run_name(run: RunRecord, answer: BisectResult) -> str:
+    name = _STAGES[run.stage] + short(run.build)
+    return f"{name}, {run.backend}" if answer.other_backends else name
+
+
+def _run_table(answer: BisectResult) -> str:
     """One row a build, in the order of their first runs."""
     by_build: dict[str, list[RunRecord]] = {}
-    has_both_backends = len({run.backend for run in runs}) > 1
-    for run in runs:
-        name = _STAGES[run.stage] + short(run.build)
-        by_build.setdefault(f"{name}, {run.backend}" if has_both_backends else name, []).append(run)
+    for run in answer.runs:
+        by_build.setdefault(run_name(run, answer), []).append(run)
     width = max(map(len, by_build), default=0)
     rows = [f"{'build':<{width}}  bad  good  skip    time"]
     for name, its_runs in by_build.items():
@@ -109,26 +133,25 @@ def _run_table(runs: list[RunRecord]) -> str:
     return "\n".join(rows)
 
 
-def print_bisect(output: Console, answer: BisectResult) -> None:
-    _print_finding(output, answer, "vLLM")
-    if answer.other_backends:
-        print_rows(output, {"backend": f"{answer.backend}; the search went on from bundled to upstream"})
-    confirmation = answer.confirmation or ""
-    revert = _CONFIRMATIONS.get((confirmation, answer.find)) or _UNCONFIRMED.get(confirmation)
-    print_rows(output, {"revert": revert})
-    if answer.aiter:
-        _print_finding(output, answer.aiter, "AITER")
+def search_rows(answer: BisectResult) -> dict[str, str | None]:
     reused = sum(run.reused for run in answer.runs)
     totals = [f"{len(answer.runs)}, which took {duration(sum(run.seconds for run in answer.runs))}"]
     totals += [f"{reused} of them earlier results"] if reused else []
     totals += [f"{answer.cancelled} more cancelled"] if answer.cancelled else []
-    rows = {
+    return {
         "scenario": f"{answer.scenario}, {answer.profile}, {answer.backend}",
         **{f"under {backend}": other.reason for backend, other in answer.other_backends.items()},
         "symptom": answer.symptom,
-        "runs": "\n".join(["; ".join(totals), _run_table(answer.runs)]),
+        "runs": "; ".join(totals),
         "hardware": "\n".join(answer.hardware),
         "marked nodes": "\n".join(f"{node}: {why}" for node, why in answer.marked_nodes.items()),
-        "journal": answer.journal,
     }
-    print_rows(output, rows)
+
+
+def print_bisect(output: Console, answer: BisectResult) -> None:
+    for finding in findings(answer):
+        subject = (printable(f"  {finding.subject}"), "bold")
+        output.print(Text.assemble((finding.outcome, TONE_STYLES[finding.tone]), subject))
+        print_rows(output, finding.rows)
+    rows = search_rows(answer)
+    print_rows(output, rows | {"runs": f"{rows['runs']}\n{_run_table(answer)}", "journal": answer.journal})

@@ -1,17 +1,20 @@
-"""Reads what sweeps, bisects and matrices have left beside their journals."""
+"""Reads what sweeps, bisects, matrices and triages have left beside their journals."""
 
+from datetime import datetime
 from pathlib import Path
 from typing import TypeVar
 
 from vrepro.errors import InputError
 from vrepro.search.bisect.result import ANSWER_FILE, BisectResult
-from vrepro.search.journal import SEARCHES_FOLDER
+from vrepro.search.journal import SEARCHES_FOLDER, started_at
 from vrepro.search.matrix.table import MATRIX_FILE, Matrix
+from vrepro.search.sweep.culprits import culprit_sentence
 from vrepro.search.sweep.summary import SWEEP_FILE, Sweep
-from vrepro.search.sweep.unfinished import started_at, unfinished_sweep
+from vrepro.search.sweep.unfinished import unfinished_sweep
+from vrepro.search.triage.result import TRIAGE_FILE, Triage
 from vrepro.store.folders import read_document
 
-Document = TypeVar("Document", Sweep, BisectResult, Matrix)
+Document = TypeVar("Document", Sweep, BisectResult, Matrix, Triage)
 
 
 class Documents:
@@ -24,6 +27,14 @@ class Documents:
         self._add_unfinished_nights()
         self.bisects = self._read(ANSWER_FILE, BisectResult)
         self.matrices = self._read(MATRIX_FILE, Matrix)
+        self.triages = self._read(TRIAGE_FILE, Triage)
+        for change in (change for sweep in self.sweeps.values() for change in sweep.changes):
+            # The first release stored a terser note.
+            if change.culprit and (answer := self.bisects.get(change.bisect or "")) and answer.culprit:
+                change.bisect_note = culprit_sentence(change, answer)
+
+    def started(self, name: str) -> datetime | None:
+        return started_at(self._store / SEARCHES_FOLDER / name)
 
     @property
     def nights(self) -> list[Sweep]:
@@ -39,10 +50,8 @@ class Documents:
         last = self.nights[-1] if self.nights else None
         for folder in sorted((self._store / SEARCHES_FOLDER).glob("sweep-*/")):
             started = None if folder.name in self.sweeps else started_at(folder)
-            if started and (not last or started >= last.started.replace(microsecond=0)):
-                night = unfinished_sweep(folder, started)
-                if not last or night.started > last.started:
-                    self.sweeps[folder.name] = night
+            if started and (not last or started > last.started):
+                self.sweeps[folder.name] = unfinished_sweep(folder, started)
 
     def _read(self, name: str, kind: type[Document]) -> dict[str, Document]:
         found = {}

@@ -3,6 +3,8 @@
 from vrepro.judge.verdict import format_number
 from vrepro.records import BuildRecord, Check, Metrics, Result
 
+DRY_RUN = "real shapes and no values, so wrong output and speed go unseen"
+
 
 def versions(build: BuildRecord) -> dict[str, str]:
     named = {"Python": build.python, "torch": build.torch, "Triton": build.triton}

@@ -6,13 +6,15 @@ from dataclasses import dataclass
 from rich.console import Console
 from rich.text import Text
 
+from vrepro.builds.spec import Current
 from vrepro.report import markdown
-from vrepro.report.figures import counted
-from vrepro.search.sweep.summary import NOT_COMPARED, Change, Remark, Sweep
+from vrepro.report.figures import DRY_RUN, counted
+from vrepro.report.terminal import TONE_STYLES
+from vrepro.search.sweep.cells import DEFAULT_BUILD
+from vrepro.search.sweep.summary import NOT_COMPARED, Change, Remark, Sweep, Tested
 from vrepro.text import printable
 
 _CHANGES = {"new_failure": "New failures", "fixed": "Fixed", "regressed": "Regressed", "improved": "Improved"}
-_STYLES = {"bad": "bold red", "good": "bold green", "note": "bold yellow"}
 _FLIPS_IN_TEXT = 3
 
 
@@ -68,6 +70,15 @@ def outline(sweep: Sweep) -> list[ReportSection]:
     return [ReportSection(heading, tone, _grouped(remarks)) for heading, tone, remarks in parts if remarks]
 
 
+def only_about(sections: Sequence[ReportSection], cell: Tested) -> list[ReportSection]:
+    found = []
+    for section in sections:
+        groups = (Group(one.title, list(filter(cell.is_subject_of, one.remarks))) for one in section.groups)
+        if kept := [group for group in groups if group.remarks]:
+            found.append(ReportSection(section.heading, section.tone, kept))
+    return found
+
+
 def headline(sweep: Sweep) -> str:
     if sweep.unfinished is not None:
         return f"This sweep has not finished; {counted(len(sweep.unfinished), 'failure')} so far"
@@ -86,6 +97,12 @@ def headline(sweep: Sweep) -> str:
     return "; ".join([*first, *(f"{len(found)} {name}" for name, found in rest.items() if found)])
 
 
+def tone(sweep: Sweep) -> str:
+    return (
+        "bad" if sweep.unfinished else {"worse": "bad", "no_worse": "good", "untested": "note"}[sweep.outcome]
+    )
+
+
 def where(remark: Remark) -> str:
     since = remark.since_build if isinstance(remark, Change) else None
     parts = [
@@ -97,8 +114,32 @@ def where(remark: Remark) -> str:
     return ", ".join(parts) + (f"; failed {remark.failed} of {remark.tries}" if remark.tries > 1 else "")
 
 
+def build_of(sweep: Sweep, asked: str) -> str:
+    """What a build that was asked for turned out to be."""
+    spec = sweep.builds[asked]
+    if spec not in (DEFAULT_BUILD, str(Current())):
+        return spec
+    # The first release did not record which build a cell was asked for.
+    ran = (
+        cell.build
+        for cell in sweep.cells
+        if cell.asked == asked or (not cell.asked and len(sweep.builds) == 1)
+    )
+    return next((build for build in ran if build != spec), spec)
+
+
+def dry_note(sweep: Sweep) -> str | None:
+    if not (dry := sum(cell.dry for cell in sweep.cells)):
+        return None
+    which = f"A dry {sweep.purpose}" if dry == len(sweep.cells) else f"{dry} of {len(sweep.cells)} ran dry"
+    return f"{which}: {DRY_RUN}"
+
+
 def footnotes(sweep: Sweep) -> Iterator[str]:
-    builds = [asked if asked == spec else f"{asked} = {spec}" for asked, spec in sweep.builds.items()]
+    builds = [
+        asked if asked == (name := build_of(sweep, asked)) else f"{asked} = {name}" for asked in sweep.builds
+    ]
+    yield from filter(None, [dry_note(sweep)])
     runs = sum(len(one.runs) for cell in sweep.cells for one in (cell, cell.against) if one)
     yield " on ".join(filter(None, [counted(runs, "run"), ", ".join(builds)]))
     if sweep.unfinished is not None:
@@ -113,17 +154,16 @@ def footnotes(sweep: Sweep) -> Iterator[str]:
 def _details(remark: Remark) -> Iterator[str]:
     yield from remark.links
     if isinstance(remark, Change):
-        yield from [f"bisect: {remark.bisect_note}"] if remark.bisect_note else []
+        yield from filter(None, [remark.bisect_note])
         for flip in remark.flipped[:_FLIPS_IN_TEXT]:
             question, reply = (" ".join(text.split())[:80] for text in (flip.question, flip.after))
             yield f"now {'wrong' if flip.was_right else 'right'}: {question} → {reply}"
 
 
 def print_sweep(output: Console, sweep: Sweep) -> None:
-    tone = {"worse": "bad", "no_worse": "good", "untested": "note"}[sweep.outcome]
-    output.print(headline(sweep), style=_STYLES[tone])
+    output.print(headline(sweep), style=TONE_STYLES[tone(sweep)])
     for section in outline(sweep):
-        output.print(f"\n{section.heading}", style=_STYLES[section.tone])
+        output.print(f"\n{section.heading}", style=TONE_STYLES[section.tone])
         for group in section.groups:
             signature = f"  [{group.remarks[0].signature}]" if group.remarks[0].signature else ""
             output.print(Text.assemble(printable(f"  {group.title}"), (printable(signature), "dim")))

@@ -13,6 +13,7 @@ from vrepro.report.fault_location import rerun_outcome
 from vrepro.text import printable
 
 VERDICT_STYLES = {"pass": "bold green", "fail": "bold red", "untestable": "bold yellow"}
+TONE_STYLES = {"good": "bold green", "bad": "bold red", "note": "bold yellow"}
 _MARKS = {True: "ok", False: "MISSED", None: "unknown"}
 _LABEL_WIDTH = 15
 _STACK_LINES = 12
@@ -52,15 +53,9 @@ def _fault_rows(result: Result, folder: Path, whole: bool) -> dict[str, str | No
     return rows
 
 
-def print_summary(output: Console, result: Result, folder: Path, *, whole: bool = False) -> None:
-    failure = result.failure
-    rows: dict[str, str | None] = {"cause": figures.cause(result)}
-    if failure and whole:
-        rows["signature"] = failure.signature
-    if failure:
-        rows[""] = "\n".join(failure.excerpt.splitlines()[0 if whole else -8 :])
-    rows |= _fault_rows(result, folder, whole)
-    rows |= figures.measured(result)
+def result_rows(result: Result, *, whole: bool) -> dict[str, str | None]:
+    """What was measured and what ran. A run's page shows the same."""
+    rows = figures.measured(result)
     held = sum(check.passed is True for check in result.checks)
     shown = [check for check in result.checks if whole or check.passed is False]
     lines = [f"{_MARKS[check.passed]}  {figures.check_line(check)}" for check in shown]
@@ -74,14 +69,25 @@ def print_summary(output: Console, result: Result, folder: Path, *, whole: bool 
         rows["versions"] = ", ".join(" ".join(pair) for pair in figures.versions(result.build).items())
         rows["Ray job"] = result.ray_job_id
     rows["no effect"] = "\n".join(f"{knob}: {why}" for knob, why in result.ignored.items())
-    rows["other tries"] = "\n".join(
-        f"{attempt.verdict} on {attempt.node}: {attempt.title or attempt.id}" for attempt in result.attempts
-    )
     rows["kernels"] = "\n".join(f"{job}: {', '.join(names)}" for job, names in result.kernels.items())
     unshown = f"{len(result.deviations)}; `vrepro show {result.id}` lists them" if result.deviations else None
     rows["deviations"] = "\n".join(result.deviations) if whole else unshown
     rows["hardware"] = str(result.hardware)
     rows["not checked"] = "\n".join(result.hardware.unchecked)
+    return rows
+
+
+def print_summary(output: Console, result: Result, folder: Path, *, whole: bool = False) -> None:
+    failure = result.failure
+    rows: dict[str, str | None] = {"cause": figures.cause(result)}
+    if failure and whole:
+        rows["signature"] = failure.signature
+    if failure:
+        rows[""] = "\n".join(failure.excerpt.splitlines()[0 if whole else -8 :])
+    rows |= _fault_rows(result, folder, whole) | result_rows(result, whole=whole)
+    rows["other tries"] = "\n".join(
+        f"{attempt.verdict} on {attempt.node}: {attempt.title or attempt.id}" for attempt in result.attempts
+    )
     rows["evidence"] = str(folder)
     output.print(headline(result))
     print_rows(output, rows)

@@ -38,7 +38,7 @@ def locate_fault(
     """Reruns `plan` once, and stores what that showed in `result`, whose folder is `folder`."""
     scenario = plan.scenario.model_copy(update={"env": plan.scenario.env | SERIALIZED_LAUNCHES})
     # Inside the first run's folder, no history, baseline or search finds the rerun.
-    job = Job(cluster, Plan(scenario, plan.profile), RunFolder(folder, scenario), progress)
+    job = Job(cluster, Plan(scenario, plan.profile), RunFolder(folder, scenario, plan.profile), progress)
     rerun = job.settle(lambda: job.run(_same_node(cluster, result), threading.Event()))
     result.fault_location = _location(result, rerun, job.folder.path)
     write_result(folder, result)

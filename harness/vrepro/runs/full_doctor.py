@@ -96,7 +96,7 @@ def run_stages(
             yield StageReport(finding=HealthCheck(check=stage.profile, level="skipped", says=why))
             continue
         plan = plan_stage(stage, node.gpus.count, cluster, **options)
-        job = Job(cluster, plan, RunFolder(store, plan.scenario), progress)
+        job = Job(cluster, plan, RunFolder(store, plan.scenario, plan.profile), progress)
         result = job.settle(partial(job.run, [node.name], cancel), cancel)
         logs = {
             path.name: path.read_text(errors="replace").splitlines()[-_LINES_OF_A_LOG:]

@@ -114,6 +114,7 @@ def plan_run(file: ScenarioFile, cluster: Cluster, **options: Unpack[Options]) -
     aiter = aiter_option(options.get("aiter"), options.get("aiter_repo"))
     if not profile:
         profile, why = _choose_profile(file, cluster, settings)
+    profile = file.profiles[0] if profile == FULL else profile
     scenario = file.resolve(profile, settings, options.get("backend"))
     gather_inputs(scenario)  # It refuses files that cannot be read.
     notes = list(deviations(file.resolve(), scenario))

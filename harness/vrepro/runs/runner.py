@@ -36,7 +36,7 @@ class Runner:
         cancel, needs, results = cancel or threading.Event(), plan.scenario.needs, []
 
         def run_on(among: Collection[str] | None) -> Result:
-            job = Job(self.cluster, plan, RunFolder(self.store, plan.scenario), progress)
+            job = Job(self.cluster, plan, RunFolder(self.store, plan.scenario, plan.profile), progress)
             with only_client_of(job.folder.path):
                 results.append(job.settle(lambda: job.run(among, cancel), cancel))
             return results[-1]
@@ -81,7 +81,7 @@ class Runner:
 
     def detach(self, plan: Plan, progress: Progress = _unseen) -> tuple[str, JobHandle]:
         """Starts a job with no lease, and returns its run's id."""
-        job = Job(self.cluster, plan, RunFolder(self.store, plan.scenario), progress)
+        job = Job(self.cluster, plan, RunFolder(self.store, plan.scenario, plan.profile), progress)
         try:
             job.run(None, threading.Event(), detach=True)
         except UntestableError:

@@ -37,5 +37,9 @@ def json_schema() -> str:
         "type": "object",
         "additionalProperties": override,
     }
+    schema["properties"]["profile"] = {
+        "description": "The name of the top level, if that is not `full`. A stored scenario has it.",
+        "type": "string",
+    }
     draft = "https://json-schema.org/draft/2020-12/schema"
     return json.dumps({"$schema": draft, **schema, "$defs": definitions}, indent=1) + "\n"

@@ -30,7 +30,9 @@ class ScenarioFile:
 
     @property
     def profiles(self) -> list[str]:
-        return list(dict.fromkeys([FULL, *sections(self.document, "profiles")]))
+        """The top level's name comes first. A stored scenario keeps that of the profile that it was."""
+        top_level = self.document.get("profile") or FULL
+        return list(dict.fromkeys([top_level, *sections(self.document, "profiles")]))
 
     @property
     def built_in_profiles(self) -> list[str]:
@@ -39,6 +41,7 @@ class ScenarioFile:
     def resolve(
         self, profile: str = FULL, settings: Sequence[str] = (), backend: str | None = None
     ) -> Scenario:
+        profile = self.profiles[0] if profile == FULL else profile
         if profile not in (known := [*self.profiles, *self.built_in_profiles]):
             fix = "a dry run needs a 'model'" if profile in DRY_PROFILES else suggestion(profile, known)
             raise InputError(f"{self.document.get('name')} has no profile '{profile}'; {fix}")
@@ -50,7 +53,7 @@ class ScenarioFile:
         if profile in self.built_in_profiles:
             document = applied(document, dry_overrides(profile, document))
         document = applied(document, _backend_section(document, settings))
-        for key in ("profiles", "backends"):
+        for key in ("profile", "profiles", "backends"):
             document.pop(key, None)
         for setting in settings:
             document = with_setting(document, setting)
@@ -61,6 +64,7 @@ class ScenarioFile:
 
     def check(self) -> None:
         """Resolve every profile under every backend, so that no mistake waits for the night."""
+        _check_top_level_name(self.document)
         if len(self.profiles) > MAX_PROFILES:
             raise InputError(f"{self.document.places['profiles']}: over the limit of {MAX_PROFILES} profiles")
         problems: list[str] = []
@@ -72,6 +76,16 @@ class ScenarioFile:
                     problems += str(error).splitlines()
         if problems:
             raise InputError("\n".join(dict.fromkeys(problems)))
+
+
+def _check_top_level_name(document: Mapping) -> None:
+    if (name := document.get("profile")) is None:
+        return
+    place = document.places["profile"]
+    if not isinstance(name, str):
+        raise InputError(f"{place}: 'profile' takes a name; overrides go under 'profiles'")
+    if "profiles" in document or (name in DRY_PROFILES and "dry" not in document):
+        raise InputError(f"{place}: 'profile' chooses nothing; remove it, and run with --profile {name}")
 
 
 def _backend_section(document: Mapping, settings: Sequence[str]) -> Mapping:

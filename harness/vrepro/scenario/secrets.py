@@ -67,14 +67,18 @@ def _differences(whole: Any, safe: Any, place: list[Any]) -> Iterator[tuple[list
         yield place, whole
 
 
+def masked_document(document: dict[str, Any]) -> dict[str, Any]:
+    safe = {key: value if key in _NAMES_AND_PATHS else masked(value) for key, value in document.items()}
+    known = secret_values(document)
+    safe |= {"about": redact(safe["about"], known)} if "about" in safe else {}
+    return safe | ({"links": [redact(link, known) for link in safe["links"]]} if "links" in safe else {})
+
+
 def split_secrets(scenario: Scenario) -> tuple[Scenario, str]:
     """The scenario fit to be stored or shown, and what `join_secrets` needs to make it whole again."""
     document = scenario.to_document()
-    safe = {key: value if key in _NAMES_AND_PATHS else masked(value) for key, value in document.items()}
-    hidden = list(_differences(document, safe, []))
-    known = secret_values(document)
-    safe |= {"about": redact(scenario.about, known), "links": [redact(one, known) for one in scenario.links]}
-    return Scenario.model_validate(safe), json.dumps(hidden)
+    safe = masked_document(document)
+    return Scenario.model_validate(safe), json.dumps(list(_differences(document, safe, [])))
 
 
 def join_secrets(scenario: Scenario, secrets: str) -> Scenario:

@@ -15,7 +15,7 @@ from vrepro.runs.provenance import still_counts
 from vrepro.scenario import dump_yaml
 from vrepro.scenario.files import gather_inputs
 from vrepro.scenario.secrets import split_secrets
-from vrepro.store.folders import RESULT_FILE, SCENARIO_FILE, read_result
+from vrepro.store.folders import RESULT_FILE, SCENARIO_FILE, profile_line, read_result
 
 
 def _digest(profile: str, scenario_text: str, inputs: Iterable[tuple[str, Path]]) -> str:
@@ -39,7 +39,8 @@ def fingerprint(plan: Plan) -> str:
 
 def _stored_fingerprint(folder: Path, result: Result) -> str:
     inputs = ((file.relative_to(folder).as_posix(), file) for file in files_under(folder / "inputs"))
-    return _digest(result.profile, (folder / SCENARIO_FILE).read_text(encoding="utf-8"), inputs)
+    text = (folder / SCENARIO_FILE).read_text(encoding="utf-8").removesuffix(profile_line(result.profile))
+    return _digest(result.profile, text, inputs)
 
 
 def _names_its_code(result: Result) -> bool:

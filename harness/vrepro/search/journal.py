@@ -53,6 +53,15 @@ class _Versioned(BaseModel):
     format: int = JOURNAL_FORMAT
 
 
+def started_at(folder: Path) -> datetime | None:
+    """When the search in this folder began; or was last written to, if its journal does not say."""
+    try:
+        with (folder / JOURNAL_FILE).open("rb") as file:
+            return Start.model_validate_json(file.readline()).at
+    except (OSError, ValidationError):
+        return datetime.fromtimestamp(folder.stat().st_mtime, UTC) if folder.exists() else None
+
+
 class Journal:
     """Open for one process at a time. The kernel drops the lock of one that is killed."""
 

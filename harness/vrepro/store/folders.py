@@ -16,6 +16,7 @@ from vrepro.errors import InputError, UntestableError
 from vrepro.records import Record, Result
 from vrepro.scenario import Scenario, dump_yaml, load_scenario
 from vrepro.scenario.files import gather_inputs
+from vrepro.scenario.load import FULL
 from vrepro.scenario.secrets import split_secrets
 from vrepro.store.migrations import with_typed_failure
 from vrepro.text import suggestion
@@ -45,10 +46,19 @@ def write_result(folder: Path, result: Result) -> None:
     write_whole(folder / RESULT_FILE, result.model_dump_json(indent=1) + "\n")
 
 
+def profile_line(profile: str) -> str:
+    """It ends a stored scenario, so that a run of that file is named as the first run was."""
+    return "" if profile == FULL else dump_yaml({"profile": profile})
+
+
+def stored_text(scenario: Scenario, profile: str) -> str:
+    return dump_yaml(scenario.to_document()) + profile_line(profile)
+
+
 class RunFolder:
     """The folder of a run that is under way."""
 
-    def __init__(self, store: Path, scenario: Scenario) -> None:
+    def __init__(self, store: Path, scenario: Scenario, profile: str = FULL) -> None:
         self.started = datetime.now(UTC)
         self.id = f"{self.started:%Y%m%d-%H%M%S}-{scenario.name}-{secrets.token_hex(3)}"
         self.path = store / self.id
@@ -56,7 +66,7 @@ class RunFolder:
         portable, inputs = gather_inputs(split_secrets(scenario)[0])
         try:
             self.path.mkdir(parents=True)
-            (self.path / SCENARIO_FILE).write_text(dump_yaml(portable.to_document()), encoding="utf-8")
+            (self.path / SCENARIO_FILE).write_text(stored_text(portable, profile), encoding="utf-8")
             for name, source in inputs.items():
                 (self.path / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(source, self.path / name)

@@ -153,7 +153,7 @@ def test_a_bisect_goes_on_under_upstream_and_says_so(bisect, bench, capsys, bund
     shown = capsys.readouterr()
     assert "Going on under upstream" in shown.err and "under bundled" in shown.out
     [page] = write_site(bench.store)[0].parent.glob("searches/*.html")
-    assert "Under bundled" in page.read_text()
+    assert "under bundled" in page.read_text()
 
 
 def test_a_fix_and_a_metric_are_followed_under_upstream(bisect):

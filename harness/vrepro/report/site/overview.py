@@ -1,68 +1,140 @@
-"""Arranges a store's runs for the site: the grid of nights, and each series' trends."""
+"""Arranges the nights for the site: a column for each build of each night, and a row for each setting."""
 
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from vrepro.report.site.plots import Plot, plots_of
-from vrepro.search.sweep.summary import Sweep
-from vrepro.store.index import Entry, Series
+from vrepro.builds.spec import Commit, Image, parse_spec
+from vrepro.errors import InputError
+from vrepro.report.sweep import build_of
+from vrepro.search.bisect.build_range import short
+from vrepro.search.sweep.summary import Sweep, Tested
+from vrepro.store.index import Entry
 
-_POINTS = 60
+MARKS = {"pass": "✓", "fail": "✗", "regressed": "↓", "flaky": "~", "untestable": "?"}
+
+
+class Setting(NamedTuple):
+    """What one row, and one set of plots, is about."""
+
+    scenario: str
+    profile: str
+    backend: str
+    hardware: str
+    dry: bool = False
 
 
 @dataclass(frozen=True)
 class Square:
+    """All tries of one scenario on one build in one night."""
+
     status: str
-    """A verdict, `flaky` or `regressed`."""
-    entry: Entry
+    """A key of MARKS."""
+    tries: list[Entry]
+    """Those that are still stored, the most telling first."""
+    build: str
+    when: str
 
 
 @dataclass(frozen=True)
-class Trend:
-    series: Series
-    plots: list[Plot]
+class Column:
+    night: Sweep
+    when: str
+    build: str
+    squares: dict[Setting, Square]
 
 
-def _square(tries: list[Entry], regressed: set[str | None]) -> Square:
-    entry = min(tries, key=lambda entry: ("fail", "pass", "untestable").index(entry.verdict))
-    if {"pass", "fail"} <= {one.verdict for one in tries}:
-        return Square("flaky", entry)
-    is_worse = entry.verdict == "pass" and any(one.id in regressed for one in tries)
-    return Square("regressed" if is_worse else entry.verdict, entry)
+def build_label(sweep: Sweep, asked: str, cells: Sequence[Tested]) -> str:
+    """A version, a commit or an image's tag."""
+    name = build_of(sweep, asked)
+    try:
+        spec = parse_spec(name)
+    except InputError:
+        return name.split()[0]
+    if isinstance(spec, Image):
+        repository, _, digest = spec.name.partition("@")
+        return digest[:19] or repository.rpartition("/")[2].rpartition(":")[2]
+    if isinstance(spec, Commit):
+        branch = asked.rpartition("@")[2]
+        return short(spec.rev) if spec.rev.startswith(branch) else f"{branch} {short(spec.rev)}"
+    return next((cell.build.split()[0].rstrip(",") for cell in cells if cell.build != name), name).rpartition(
+        "/"
+    )[2]
 
 
-def grid(entries: Sequence[Entry], sweeps: Sequence[Sweep]) -> dict[tuple[str, str, str], list[list[Square]]]:
-    """By scenario, profile and backend: for each sweep, a square for each build."""
-    columns = {sweep.id: at for at, sweep in enumerate(sweeps)}
-    regressed = {
-        remark.run
-        for sweep in sweeps
-        for remark in (*sweep.known, *(one for one in sweep.changes if one.is_bad))
-    }
-    rows: dict[tuple[str, str, str], list[dict[str | None, list[Entry]]]] = defaultdict(
-        lambda: [{} for _ in sweeps]
-    )
-    for entry in entries:
-        if entry.sweep in columns:
-            row = rows[entry.scenario, entry.profile, entry.backend]
-            row[columns[entry.sweep]].setdefault(entry.asked_build, []).append(entry)
-    return {
-        name: [[_square(tries, regressed) for tries in night.values()] for night in rows[name]]
-        for name in sorted(rows)
-    }
+def _tries(cell: Tested, entries: Mapping[str, Entry]) -> list[Entry]:
+    found = [entries[run] for run in cell.runs if run in entries]
+    return sorted(found, key=lambda entry: ("fail", "pass", "untestable").index(entry.verdict))
 
 
-def trends(entries: Sequence[Entry], baselines: Mapping[Series, Entry]) -> list[Trend]:
-    """Of the newest content of each scenario. Where there are nights, other runs are left out."""
-    by_series: dict[Series, list[Entry]] = defaultdict(list)
-    for entry in entries:
-        by_series[entry.series].append(entry)
-    has_nights = {series for series, runs in by_series.items() if any(run.sweep for run in runs)}
-    oldest_first = sorted(by_series, key=lambda series: (series in has_nights, by_series[series][-1].started))
-    found = []
-    for _, series in sorted({series[:4]: series for series in oldest_first}.items()):
-        runs = [run for run in by_series[series] if run.sweep or series not in has_nights]
-        if plots := list(plots_of(runs[-_POINTS:], baselines.get(series))):
-            found.append(Trend(series, plots))
+def status_of(sweep: Sweep, cell: Tested, entries: Mapping[str, Entry]) -> str:
+    # The first release left a cell's verdict to its runs.
+    verdicts = {entry.verdict for entry in _tries(cell, entries)}
+    stored = "flaky" if {"pass", "fail"} <= verdicts else next(iter(verdicts - {"untestable"}), "untestable")
+    if (verdict := cell.verdict or stored) != "pass":
+        return verdict
+    if any(
+        remark.run in cell.runs for remark in (*sweep.known, *(one for one in sweep.changes if one.is_bad))
+    ):
+        return "regressed"
+    return verdict
+
+
+def _asked(sweep: Sweep, cell: Tested, entries: Mapping[str, Entry]) -> str:
+    by_runs = (entry.asked_build for entry in _tries(cell, entries))
+    by_spec = (asked for asked, spec in sweep.builds.items() if spec == cell.build)
+    return next(filter(None, [cell.asked, *by_runs, *by_spec, *sweep.builds]), cell.build)
+
+
+def _when(nights: Sequence[Sweep]) -> list[str]:
+    days = Counter(night.started.date() for night in nights)
+    minutes = Counter(f"{night.started:%F %R}" for night in nights)
+
+    def pattern(night: Sweep) -> str:
+        if days[night.started.date()] == 1:
+            return "%m-%d"
+        return "%m-%d %R" if minutes[f"{night.started:%F %R}"] == 1 else "%m-%d %T"
+
+    return [night.started.strftime(pattern(night)) for night in nights]
+
+
+def columns(nights: Sequence[Sweep], entries: Mapping[str, Entry]) -> list[Column]:
+    """Oldest first. What could not run stands in the row of the hardware that it last ran on."""
+    found: list[Column] = []
+    usual: dict[tuple[str, str, str], str] = {}
+    for cell in (cell for night in reversed(nights) for cell in night.cells):
+        for entry in (one for one in _tries(cell, entries) if one.verdict != "untestable"):
+            usual[cell.scenario, cell.profile, cell.backend] = entry.hardware
+    for night, when in zip(nights, _when(nights), strict=True):
+        by_build: dict[str, list[Tested]] = {asked: [] for asked in night.builds}
+        for cell in night.cells:
+            by_build.setdefault(_asked(night, cell, entries), []).append(cell)
+        for asked, cells in by_build.items() or [("", [])]:
+            label = build_label(night, asked, cells) if asked in night.builds else asked
+            found.append(column := Column(night, when, label, {}))
+            for cell in cells:
+                tries, name = _tries(cell, entries), (cell.scenario, cell.profile, cell.backend)
+                status = status_of(night, cell, entries)
+                if status != "untestable":
+                    usual[name] = tries[0].hardware if tries else cell.hardware or usual.get(name, "")
+                setting = Setting(*name, usual.get(name, ""), cell.dry)
+                column.squares[setting] = Square(status, tries, label, when)
     return found
+
+
+def rows(found: Sequence[Column]) -> list[Setting]:
+    return sorted({setting for column in found for setting in column.squares})
+
+
+def histories(found: Sequence[Column], entries: Sequence[Entry]) -> dict[Setting, list[Square]]:
+    """What the plots show. A setting that no night ran has a square for each run."""
+    by_setting: dict[Setting, list[Square]] = {}
+    for column in found:
+        for setting, square in column.squares.items():
+            by_setting.setdefault(setting, []).append(square)
+    in_nights = {setting[:4] for setting in by_setting}
+    for entry in (one for one in entries if one.series[:4] not in in_nights and one.verdict != "untestable"):
+        square = Square(entry.verdict, [entry], entry.build, entry.started[5:16].replace("T", " "))
+        by_setting.setdefault(Setting(*entry.series[:4]), []).append(square)
+    return dict(sorted(by_setting.items()))

@@ -1,8 +1,6 @@
-"""Writes the site, and the last sweep as Markdown and JUnit XML beside it."""
+"""Writes the site, and the last sweep as Markdown and JUnit XML beside it. No link leaves its folder."""
 
 import contextlib
-import os
-import re
 import shlex
 from collections import defaultdict
 from pathlib import Path
@@ -10,28 +8,40 @@ from typing import Any
 from urllib.parse import quote
 
 import jinja2
+from filelock import FileLock
 
-from vrepro.digests import digest_files
+from vrepro.digests import digest, digest_files
 from vrepro.errors import InputError
+from vrepro.judge.verdict import format_number
 from vrepro.paths import files_under
-from vrepro.report import figures, gate, markdown, matrix, sweep
+from vrepro.records import Result
+from vrepro.report import bisect, figures, gate, markdown, matrix, sweep
 from vrepro.report.documents import Documents
 from vrepro.report.fault_location import rerun_outcome
 from vrepro.report.junit import junit_xml
-from vrepro.report.site import overview, plots
+from vrepro.report.site import evidence, overview, plots
+from vrepro.report.site.folder import SiteFolder
+from vrepro.report.site.logs import view_of
+from vrepro.report.terminal import result_rows
 from vrepro.search.bisect.build_range import short
-from vrepro.store.folders import RESULT_FILE, read_result
+from vrepro.search.sweep.cells import DEFAULT_BUILD
+from vrepro.search.sweep.summary import Sweep
+from vrepro.store.folders import RESULT_FILE, SCENARIO_FILE, read_result
 from vrepro.store.index import Entry, Index
-from vrepro.text import printable
 
 REPORT_FOLDER = "report"
+_WORDING = Path(__file__).parents[1]
 _TEMPLATES = Path(__file__).with_name("templates")
-_NIGHTS_IN_GRID = 21
-_LOG_HEAD, _LOG_TAIL = 16_000, 48_000
+_NIGHTS_ON_INDEX, _POSITIONS_OF_A_SCENARIO = 21, 60
 
 
 def _page_name(name: str) -> str:
     return quote(name, safe="") + ".html"
+
+
+def _rerun_command(result: Result, scenario: Path | str) -> str:
+    build = [] if result.build.spec == DEFAULT_BUILD else ["--build", result.build.spec]
+    return shlex.join(["vrepro", "run", str(scenario), *build])
 
 
 def _environment() -> jinja2.Environment:
@@ -43,134 +53,141 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
         undefined=jinja2.StrictUndefined,
     )
-    environment.globals |= {"figures": figures, "sweep_words": sweep, "matrix_words": matrix, "size": plots}
-    environment.globals["rerun_outcome"] = rerun_outcome
+    words = {"sweep_words": sweep, "gate_words": gate, "bisect_words": bisect, "matrix_words": matrix}
+    environment.globals |= words | {"figures": figures, "overview": overview, "size": plots}
+    environment.globals |= {"rerun_outcome": rerun_outcome, "result_rows": result_rows}
     environment.filters |= {"page": lambda name: quote(_page_name(name)), "short": short, "shell": shlex.join}
-    environment.filters["build"] = lambda spec: re.split("[@/:]", spec)[-1][:9]
+    environment.filters |= {"number": format_number, "rerun_command": _rerun_command}
+    environment.filters["moment"] = lambda time: f"{time:%Y-%m-%d %H:%M} UTC" if time else ""
     environment.tests["link"] = markdown.is_link
     return environment
 
 
-def _head_and_tail(path: Path) -> str:
-    with path.open("rb") as file:
-        data, size = file.read(_LOG_HEAD + _LOG_TAIL), file.seek(0, os.SEEK_END)
-        if size > len(data):
-            file.seek(-_LOG_TAIL, os.SEEK_END)
-            data = (
-                data[:_LOG_HEAD]
-                + b"\n[%d bytes left out; see the whole file]\n" % (size - len(data))
-                + file.read()
-            )
-    return printable(data.decode(errors="replace").replace("\r\n", "\n").replace("\r", "\n"))
-
-
 class _Site:
-    def __init__(self, store: Path, runs: set[str]) -> None:
-        self.folder, self._store, self._runs = store / REPORT_FOLDER, store, runs
+    def __init__(self, index: Index, documents: Documents) -> None:
+        self._store, self._documents = index.store.absolute(), documents
+        self._entries = {entry.id: entry for entry in index.entries()}
+        self._baselines = list(index.baselines().values())
+        self._baselines.sort(key=lambda entry: entry.accepted or "")
+        self._folder = SiteFolder(self._store / REPORT_FOLDER)
+        self._by_scenario: dict[str, list[Entry]] = defaultdict(list)
+        for entry in self._entries.values():
+            self._by_scenario[entry.scenario].append(entry)
         self._environment = _environment()
-        self._pages: dict[str, set[str]] = defaultdict(set)
-        self._look = digest_files(_TEMPLATES, files_under(_TEMPLATES))
-        for kind in ("runs", "scenarios", "searches"):
-            (self.folder / kind).mkdir(parents=True, exist_ok=True)
-            self._pages[kind] = set()
-        self._is_same_look = (self.folder / f".look-{self._look}").exists()
+        self._environment.globals |= {"stored": self._entries, "scenarios": self._by_scenario}
+        self._environment.globals["documents"] = documents
+        self._look = digest([digest_files(_WORDING, files_under(_WORDING)), str(self._store)])
 
-    def write(self, name: str, text: str) -> None:
-        """Another report may be writing the same file."""
-        unfinished = self.folder / f".unfinished-{os.getpid()}"
-        unfinished.write_text(text, encoding="utf-8", errors="replace")
-        unfinished.rename(self.folder / name)
+    def _page(self, kind: str, name: str, template: str, /, **values: Any) -> None:
+        text = self._environment.get_template(template).render(root="../" if kind else "", **values)
+        self._folder.write(f"{kind or '.'}/{_page_name(name)}", text)
 
-    def page(self, kind: str, name: str, template: str, /, **values: Any) -> None:
-        self._pages[kind].add(_page_name(name))
-        text = self._environment.get_template(template).render(
-            root="../" if kind else "", stored=self._runs, **values
+    def _run_page(self, run: str, night: Sweep | None, sections: list[sweep.ReportSection]) -> None:
+        """`sections` holds what its sweep said of it."""
+        folder, copy = self._store / run, self._folder.path / "runs" / run
+        linked = [
+            getattr(one, "since", None) in self._entries
+            for part in sections
+            for group in part.groups
+            for one in group.remarks
+        ]
+        searches = len(self._documents.bisects) if sections else 0
+        said = [night and sweep.headline(night), sections, linked, searches]
+        stamp = digest([self._look, str((folder / RESULT_FILE).stat().st_mtime_ns), repr(said)])
+        has_files, has_page = (self._folder.keep(f"runs/{name}", stamp) for name in (run, _page_name(run)))
+        if has_files and has_page:
+            return
+        result = read_result(folder)
+        if result.attempts:  # Prune may take those, so this page is never taken as fresh.
+            self._folder.keep(f"runs/{run}")
+        files = evidence.publish(folder, result, copy)
+        logs = (name for name in files if name.endswith((".log", ".txt")) and "/" not in name)
+        views = {name: view for name in logs if (view := view_of(folder / name, result.failure))}
+        views = dict(sorted(views.items(), key=lambda pair: not pair[1].marked))
+        self._page(
+            "runs", run, "run.html", result=result, run=run, night=night, sections=sections, files=files,
+            logs=views, scenario_file=copy / SCENARIO_FILE,
+        )  # fmt: skip
+
+    def _run_pages(self) -> None:
+        sweeps = self._documents.sweeps.values()
+        sides = ((night, side) for night in sweeps for cell in night.cells for side in (cell, cell.against))
+        cells = {run: (night, side) for night, side in sides if side for run in side.runs}
+        outlines = {night.id: sweep.outline(night) for night in sweeps}
+        for run in list(self._entries):
+            night, cell = cells.get(run, (None, None))
+            sections = sweep.only_about(outlines[night.id], cell) if night and cell else []
+            with contextlib.suppress(InputError, FileNotFoundError):  # pruned meanwhile
+                self._run_page(run, night, sections)
+
+    def _search_pages(self) -> None:
+        documents, nights = self._documents, self._documents.nights
+        around = {
+            night.id: (nights[at - 1] if at else None, nights[at + 1 : at + 2])
+            for at, night in enumerate(nights)
+        }
+        for name, night in documents.sweeps.items():
+            before, after = around.get(night.id, (None, []))
+            self._page(
+                "searches", name, "sweep.html", night=night, before=before, after=next(iter(after), None)
+            )
+        for name, answer in documents.bisects.items():
+            self._page("searches", name, "bisect.html", answer=answer, started=documents.started(name))
+        for name, table in documents.matrices.items():
+            self._page("searches", name, "matrix.html", table=table)
+        for name, triage in documents.triages.items():
+            self._page("searches", name, "triage.html", triage=triage)
+
+    def _trends(
+        self, histories: dict[overview.Setting, list[overview.Square]], most: int
+    ) -> dict[overview.Setting, list[plots.Plot]]:
+        found = {
+            setting: list(plots.plots_of(squares[-most:], self._baselines))
+            for setting, squares in histories.items()
+        }
+        return {setting: its_plots for setting, its_plots in found.items() if its_plots}
+
+    def write(self, problems: list[str]) -> None:
+        self._run_pages()
+        self._search_pages()
+        nights = self._documents.nights
+        columns = overview.columns(nights, self._entries)
+        histories = overview.histories(columns, list(self._entries.values()))
+        for name, runs in self._by_scenario.items():
+            its_own = {setting: squares for setting, squares in histories.items() if setting.scenario == name}
+            trends = self._trends(its_own, _POSITIONS_OF_A_SCENARIO)
+            self._page("scenarios", name, "scenario.html", name=name, entries=runs[::-1], trends=trends)
+        recent = {night.id for night in nights[-_NIGHTS_ON_INDEX:]}
+        shown = [column for column in columns if column.night.id in recent]
+        # The sort is stable, so a night's builds stay in the order that they were asked for.
+        shown.sort(key=lambda column: column.night.started, reverse=True)
+        current = {one: histories[one] for one in overview.rows(shown)} or histories
+        self._page("", "nights", "nights.html")
+        self._page(
+            "",
+            "index",
+            "index.html",
+            columns=shown,
+            trends=self._trends(current, _NIGHTS_ON_INDEX),
+            problems=problems,
         )
-        self.write(f"{kind or '.'}/{_page_name(name)}", text)
-
-    def run_page(self, entry: Entry) -> None:
-        folder, name = self._store / entry.id, _page_name(entry.id)
-        with contextlib.suppress(FileNotFoundError):
-            if (
-                self._is_same_look
-                and (self.folder / "runs" / name).stat().st_mtime > (folder / RESULT_FILE).stat().st_mtime
-            ):
-                return self._pages["runs"].add(name)
-        with contextlib.suppress(InputError, FileNotFoundError):  # pruned meanwhile
-            files = sorted(
-                file.name for file in os.scandir(folder) if file.is_file() and not file.name.startswith(".")
-            )
-            logs = {name: _head_and_tail(folder / name) for name in files if name.endswith((".log", ".txt"))}
-            self.page(
-                "runs",
-                entry.id,
-                "run.html",
-                result=read_result(folder),
-                folder=entry.id,
-                files=files,
-                logs=logs,
-            )
-        return None
-
-    def tidy(self) -> None:
-        for kind in filter(None, self._pages):
-            for path in (self.folder / kind).iterdir():
-                if path.name not in self._pages[kind]:
-                    path.unlink(missing_ok=True)
-        for path in self.folder.glob(".look-*"):
-            path.unlink(missing_ok=True)
-        (self.folder / f".look-{self._look}").touch()
-
-
-def _write(
-    site: _Site, index: Index, entries: list[Entry], documents: Documents, problems: list[str]
-) -> None:
-    trends, by_scenario = (
-        overview.trends(entries, {key[0]: one for key, one in index.baselines().items()}),
-        defaultdict(list),
-    )
-    for entry in entries:
-        by_scenario[entry.scenario].append(entry)
-        site.run_page(entry)
-    for name, runs in by_scenario.items():
-        its_trends = [trend for trend in trends if trend.series.scenario == name]
-        site.page("scenarios", name, "scenario.html", name=name, entries=runs[::-1], trends=its_trends)
-    for name, night in documents.sweeps.items():
-        site.page("searches", name, "sweep.html", night=night, bisects=documents.bisects)
-    for name, answer in documents.bisects.items():
-        site.page("searches", name, "bisect.html", answer=answer)
-    for name, table in documents.matrices.items():
-        site.page("searches", name, "matrix.html", table=table)
-    nights = documents.nights[-_NIGHTS_IN_GRID:]
-    site.page(
-        "",
-        "index",
-        "index.html",
-        nights=nights,
-        grid=overview.grid(entries, nights),
-        trends=trends,
-        scenarios=by_scenario,
-        bisects=documents.bisects,
-        matrices=documents.matrices,
-        problems=problems,
-    )
-    site.write("style.css", (_TEMPLATES / "style.css").read_text())
-    if last := documents.last_sweep:
-        site.write("report.md", gate.markdown_of(last))
-        site.write("junit.xml", junit_xml(index.store, last))
-    site.tidy()
+        self._folder.write("style.css", (_TEMPLATES / "style.css").read_text())
+        if last := self._documents.last_sweep:
+            self._folder.write("report.md", gate.markdown_of(last))
+            self._folder.write("junit.xml", junit_xml(self._store, last))
+        self._folder.finish()
 
 
 def write_site(store: Path) -> tuple[Path, list[str]]:
     """The first page, and why each file that was left out could not be read."""
-    with contextlib.closing(Index(store)) as index:
-        entries, documents = index.entries(), Documents(store)
-        problems = [*index.problems(), *documents.problems]
-        try:
-            site = _Site(store, {entry.id for entry in entries})
-            _write(site, index, entries, documents, problems)
-        except OSError as error:
-            raise InputError(
-                f"cannot write the report in {store}: {error}; make it writable, or free some space"
-            ) from error
-    return site.folder / "index.html", problems
+    try:
+        (store / REPORT_FOLDER).mkdir(parents=True, exist_ok=True)
+        # Sweeps that share a store would otherwise remove each other's new pages.
+        with FileLock(store / REPORT_FOLDER / ".lock"), contextlib.closing(Index(store)) as index:
+            documents = Documents(store)
+            problems = [*index.problems(), *documents.problems]
+            _Site(index, documents).write(problems)
+    except OSError as error:
+        fix = "make it writable, or free some space"
+        raise InputError(f"cannot write the report in {store}: {error}; {fix}") from error
+    return store / REPORT_FOLDER / "index.html", problems

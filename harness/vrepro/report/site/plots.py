@@ -1,82 +1,120 @@
-"""The geometry of the small plots: inline SVG, which follows the theme and links to the runs."""
+"""The geometry of the plots: inline SVG with a position for each night, which links to its run."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby, pairwise
 
 from vrepro.judge.intervals import share_interval
+from vrepro.report.site.overview import Square
 from vrepro.store.index import Entry
 
-WIDTH, HEIGHT = 270, 130
-_LEFT, _RIGHT, _TOP, _BOTTOM = 54, 260, 10, 106
+TOP, BOTTOM, HEIGHT = 10, 96, 170
+_LEFT, _AXIS, _LEAST_WIDTH, _LEAST_STEP = 22, 62, 170, 17
 _LEAST_SPAN = 0.04  # of the largest value, so that noise does not look like a cliff
+_LONGEST_LABEL = 14
 _TITLES = {
-    "accuracy": "Accuracy, with 95% interval",
+    "accuracy": "Accuracy",
     "kv_cache_gib": "KV cache, GiB",
+    "kv_cache_tokens": "KV cache, tokens",
     "throughput": "Throughput, tokens/s",
     "boot_seconds": "Boot, s",
 }
 
 
 @dataclass(frozen=True)
-class Dot:
-    entry: Entry
-    label: str
+class Position:
+    square: Square
+    entry: Entry | None
     x: float
-    y: float
+    y: float | None
+    """None for a night that did not measure it."""
     bar: tuple[float, float] | None
+    value: str
+
+    @property
+    def label(self) -> str:
+        """Tags differ at their ends."""
+        build = self.square.build
+        return build if len(build) <= _LONGEST_LABEL else f"…{build[1 - _LONGEST_LABEL :]}"
 
 
 @dataclass(frozen=True)
 class Plot:
     title: str
-    dots: list[Dot]
+    positions: list[Position]
+    lines: list[str]
+    """The points of each unbroken stretch."""
+    edits: list[float]
     ticks: list[tuple[float, str]]
-    baseline: float | None
-    left: int = _LEFT
-    right: int = _RIGHT
+    baseline: tuple[float, float, float] | None
+    """Its ends, and its height."""
+    right: float
+
+    @property
+    def width(self) -> float:
+        return self.right + _AXIS
 
 
 def _label(value: float) -> str:
-    return f"{value:,.0f}" if value >= 1000 else f"{value:.4g}"
+    return (
+        f"{value:,.0f}" if 1000 <= value < 1e7 else f"{value / 1e6:.2f}M" if value >= 1e7 else f"{value:.4g}"
+    )
 
 
-def _plot(metric: str, entries: Sequence[Entry], baseline: float | None) -> Plot:
-    values = [getattr(entry, metric) for entry in entries]
-    intervals = [
-        share_interval(value * entry.questions, entry.questions)
-        if metric == "accuracy" and entry.questions
-        else None
-        for entry, value in zip(entries, values, strict=True)
-    ]
-    shown = [
-        *values,
-        *(end for interval in intervals for end in interval or ()),
-        *([] if baseline is None else [baseline]),
-    ]
+def _measuring(square: Square, metric: str) -> Entry | None:
+    """A try that crashed may have measured it too, but one that passed says more."""
+    tries = [entry for entry in square.tries if getattr(entry, metric) is not None]
+    return min(tries, key=lambda entry: entry.verdict != "pass", default=None)
+
+
+def _range(metric: str, shown: Sequence[float]) -> tuple[float, float]:
     padding = max(0.0, _LEAST_SPAN * (max(shown) or 1) - (max(shown) - min(shown))) / 2
     low, high = max(0.0, min(shown) - padding), max(shown) + padding
-    high = min(high, 1.0) if metric == "accuracy" else high
-    low = 0.0 if metric in ("throughput", "boot_seconds") else low  # these wander
+    is_timing = metric in ("throughput", "boot_seconds")  # These wander.
+    return 0.0 if is_timing else low, min(high, 1.0) if metric == "accuracy" else high
+
+
+def _plot(metric: str, squares: Sequence[Square], baseline: Entry | None) -> Plot | None:
+    entries = [_measuring(square, metric) for square in squares]
+    if not (values := {entry.id: getattr(entry, metric) for entry in entries if entry}):
+        return None
+    asked = ((one.id, one.questions) for one in entries if one and metric == "accuracy")
+    intervals = {run: share_interval(values[run] * count, count) for run, count in asked if count}
+    base = getattr(baseline, metric, None)
+    ends = [end for interval in intervals.values() for end in interval]
+    low, high = _range(metric, [*values.values(), *ends, *([] if base is None else [base])])
 
     def y(value: float) -> float:
-        return round(_BOTTOM - (value - low) / (high - low or 1) * (_BOTTOM - _TOP), 1)
+        return round(BOTTOM - (value - low) / (high - low or 1) * (BOTTOM - TOP), 1)
 
-    step = (_RIGHT - _LEFT) / len(entries)
-    dots = [
-        Dot(
-            entry,
-            _label(value),
-            round(_LEFT + (at + 0.5) * step, 1),
-            y(value),
-            (y(ends[0]), y(ends[1])) if ends else None,
-        )
-        for at, (entry, value, ends) in enumerate(zip(entries, values, intervals, strict=True))
-    ]
-    ticks = [(y(value), _label(round(value, 3))) for value in (low, (low + high) / 2, high)]
-    return Plot(_TITLES[metric], dots, ticks, None if baseline is None else y(baseline))
+    step, positions = max(_LEAST_STEP, _LEAST_WIDTH / len(squares)), []
+    for at, (square, entry) in enumerate(zip(squares, entries, strict=True)):
+        x, interval = round(_LEFT + (at + 0.5) * step, 1), intervals.get(entry.id) if entry else None
+        if entry:
+            bar = (y(interval[0]), y(interval[1])) if interval else None
+            positions.append(Position(square, entry, x, y(values[entry.id]), bar, _label(values[entry.id])))
+        else:
+            positions.append(Position(square, next(iter(square.tries), None), x, None, None, "no value"))
+    stored = [(one.x, one.entry.content) for one in positions if one.entry]
+    stretches = groupby(positions, lambda one: one.y is not None and one.entry and one.entry.series)
+    held = [x for x, content in stored if baseline and content == baseline.content]
+    labels = dict.fromkeys(one.accuracy_label for one in entries if one and metric == "accuracy")
+    return Plot(
+        title=" on ".join(filter(None, [_TITLES[metric], "; ".join(filter(None, labels))])),
+        positions=positions,
+        lines=[
+            " ".join(f"{one.x},{one.y}" for one in stretch) for is_drawn, stretch in stretches if is_drawn
+        ],
+        edits=[x - step / 2 for (_, before), (x, after) in pairwise(stored) if before != after],
+        ticks=[(y(value), _label(round(value, 3))) for value in (low, (low + high) / 2, high)],
+        baseline=(held[0] - step / 2, held[-1] + step / 2, y(base)) if held and base is not None else None,
+        right=round(_LEFT + step * len(squares), 1),
+    )
 
 
-def plots_of(entries: Sequence[Entry], baseline: Entry | None) -> Iterator[Plot]:
-    for metric in _TITLES:
-        if measured := [entry for entry in entries if getattr(entry, metric) is not None]:
-            yield _plot(metric, measured, getattr(baseline, metric, None))
+def plots_of(squares: Sequence[Square], baselines: Sequence[Entry]) -> Iterator[Plot]:
+    """`baselines` are in the order of their acceptance."""
+    shown = [square.tries[0] for square in squares if square.tries]
+    fitting = (one for one in reversed(baselines) if shown and one.series[:4] == shown[-1].series[:4])
+    baseline = next((one for one in fitting if one.line in (None, shown[-1].line)), None)
+    yield from filter(None, (_plot(metric, squares, baseline) for metric in _TITLES))

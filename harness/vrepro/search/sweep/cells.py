@@ -11,6 +11,7 @@ from vrepro.paths import known_paths, shipped_models
 from vrepro.redaction import redact
 from vrepro.runs import Plan, plan_run
 from vrepro.scenario import ScenarioFile, load_scenario
+from vrepro.scenario.load import FULL
 from vrepro.search.backends import plan_with_fallback
 from vrepro.search.sweep.known import USUAL_FILE
 from vrepro.search.sweep.summary import Purpose
@@ -65,7 +66,7 @@ def _files(selection: SweepSelection) -> tuple[list[ScenarioFile], list[str]]:
         )
     files = [file for file in files if not selection.tags or set(selection.tags) & set(file.resolve().tags)]
     profile = selection.options.get("profile")
-    lacking = [file for file in files if profile and profile not in (*file.profiles, *file.built_in_profiles)]
+    lacking = [file for file in files if profile not in (None, FULL, *file.profiles, *file.built_in_profiles)]
     if not files:
         raise InputError(f"there is no scenario in {', '.join(selection.scenarios)}; they end in .yaml")
     if selection.scenarios or lacking == files:  # asked for by name, so planning refuses them

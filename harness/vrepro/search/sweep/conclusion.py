@@ -27,6 +27,7 @@ def tested(cell: SweepCell, asked: str, spec: str, runs: Sequence[Result]) -> Te
         seconds=sum(run.seconds for run in runs),
         asked=redact(asked),
         verdict=verdict_of(runs),
+        dry=bool(cell.plan.scenario.dry),
         hardware=runs[-1].hardware.key if runs and runs[-1].hardware.device else None,
     )
 

@@ -16,6 +16,7 @@ from vrepro.runs import Runner
 from vrepro.search.bisect.bisection import BisectTarget
 from vrepro.search.bisect.build_range import Find, short
 from vrepro.search.bisect.plan import BisectPlan, plan_bisect
+from vrepro.search.bisect.result import BisectResult
 from vrepro.search.bisect.stages import run_bisect
 from vrepro.search.driver import Budget, Watcher, default_width
 from vrepro.search.sweep.cells import SweepCell, SweepSelection
@@ -66,6 +67,14 @@ def _subject(change: Change, cell: SweepCell, bad: Result, metric: str | None) -
     return cell.key, "kv_cache" if metric in _KV_CACHE else "accuracy" if metric.endswith(
         ".accuracy"
     ) else metric
+
+
+def culprit_sentence(change: Change, answer: BisectResult) -> str:
+    turn = short(answer.culprit or "") + "".join(f" ({commit.subject})" for commit in answer.commits[:1])
+    if change.culprit == answer.culprit:
+        return f"It {'was brought in' if change.is_bad else 'was mended'} by {turn}."
+    last = f"Tonight's build is the older one. {short(change.culprit or '')} is the last build like it"
+    return f"{last}, and {turn} {'mended this' if change.is_bad else 'made it worse'}."
 
 
 class Culprits:
@@ -131,12 +140,8 @@ class Culprits:
         change.bisect, change.bisect_note = Path(answer.journal).parent.name, answer.reason
         if not answer.culprit:
             return
-        subject = "".join(f" {commit.subject}" for commit in answer.commits[:1])
-        if change.is_bad == (find == "culprit"):
-            change.culprit, change.bisect_note = answer.culprit, f"since {short(answer.culprit)}{subject}"
-        else:  # tonight's build is the older one
+        change.culprit = answer.culprit
+        if change.is_bad != (find == "culprit"):  # tonight's build is the older one
             position = [one.name for one in plan.build_range.changes].index(answer.culprit)
             change.culprit = plan.build_range.builds[position + change.is_bad]
-            change.bisect_note = (
-                f"since {short(change.culprit)}, just before {short(answer.culprit)}{subject}"
-            )
+        change.bisect_note = culprit_sentence(change, answer)

@@ -86,6 +86,7 @@ class Tested(Record):
     verdict: Verdict | Literal["flaky"] | None = None
     """Of all tries together. None if there was no try."""
     hardware: str | None = None
+    dry: bool = False
     against: "Tested | None" = None
     """In a gate, the same on the other build."""
 

@@ -1,30 +1,19 @@
 """What can be said of a night that has left no summary: it is under way, was killed, or is damaged."""
 
 import contextlib
-from datetime import UTC, datetime
+from datetime import datetime
 from pathlib import Path
-
-from pydantic import ValidationError
 
 from vrepro.errors import InputError
 from vrepro.judge.failures import failures_of
 from vrepro.records import Result, hardware_in
-from vrepro.search.journal import JOURNAL_FILE, Start
+from vrepro.search.journal import JOURNAL_FILE
 from vrepro.search.sweep.summary import Sweep, Tested, remark_on, verdict_of
 from vrepro.store.folders import read_records, read_result
 
 
-def started_at(folder: Path) -> datetime | None:
-    """To the second, from the folder's name, which no damage to a file touches."""
-    with contextlib.suppress(ValueError):
-        return datetime.strptime(folder.name[:21], "sweep-%Y%m%d-%H%M%S").replace(tzinfo=UTC)
-    return None
-
-
 def unfinished_sweep(folder: Path, started: datetime) -> Sweep:
     store, lines = folder.parent.parent, read_records(folder / JOURNAL_FILE)
-    with contextlib.suppress(LookupError, ValidationError):
-        started = Start.model_validate(lines[0]).at
     tries: dict[str, list[Result]] = {}
     for line in lines:
         with contextlib.suppress(InputError, KeyError, TypeError):
@@ -44,6 +33,7 @@ def unfinished_sweep(folder: Path, started: datetime) -> Sweep:
             seconds=sum(run.seconds for run in runs),
             asked=runs[-1].night.build if runs[-1].night else None,
             verdict=verdict_of(runs),
+            dry=runs[-1].is_dry,
         )
         for runs in tries.values()
     ]
