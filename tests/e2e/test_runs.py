@@ -106,6 +106,8 @@ def test_a_slow_build_is_no_stall(run, stand_in, tmp_path):
         ("print('needs a newer API'); raise SystemExit(125)", 125, "environment", "needs a newer API"),
         ("object().missing", 1, "python_exception", "missing"),
         ("import ctypes; ctypes.string_at(0)", 1, "native_crash", ""),
+        ("import os\nwhile True: os.dup(0)", 1, "python_exception", "Out of file descriptors"),
+        ("import ctypes; ctypes.CDLL('libabsent.so.1')", 125, "environment", "lacks the library libabsent"),
         ("import aiter", 1, "python_exception", "aiter"),  # no stand-in without `describe`
     ],
 )

@@ -11,6 +11,7 @@ from vrepro.builds.cache import Cache
 from vrepro.builds.spec import is_url
 from vrepro.errors import InputError
 from vrepro.options import Options
+from vrepro.report.site.pages import write_site
 from vrepro.report.triage import TriageProgress, reported_in_words, triage_markdown
 from vrepro.scenario.dry import DRY_PROFILES
 from vrepro.scenario.load import FULL
@@ -86,4 +87,9 @@ def triage(
         Cache(lambda text: say(progress, text)) as cache,
         TriageProgress(quiet=not progress) as watcher,
     ):
-        return run_triage(reading, policy, options, runner, cache, comment=triage_markdown, watcher=watcher)
+        answer = run_triage(reading, policy, options, runner, cache, comment=triage_markdown, watcher=watcher)
+    try:
+        say(progress, f"pages: {write_site(runner.store)[0]}")
+    except InputError as error:  # The answer stands all the same.
+        say(True, f"vrepro: {error}")
+    return answer
