@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.command import wait_until
 from tests.support.repositories import commit
-from vrepro.builds import parse_spec
+from vrepro.builds import PINNED_RELEASE, parse_spec, releases
 from vrepro.builds.cache import Cache, prune
 from vrepro.builds.patches import Patch, patched_tree
 from vrepro.builds.repositories import checkout_source, commit_source
@@ -46,6 +46,19 @@ def test_specs(repo):
     for wrong in ("nightly", "87f1b8ca2", "1234567", f"{repo}@--output=x", ""):
         with pytest.raises(InputError):
             parse_spec(wrong, must_exist=True)
+
+
+@pytest.mark.parametrize(("release", "needs"), [(None, "pinned"), ("0.9.0", "pinned"), ("0.100.0", "later")])
+def test_only_a_later_release_gets_its_own_dependencies(release, needs, cache, tmp_path, monkeypatch):
+    for version, package in ((PINNED_RELEASE, "pinned"), ("0.100.0", "later")):
+        (folder := tmp_path / version / f"vllm-{version}.dist-info").mkdir(parents=True)
+        (folder / "METADATA").write_text(f"Name: vllm\nRequires-Dist: {package}\n")
+    commands = []
+    monkeypatch.setattr(releases, "release_tree", lambda version, cache: tmp_path / version)
+    monkeypatch.setattr(releases, "uv", lambda *words, purpose: commands.append(words))
+    python = releases.shared_python(cache, release)
+    assert needs in commands[-1]
+    assert (python == releases.shared_python(cache)) == (needs == "pinned")
 
 
 def test_a_commit_is_not_its_work_tree_and_a_checkout_is(repo, cache):

@@ -128,7 +128,8 @@ def _python_only(name: str, source: Source, patches: list[Patch], cache: Cache) 
     tree = patched_tree(source.tree, patches, name, cache) if patches else source.tree
     natives = [patch.name for patch in patches if patch.native_paths]
     unchecked = [f"{patch} changes native code, which was not compiled." for patch in natives]
-    return _from_tree(name, source, tree, patches, shared_python(cache), unchecked)
+    python = shared_python(cache, None if source.repository or source.is_checkout else source.version)
+    return _from_tree(name, source, tree, patches, python, unchecked)
 
 
 def _from_tree(

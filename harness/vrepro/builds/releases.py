@@ -9,6 +9,7 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
+from packaging.version import Version
 
 from vrepro.builds.cache import Cache
 from vrepro.builds.spec import PINNED_RELEASE
@@ -87,21 +88,25 @@ def release_tree(version: str, cache: Cache) -> Path:
     return cache.entry("trees", version, download)
 
 
-def shared_python(cache: Cache) -> Path:
-    """The Python of an environment that holds the pinned release's dependencies, but no vLLM."""
+def shared_python(cache: Cache, release: str | None = None) -> Path:
+    """The Python of an environment that holds the pinned release's dependencies, but no vLLM.
+
+    A later release may need packages that the pinned one lacks, so it gets an environment of its own.
+    """
+    version = max(PINNED_RELEASE, release or PINNED_RELEASE, key=Version)
 
     def install(folder: Path) -> None:
-        metadata = PathDistribution(next(release_tree(PINNED_RELEASE, cache).glob("vllm-*.dist-info")))
+        metadata = PathDistribution(next(release_tree(version, cache).glob("vllm-*.dist-info")))
         wanted = [
             str(requirement)
             for requirement in map(Requirement, metadata.requires or [])
             if (requirement.marker is None or requirement.marker.evaluate({"extra": ""}))
             and not canonicalize_name(requirement.name).startswith(_LEFT_OUT)
         ]
-        cache.announce("installing vLLM's dependencies (6 GB, once)")
+        cache.announce(f"installing the dependencies of vLLM {version} (6 GB, once)")
         purpose = "install vLLM's dependencies"
         uv("venv", "--relocatable", "--python", sys.executable, folder, purpose=purpose)
         uv("pip", "install", "--python", folder, *wanted, *_FOR_OLDER_RELEASES, purpose=purpose)
 
     key = digest([sys.version, sys.base_prefix, *_LEFT_OUT, *_FOR_OLDER_RELEASES])
-    return cache.entry("environments", f"{PINNED_RELEASE}-{key}", install) / "bin" / "python"
+    return cache.entry("environments", f"{version}-{key}", install) / "bin" / "python"
