@@ -17,7 +17,7 @@ from vrepro.scenario.dry import DRY_PROFILES
 from vrepro.scenario.load import FULL
 from vrepro.scenario.paste import MAX_BYTES, Choices
 from vrepro.search.triage.github import fetch_issue, is_web_address
-from vrepro.search.triage.reading import read_report
+from vrepro.search.triage.reading import corrects_the_report, read_report
 from vrepro.search.triage.result import Stage, Triage
 from vrepro.search.triage.stages import TriagePolicy, run_triage
 from vrepro.text import suggestion
@@ -70,15 +70,19 @@ def triage(
         raise InputError(f"--profile: triage has no profile '{profile}'; {suggestion(profile, _PROFILES)}")
     policy = TriagePolicy(_checked_repo(repo), until, seconds_of(max_time), fresh)
     link, data = _source(report)
-    models = [one.removeprefix("model=") for one in options.get("settings", ()) if one.startswith("model=")]
+    settings = options.get("settings", ())
+    corrections = list(filter(corrects_the_report, settings))
+    options["settings"] = [one for one in settings if one not in corrections]
+    models = [one.removeprefix("model=") for one in corrections if one.startswith("model=")]
     choices = Choices(
         dict(variables or {}),
         pick,
         file_name="" if link or isinstance(report, bytes) else Path(report).name,
         guesses=True,
-        model=models[-1] if models else Path(options.get("hf_config") or "").name or None,
+        model=models[-1] if models else None,
+        last_resort=Path(options.get("hf_config") or "").name or None,
     )
-    reading = read_report(data, choices, link=link, trust=trust)
+    reading = read_report(data, choices, link=link, trust=trust, corrections=corrections)
     say(progress, f"report: {reported_in_words(reading.reported)}")
     for note in reading.notes:
         say(progress, f"note: {note}")

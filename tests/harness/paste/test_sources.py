@@ -189,6 +189,8 @@ def test_pytest_commands_become_steps():
         ("It works on vLLM 0.29.0, but vLLM v0.30.0 crashes.", "0.30.0"),
         ("Image: `rocm/vllm:rocm7.0.0_vllm_0.11.2_20251210`", "0.11.2"),
         ("vLLM Version: 0.29.1rc1.dev187+gaf1c01499", f"{UPSTREAM}@af1c01499"),
+        ("It crashes in v0.27.1. This does not happen on v0.26.0.", "0.27.1"),
+        ("A clean install of vLLM 0.30.0 dies.", "0.30.0"),
         ("torch 2.11.0+gitd0c8b1f, ROCm 7.2.0, vllm-ascend 0.9.1", None),
     ],
 )
@@ -255,6 +257,34 @@ def test_a_report_with_no_command_is_guessed_only_when_asked():
     assert "guessed" in found.notes[0]
     with pytest.raises(InputError, match="no command"):
         imported(report)
+
+
+AITER = {"VLLM_ROCM_USE_AITER": "1"}
+LOG = "INFO non-default args: {'model': 'org/m'}\nINFO Using %s backend out of ['ROCM_AITER_FA']"
+LONG_PROMPT = {"requests": {"count": 1, "concurrency": 1, "prompt_tokens": 20480, "output_tokens": 16}}
+
+
+@pytest.mark.parametrize(
+    ("text", "key", "value"),
+    [
+        ("GLM-5.3-Flash (fp8) dies.", "model", "zai-org/GLM-5.3-Flash"),
+        ("GLM-5.3-Flash-Mini dies.", "model", "other"),
+        ("On 4x AMD MI300X.", "flags", {"tensor-parallel-size": "4"}),
+        ("On 8×MI300X at TP2.", "flags", {"tensor-parallel-size": "2"}),
+        ("| `--enforce-eager` | Clean |", "flags", None),
+        ("## Workaround\nPass `--seed 1`.\n## Config\n`--block-size 1`", "flags", {"block-size": "1"}),
+        ("Built with `VLLM_TARGET_DEVICE=rocm python3 setup.py bdist_wheel`.", "env", None),
+        ("'ROCMAiterImpl' object has no hook", "env", AITER),
+        ("ROCMAiterImpl is never chosen without VLLM_ROCM_USE_AITER.", "env", None),
+        (f"{SERVE}\n'ROCMAiterImpl' object has no hook", "env", None),
+        (LOG % "ROCM_AITER_FA", "env", AITER),
+        (LOG % "ROCM_ATTN", "env", None),
+        (f"A 16K-token prompt faults.\n{SERVE} --max-model-len 32768", "steps", [LONG_PROMPT]),
+        (f"A 16K-token prompt faults.\n{SERVE} --max-model-len 20000", "steps", None),
+    ],
+)
+def test_what_the_sentences_imply(text, key, value):
+    assert imported(text, guesses=True, last_resort="other").scenario.get(key) == value
 
 
 def test_guesses_fill_a_commands_gaps():

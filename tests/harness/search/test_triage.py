@@ -147,6 +147,19 @@ def test_what_cannot_run_is_untestable(triage):
 def test_which_releases_stand_for_a_version(triage, version, builds):
     answer = triage(report_of(BUG, version), lambda plan: None, {"profile": "dry-compile"})
     assert [run.build for run in answer.runs] == builds
+    assert ("too old for a described GPU" in answer.markdown) == ("0.11.0" in version)
+
+
+@pytest.mark.parametrize("is_merged", [True, False])
+def test_a_commit_that_the_report_names_runs_only_if_it_is_on_a_branch(triage, tmp_path, is_merged):
+    repo = tmp_path / "repo"
+    base, named = (commit(repo, {"vllm/a.py": f"{number}\n"}) for number in range(2))
+    git(repo, "update-ref", "refs/pull/1/head", named)
+    git(repo, "reset", "--hard", named if is_merged else base)
+    text = report_of(BUG, f"vLLM commit {named}")
+    answer = triage(text, lambda plan: fails(BUG), repo=repo.as_uri(), until="reproduce")
+    assert answer.build.endswith(named) == is_merged
+    assert ("is on no branch or tag" in answer.markdown) != is_merged
 
 
 def test_without_a_version_the_traceback_finds_the_release(triage, tmp_path):

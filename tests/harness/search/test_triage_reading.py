@@ -13,7 +13,7 @@ from vrepro.errors import InputError, UntestableError
 from vrepro.records import Failure, Result
 from vrepro.scenario.paste import Choices
 from vrepro.search.triage.github import fetch_issue
-from vrepro.search.triage.reading import read_report
+from vrepro.search.triage.reading import corrects_the_report, read_report
 from vrepro.search.triage.symptom import read_symptom
 
 SERVE = "vllm serve org/m -tp 2"
@@ -36,7 +36,8 @@ FLAGS = [
     *("--distributed-executor-backend ray", "--new-flag=--trust-remote-code", "--tokenizer ../a", "--uds a"),
     *("--logits-processors a", '--kv-transfer-config \'{"kv_connector": "A"}\'', "--master-a a"),
     *("-cc.cache_dir=a", "-cc.backend=a.b", "-cc.inductor_passes.a=b", "--hf-overrides.auto_map.A=b"),
-    *("-sc.model=/a", "--x-config.a.b_path=c", "--profiler-config.profiler=torch", "--x-config.a+ b,c/d"),
+    *("-sc.model=/a", "-sc.model=a.B", "--spec-model a.B"),
+    *("--x-config.a.b_path=c", "--profiler-config.profiler=torch", "--x-config.a+ b,c/d"),
 ]
 
 
@@ -68,6 +69,19 @@ def test_an_ordinary_recipe_loses_nothing():
     assert read(text).scenario == read(text, trust=True).scenario
 
 
+def test_a_strangers_commit_is_not_the_saved_build():
+    report = read(f"vLLM Version: 0.29.1rc1.dev187+gaf1c01499\n{SERVE}")
+    assert (report.reported.commit, report.scenario.get("build")) == ("af1c01499", None)
+
+
+def test_the_users_corrections_become_part_of_the_scenario():
+    settings = ["model=org/n", "flags.tensor-parallel-size=4", "env.A=1", "env.HF_TOKEN=x", "dry.rank=1"]
+    corrections = list(filter(corrects_the_report, settings))
+    choices = Choices(guesses=True, model="org/n")
+    scenario = read_report(b"vllm serve s3://bucket/m -tp 2", choices, corrections=corrections).scenario
+    assert [scenario[key] for key in ("model", "needs", "env")] == ["org/n", {"gpus": 4}, {"A": "1"}]
+
+
 def test_a_model_behind_a_url_is_refused():
     with pytest.raises(InputError, match="--trust"):
         read("vllm serve s3://bucket/m -tp 2")
@@ -90,6 +104,11 @@ LONG = "ValueError: No layout satisfies every supported set: [1, 2]"
         ("AssertionError: wrong", "AssertionError: wrong", False),
         (traceback(["vllm/b.py:inner"], "AssertionError: wrong"), "AssertionError: wrong", True),
         ("It crashes.", LONG, False),
+        (f"RuntimeError: Worker failed with error '{LONG[12:47]}\nset: [1, 2]'", LONG, True),
+        (f"RuntimeError: Worker failed with error '{LONG[12:47]}\ndtype'", LONG, False),
+        ("It raises `OddLayerError`.", "OddLayerError: which one?", True),
+        ("It raises `OddLayerError`.", LONG, False),
+        ("It raises `NotImplementedError`.", "NotImplementedError: anything", False),
     ],
 )
 def test_the_reported_failure_and_no_other(reported, ours, is_same):

@@ -14,7 +14,13 @@ from vrepro.scenario.paste.launchers import Invocation, Invocations
 from vrepro.scenario.paste.machine import Machine, collected_variables, read_machine
 from vrepro.scenario.paste.page import page_text
 from vrepro.scenario.paste.programs import Reading, read_launch
-from vrepro.scenario.paste.prose import guess_model, guess_settings
+from vrepro.scenario.paste.prose import (
+    AITER_SWITCH,
+    guess_model,
+    guess_prompt_tokens,
+    guess_settings,
+    shows_aiter,
+)
 from vrepro.scenario.paste.words import Word
 from vrepro.syntax.flags import PARALLEL_SIZES, whole_number, world_size
 from vrepro.text import printable
@@ -25,6 +31,7 @@ MAX_BYTES = 8_000_000  # an exported script may carry a miniature model
 _LINK = re.compile(r"https://github\.com/[\w.-]{1,100}/[\w.-]{1,100}/(?:issues|pull)/\d{1,9}")
 _OF_THE_MACHINE = re.compile(r".*(?:PATH|HOME|DIR|CACHE|ROOT|PRELOAD|PROXY|proxy|VISIBLE_DEVICES)")
 _OF_VLLM = re.compile(r"(?:VLLM|AITER)_\w+")
+_OUTPUT_TOKENS = 16
 _ONE_NODE = "a run uses one node and one server"
 
 
@@ -46,7 +53,9 @@ class Choices:
     guesses: bool = False
     """Guess, with a note, in place of refusing: the first server, no unknown flag, and the prose's model."""
     model: str | None = None
-    """With `guesses`, the model of a paste that names none."""
+    """With `guesses`, the model of a paste whose command names none."""
+    last_resort: str | None = None
+    """The same, if its sentences name none either."""
 
 
 def parse_variables(settings: Iterable[str]) -> dict[str, str]:
@@ -75,7 +84,7 @@ def _import(text: str, choices: Choices, launches: Invocations) -> Imported:
     page = Page(text, choices.variables, launches)
     found = page.find()
     if choices.guesses:
-        found = _with_guesses(found, page, choices.model)
+        found = _with_guesses(found, page, choices)
     if not found and choices.guesses:
         raise InputError(
             "the report has no command that starts vLLM, and names no model; give --set model=NAME"
@@ -116,7 +125,7 @@ def _import(text: str, choices: Choices, launches: Invocations) -> Imported:
         "build": f"image:{image_name}" if image_name else machine.build,
         "env": env,
         "flags": flags,
-        "steps": _steps(found),
+        "steps": _steps(found) or (_guessed_steps(page.lines, flags, notes) if choices.guesses else []),
     }
     scenario = {key: value for key, value in scenario.items() if value}
     # A flag or variable can be left out, but not these.
@@ -132,17 +141,24 @@ def _import(text: str, choices: Choices, launches: Invocations) -> Imported:
     return Imported(scenario, notes, machine)
 
 
-def _with_guesses(found: list[Reading], page: Page, default_model: str | None) -> list[Reading]:
-    model, notes = guess_model(page.lines) or default_model, page.launches.notes
+def _with_guesses(found: list[Reading], page: Page, choices: Choices) -> list[Reading]:
+    model, notes = choices.model or guess_model(page.lines) or choices.last_resort, page.launches.notes
     engines = [one for one in found if one.starts_engine and (one.flags or not one.stray)]
+    implied = {}
+    if (page.has_only_a_log or not engines) and shows_aiter(page.lines):
+        implied = {AITER_SWITCH: Word("1")}
+        notes.append(f"the text shows AITER at work, so {AITER_SWITCH}=1 is guessed")
     if not engines and (model := next((one.model for one in found if one.steps and one.model), model)):
         arguments, variables = guess_settings(page.lines)
-        launch = Invocation(1, "serve", [Word(model), *arguments], variables | page.environment(), None)
+        launch = Invocation(
+            1, "serve", [Word(model), *arguments], implied | variables | page.environment(), None
+        )
         notes.append(
             "no command starts a server, so its model, flags and variables are guessed from the text"
         )
         return [read_launch(launch), *(one for one in found if not one.starts_engine)]
     for engine in engines:
+        engine.launch.environment = implied | engine.launch.environment
         is_hidden = not engine.model or (
             engine.unknown.get("model") and not re.fullmatch(r"[\w.-]+/[\w./-]+", engine.model)
         )
@@ -313,6 +329,16 @@ def _gpus(flags: dict[str, Any]) -> int:
         if not re.fullmatch(r"[1-9][0-9]{0,3}", size := str(flags.get(name, 1))):
             raise InputError(f"--{name} takes a number of GPUs, not '{size[:40]}'")
     return world_size(flags)
+
+
+def _guessed_steps(lines: list[str], flags: dict[str, Any], notes: list[str]) -> list[dict[str, Any]]:
+    """Only within a stated context, since a refused request would look like a failure."""
+    tokens = guess_prompt_tokens(lines)
+    if not tokens or tokens + _OUTPUT_TOKENS > (whole_number(flags.get("max-model-len")) or 0):
+        return []
+    notes.append(f"the text speaks of long prompts, so one of {tokens:,} tokens is sent")
+    traffic = {"count": 1, "concurrency": 1, "prompt_tokens": tokens, "output_tokens": _OUTPUT_TOKENS}
+    return [{"requests": traffic}]
 
 
 def _steps(found: list[Reading]) -> list[dict[str, Any]]:

@@ -23,6 +23,7 @@ class Page:
         self._given = {name: [Word(value)] for name, value in variables.items()}
         self._blocks = list(blocks(self.lines))
         self._shell = self._new_shell()
+        self.has_only_a_log = False
         launches.keep_secrets({name: value[0] for name, value in self._given.items()})
 
     def _new_shell(self) -> Shell:
@@ -50,6 +51,7 @@ class Page:
                     for engine in engines:
                         engine.launch.environment = launch.environment | engine.launch.environment
                         engine.launch.image = launch.image
+                self.has_only_a_log = read is read_log and commands == clients
                 return [*filter(_is_whole, engines), *clients]
             if engines and not any(one.starts_engine and one.flags for one in commands):
                 commands, notes = [*engines, *clients], list(self.launches.notes)

@@ -105,7 +105,7 @@ class Invocations:
         elif recognised := _recognise(words):
             unexported = [name for name in shell.variables if name not in environment]
             self.found.append(Invocation(line, *recognised, environment, image, unexported))
-        elif re.fullmatch(r"python[\d.]*|torchrun", name):
+        elif re.fullmatch(r"python[\d.]*|torchrun", name) and not re.fullmatch(r"python [\d.]+", text):
             self.script_environment = environment
             self.notes.append(f"line {line}: the Python that `{text[:80]}` runs is left out")
 

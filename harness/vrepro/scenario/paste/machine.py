@@ -26,16 +26,19 @@ _MENTIONED = re.compile(
     rf"(?<![\w-])vllm(?:\[\w+\])?(?:[ *`:=|(@-]{{1,40}}(?:version|release)?[ *`:=]{{0,4}}){_VERSION}",
     re.IGNORECASE,
 )
+_BARE = re.compile(r"\b(?:in|on|with|since|to|version) `?v(0\.\d{1,3}\.\d{1,3}(?:rc\d+)?)\b", re.IGNORECASE)
 _COMMIT = re.compile(
     r"(?:\+g|\.g|git sha: |vllm[\w./-]{0,60}:(?:nightly|ci_base)[-_]"
     r"|\bvllm\b[^\n]{0,40}?(?:commit|main|sha)[ :@`*(]{1,6})([0-9a-f]{7,40})\b",
     re.IGNORECASE,
 )
 _HEALTHY = re.compile(
-    r"\b(?:works?|worked|working|fine|good|passe[sd]|fixe[sd]|workaround|downgrad\w+|roll\w* back)\b",
+    r"\b(?:works?|worked|working|fine|good|passe[sd]|fixe[sd]|workaround|downgrad\w+|roll\w* back"
+    r"|clean(?! (?:install|build|v?env|checkout|container))|(?:is|are) stable|avoids?|disappears?"
+    r"|go(?:es)? away|(?:not|\w+n't) (?:happen|occur|crash|fail|reproduce))\b",
     re.IGNORECASE,
 )
-_NEGATED = re.compile(r"(?:\bnot?|n't|\bstop\w*|\blonger) (?:work|pass|fix)", re.IGNORECASE)
+_NEGATED = re.compile(r"(?:\bnot?|n't|\bstop\w*|\blonger) (?:work|pass|fix|go)", re.IGNORECASE)
 _GPU_NAME = re.compile(
     r"(?:(?<![a-z0-9])|(?<=\dx))MI[ -]?([1-4]\d[058]|[56]0)([XA]?)(?![a-z0-9])", re.IGNORECASE
 )
@@ -105,6 +108,9 @@ def read_machine(lines: list[str], image: str = "", file_name: str = "") -> Mach
         for line in where
         for one in pattern.finditer(line)
     ]
+    if not texts:  # In a report on vLLM, "crashes in v0.27.1" speaks of vLLM.
+        sentences = _about_the_failure([line for line in lines if "v0." in line][:5000])
+        texts = [found for sentence in sentences for found in _BARE.findall(sentence)]
     versions = tuple(dict.fromkeys(filter(None, map(_version, texts))))[:5]
     commits = (
         found[1]

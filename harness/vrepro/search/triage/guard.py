@@ -9,8 +9,11 @@ from typing import Any
 # A number or a word, or a list of them. It has no slash, and no dot or colon as in a module's name.
 _PLAIN = re.compile(r"(?:[\w+,=\[\] -]|::|[.:](?=\d)|:(?=(?:True|False)\b)){0,400}", re.ASCII)
 _ADDRESS = re.compile(r"\d+\.\d+\.\d+\.\d")
-_HUB_NAME = re.compile(r"\w[\w.-]{0,95}(?:/\w[\w.-]{0,95})?", re.ASCII)
-_NAMES_A_MODEL = ("model", "tokenizer", "served-model-name", "spec-model")
+# vLLM imports a draft model whose name has a dot and no slash, as a class.
+_HUB_NAME = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}|\w[\w-]{0,95}", re.ASCII)
+_SHAPES = dict.fromkeys(("model", "tokenizer", "spec-model"), _HUB_NAME) | {
+    "served-model-name": re.compile(r"[\w./][\w./:-]{0,200}", re.ASCII)
+}
 _FAMILIES = re.compile(
     r"(?:VLLM|AITER|HIP|HSA|ROCM|ROCR|AMD|GPU|NCCL|RCCL|TORCH|TORCHINDUCTOR|PYTORCH|TRITON|SAFETENSORS|OMP"
     r"|HIPBLASLT|ROCBLAS|FLASH_ATTENTION|MORI|CK)_[A-Z\d_]+"
@@ -68,7 +71,7 @@ def _is_plain(name: str, value: Any) -> bool:
         return all(_has_a_safe_name(key) and _is_plain(key, item) for key, item in value.items())
     if isinstance(value, list):
         return all(_is_plain(name, item) for item in value)
-    shape = _HUB_NAME if name in _NAMES_A_MODEL else _PLAIN
+    shape = _SHAPES.get(name, _PLAIN)
     return not isinstance(value, str) or (bool(shape.fullmatch(value)) and not _ADDRESS.search(value))
 
 
@@ -114,6 +117,8 @@ def guarded(scenario: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     kept: dict[str, Any] = scenario | {"flags": flags, "env": env, "steps": steps}
     if str(kept.get("build")).startswith("image:"):
         left_out.append(f"the image {kept.pop('build').removeprefix('image:')}")
+    if "@" in kept.get("build", ""):
+        del kept["build"]  # The commit may be a fork's. It is tried only if `--repo` has it on a branch.
     if not re.fullmatch(r"[\w./~@+-]*", kept.get("model", ""), re.ASCII):
         left_out.append(f"the model {kept.pop('model')}")
     return {key: value for key, value in kept.items() if value}, left_out

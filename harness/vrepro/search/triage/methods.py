@@ -1,7 +1,6 @@
 """The kinds of run that could show a report's failure, cheapest first."""
 
 import contextlib
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,13 +12,13 @@ from vrepro.errors import InputError
 from vrepro.gpus import ACCELERATORS
 from vrepro.options import Options
 from vrepro.paths import shipped_paths
-from vrepro.scenario import ScenarioFile, dump_yaml, load_scenario, parse_scenario
+from vrepro.scenario import ScenarioFile, load_scenario
 from vrepro.scenario.dry import dry_overrides
 from vrepro.scenario.files import MINIATURE_PREFIX, miniature_folder, miniature_names
 from vrepro.scenario.load import FULL
 from vrepro.scenario.paste.profiles import with_miniature
 from vrepro.search.triage.model_config import architectures_in
-from vrepro.search.triage.reading import Report
+from vrepro.search.triage.reading import Report, scenario_file
 from vrepro.search.triage.symptom import NEEDS_HARDWARE, REFERENCE_STEP, WRONG_OUTPUT
 from vrepro.syntax.flags import whole_number
 from vrepro.syntax.yaml_text import Mapping
@@ -49,10 +48,6 @@ class Method:
     @property
     def is_real(self) -> bool:
         return self.profile == FULL
-
-
-def scenario_file(document: dict[str, Any]) -> ScenarioFile:
-    return parse_scenario(dump_yaml(json.loads(json.dumps(document))), "the report's scenario")
 
 
 def on_real_gpus(report: Report) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from vrepro.builds.cache import Cache
 from vrepro.builds.releases import release_tree
 from vrepro.builds.repositories import find_commit, open_repository
 from vrepro.builds.spec import PINNED_RELEASE
+from vrepro.process.tools import git
 from vrepro.search.triage.methods import Method
 from vrepro.search.triage.reading import Report
 from vrepro.search.triage.symptom import NEEDS_HARDWARE
@@ -27,16 +28,43 @@ def first_builds(report: Report, releases: list[str], repo: str | None, cache: C
         if not report.symptom.causes or report.symptom.kind in NEEDS_HARDWARE:
             builds = builds[:1]  # No other release could confirm the failure either.
     named = None if machine.release else machine.commit
-    if repo and named and (commit := find_commit(open_repository(repo, cache, named), named)):
+    if repo and named and (commit := _commit_to_run(repo, named, cache, report.is_trusted)):
         builds.insert(0, f"{repo}@{commit}")
     return builds
 
 
+def _commit_to_run(repo: str, named: str, cache: Cache, is_trusted: bool) -> str | None:
+    """GitHub also serves the commits of anyone's pull request, so a stranger's must be on a branch or tag."""
+    if is_trusted:
+        return find_commit(open_repository(repo, cache, named), named)
+    if not (commit := find_commit(path := open_repository(repo, cache), named)):
+        return None
+    refs = ("refs/heads", "refs/tags", "refs/remotes/*/main")
+    return commit if git(path, "for-each-ref", "--count=1", "--contains", commit, *refs) else None
+
+
+def why_these_builds(
+    report: Report, builds: list[str], methods: list[Method], repo: str | None
+) -> str | None:
+    """A note, unless the report's own build is what runs."""
+    machine = report.machine
+    if "@" in builds[0]:
+        return None
+    if Version(builds[0]) < OLDEST_DESCRIBED and not all(method.is_real for method in methods):
+        instead = " and ".join(_for_a_described_gpu(builds))
+        return f"vLLM {machine.version} is too old for a described GPU, which runs {instead} in its place"
+    if builds[0] == machine.release:
+        return None
+    why = f"{machine.version} is no release" if machine.version else "the report names no version"
+    if machine.commit:
+        lack = "is on no branch or tag of the repository" if repo else "runs only with --repo"
+        why = f"the commit {machine.commit[:9]} {lack}"
+    return f"{why}, so the releases that fit the report best are tried"
+
+
 def _for_a_described_gpu(builds: list[str]) -> list[str]:
     usable = [name for name in builds if not name[:1].isdigit() or Version(name) >= OLDEST_DESCRIBED]
-    if any(name[:1].isdigit() and Version(name) > Version(PINNED_RELEASE) for name in usable):
-        usable.append(PINNED_RELEASE)  # The newer one may need packages that are not installed.
-    return list(dict.fromkeys(usable)) or [str(OLDEST_DESCRIBED), PINNED_RELEASE]
+    return usable or [str(OLDEST_DESCRIBED), PINNED_RELEASE]
 
 
 def climb(

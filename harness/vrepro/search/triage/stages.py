@@ -28,10 +28,10 @@ from vrepro.search.journal import Journal
 from vrepro.search.minimize.reduction import WHOLE, Reduction
 from vrepro.search.triage.conclusion import conclude
 from vrepro.search.triage.history import History
-from vrepro.search.triage.methods import Method, methods_for, on_real_gpus, scenario_file
+from vrepro.search.triage.methods import Method, methods_for, on_real_gpus
 from vrepro.search.triage.model_config import find_architectures
-from vrepro.search.triage.reading import Report
-from vrepro.search.triage.reproduce import climb, first_builds
+from vrepro.search.triage.reading import Report, scenario_file
+from vrepro.search.triage.reproduce import climb, first_builds, why_these_builds
 from vrepro.search.triage.result import COMMENT_FILE, TRIAGE_FILE, Stage, Triage
 from vrepro.search.triage.trials import Attempt, OutOfTimeError, Trials
 from vrepro.store.folders import SCENARIO_FILE, write_whole
@@ -160,10 +160,7 @@ class _Stages:
 
     def _methods(self) -> list[Method]:
         cluster, options, model = self._runner.cluster, self._options, self._report.scenario.get("model")
-        given = [
-            one.removeprefix("model=") for one in options.get("settings", ()) if one.startswith("model=")
-        ]
-        source = options.get("hf_config") or (given[-1] if given else model)
+        source = options.get("hf_config") or model
         architectures = find_architectures(str(source)) if source else None
         if architectures is None and not cluster.is_embedded:
             architectures = []  # The nodes may reach what this machine cannot.
@@ -188,13 +185,9 @@ class _Stages:
             if methods
             else []
         )
-        if builds and not given and builds[0] != report.machine.release and "@" not in builds[0]:
-            why = (
-                f"{report.machine.version} is no release"
-                if report.machine.version
-                else "the report names no version"
-            )
-            answer.notes.append(f"{why}, so the releases that fit it best are tried")
+        if builds and not given and (note := why_these_builds(report, builds, methods, self._policy.repo)):
+            answer.notes.append(note)
+            self._watcher.say(note)
         self._watcher.stage("reproduce")
         try:
             for attempt in climb(report, methods, builds, self._trials, is_given=bool(given)):

@@ -1,5 +1,6 @@
 """The failure that a report tells of, and whether a run shows that very failure."""
 
+import builtins
 import re
 from dataclasses import dataclass
 
@@ -17,12 +18,20 @@ NEEDS_HARDWARE = (
 
 _FENCED = re.compile(r"^[ >]*(```|~~~)[^\n`]*\n(.*?)^[ >]*\1", re.MULTILINE | re.DOTALL)
 _EXCEPTION = re.compile(r"\b(?:[a-z]\w*\.)*[A-Z]\w{0,60}(?:Error|Exception): [^\n]{1,600}")
+_EXCEPTION_NAME = re.compile(r"\b(?:[A-Z][a-z\d]{1,20}){2,8}(?:Error|Exception)\b")
+_SAYS_NOTHING = ("EngineDeadError", "EngineGenerateError", "InternalServerError", *dir(builtins))
+_WRAPPED_RELAY = re.compile(r"(Worker failed with error '[^\n]{0,300}[^'.\s]) ?\r?\n *(?=[a-z][^\n]{0,300}')")
 _IN_WORDS = [
     (kind, title, re.compile(rf"\b(?:{pattern})\b", re.IGNORECASE))
     for kind, title, pattern in (
         ("gpu_memory_fault", "a GPU memory fault", r"memory access faults?|illegal memory access"),
         ("native_crash", "a native crash", r"segfaults?|segmentation fault|SIG(?:SEGV|ABRT)|core dumped"),
-        ("stall", "a hang", r"hang(?:s|ing)?|hung|deadlock\w*|stuck|freez\w+|stall(?:s|ed)?"),
+        (
+            "stall",
+            "a hang",
+            r"hang(?:s|ing)?|hung|deadlock\w*|stuck|freez\w+|stall(?:s|ed)?"
+            r"|never (?:starts?|finish\w*|responds?|returns?)",
+        ),
         (
             WRONG_OUTPUT,
             "wrong output",
@@ -44,6 +53,8 @@ class Symptom:
     title: str | None = None
     causes: tuple[Cause, ...] = ()
     """One report may quote several failures. Empty if it only describes one."""
+    exception: str | None = None
+    """The class of an exception that the report names without its message, if the name alone is telling."""
 
     def cause_in(self, result: Result) -> Cause | None:
         """The quoted failure that the run shows."""
@@ -56,12 +67,15 @@ class Symptom:
     def shows_in(self, result: Result) -> bool:
         if self.causes or result.verdict != "fail" or not (failure := result.failure):
             return bool(self.cause_in(result))
+        if self.exception:
+            return _parts(failure.title)[0] == self.exception
         if self.kind == WRONG_OUTPUT:
             return failure.kind == "expectation" and failure.is_in_step(REFERENCE_STEP)
         return result.hardware.gpu == "real" and failure.kind == self.kind
 
 
 def read_symptom(text: str) -> Symptom:
+    text = _WRAPPED_RELAY.sub(r"\1 ", text)  # Its first line alone would fit many failures.
     passages = [text, *(found[2] for found in _FENCED.finditer(text[:1_000_000]))][:_MOST_PASSAGES]
     causes = [cause for passage in passages if (cause := _cause(passage))]
     if not causes:  # An exception may stand in a title, or inside a sentence.
@@ -70,6 +84,8 @@ def read_symptom(text: str) -> Symptom:
     if causes:
         return Symptom(causes[0].kind, causes[0].title, tuple(causes))
     prose = _FENCED.sub("", text[:1_000_000])
+    if name := next((name for name in _EXCEPTION_NAME.findall(prose) if name not in _SAYS_NOTHING), None):
+        return Symptom("python_exception", name, exception=name)
     said = [
         (found.start(), kind, title) for kind, title, words in _IN_WORDS if (found := words.search(prose))
     ]
