@@ -18,6 +18,7 @@ from vrepro.scenario.paste import Choices
 from vrepro.search.triage import reproduce, stages
 from vrepro.search.triage.reading import read_report
 from vrepro.search.triage.result import TRIAGE_FILE, Triage
+from vrepro.search.triage.versions import by_traceback
 from vrepro.store.folders import read_document
 
 RELEASES = [f"0.{minor}.0" for minor in range(35, 23, -1)]
@@ -169,6 +170,17 @@ def test_without_a_version_the_traceback_finds_the_release(triage, tmp_path):
     log = f'File "/app/vllm/a.py", line 272, in step\n{BUG}'
     answer = triage(report_of(log, ""), lambda plan: minor(plan) == 27 and fails(BUG), until="reproduce")
     assert [(run.build, run.shows_it) for run in answer.runs] == [("0.27.0", True)]
+
+
+def test_a_traceback_from_between_two_releases_leads_to_both(tmp_path):
+    calls_at = {"0.26.0": 10, "0.27.0": 20, "0.27.1": 20, "0.28.0": 21}
+    for name, line in calls_at.items():
+        (tmp_path / name / "vllm").mkdir(parents=True)
+        body = "    pass\n" * (line - 2) + "    self.inner()\n" + "    pass\n" * 20
+        (tmp_path / name / "vllm/a.py").write_text(f"def step():\n{body}")
+        (tmp_path / name / "vllm/b.py").write_text("def inner():\n    pass\n")
+    frames = [("vllm/a.py", 18, "step"), ("vllm/b.py", 1, "inner")]
+    assert by_traceback(frames, list(calls_at), tmp_path.joinpath) == ["0.27.0", "0.26.0", "0.28.0", "0.27.1"]
 
 
 def test_a_triage_stops_on_time_and_goes_on(triage, bench):

@@ -15,7 +15,7 @@ from vrepro.search.triage.symptom import NEEDS_HARDWARE
 from vrepro.search.triage.trials import Attempt, Trials
 from vrepro.search.triage.versions import OLDEST_DESCRIBED, around, by_traceback, describable, frames_in
 
-_BUILDS_A_METHOD = 2
+_BUILDS_A_METHOD, _BUILDS_FOR_THE_CHEAPEST = 2, 4
 
 
 def first_builds(report: Report, releases: list[str], repo: str | None, cache: Cache) -> list[str]:
@@ -91,9 +91,11 @@ def climb(
         for method in methods
     ]
     # The unlikely builds come last, and get only the cheapest kind of run.
+    cheapest = [(method, its) for method, its in rounds[:1] if not method.is_real]
     rounds = [
-        *((method, its[:_BUILDS_A_METHOD]) for method, its in rounds),
-        *((method, its[_BUILDS_A_METHOD:]) for method, its in rounds[:1] if not method.is_real),
+        *((method, its[:_BUILDS_FOR_THE_CHEAPEST]) for method, its in cheapest),
+        *((method, its[:_BUILDS_A_METHOD]) for method, its in rounds[len(cheapest) :]),
+        *((method, its[_BUILDS_FOR_THE_CHEAPEST:]) for method, its in cheapest),
     ]
     for method, its_builds in rounds:
         lacks: set[str] = set()

@@ -4,11 +4,12 @@ import ast
 import contextlib
 import re
 from collections.abc import Callable
+from functools import cache
+from itertools import chain, pairwise
 from pathlib import Path
 
 from packaging.version import Version
 
-from vrepro.builds.spec import PINNED_RELEASE
 from vrepro.errors import UntestableError
 
 OLDEST_DESCRIBED = Version("0.26.0")
@@ -25,33 +26,48 @@ def frames_in(text: str) -> list[Frame]:
 
 
 def distance(frames: list[Frame], tree: Path) -> int:
-    """How many lines the frames lie outside their functions, in all."""
-    total = 0
+    """How many lines the frames lie from their calls of the next frame, or else outside their functions."""
+    total, callees = 0, {frame: after[2] for frame, after in pairwise(frames)}
     for file in {frame[0] for frame in frames}:
         nodes: list[ast.AST] = []
         with contextlib.suppress(OSError, SyntaxError, ValueError):
             nodes = list(ast.walk(ast.parse((tree / file).read_bytes())))
         functions = [node for node in nodes if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)]
-        for _, line, name in (frame for frame in frames if frame[0] == file):
-            gaps = [
-                max(one.lineno - line, line - (one.end_lineno or 0), 0)
-                for one in functions
-                if one.name == name
+        for frame in (frame for frame in frames if frame[0] == file):
+            _, line, name = frame
+            own = [one for one in functions if one.name == name]
+            calls = [
+                node
+                for node in chain.from_iterable(map(ast.walk, own))
+                if isinstance(node, ast.Call)
+                and getattr(node.func, "attr", getattr(node.func, "id", "")) == callees.get(frame)
             ]
+            gaps = [max(one.lineno - line, line - (one.end_lineno or 0), 0) for one in calls or own]
             total += min([*gaps, _FARTHEST])
     return total
 
 
 def by_traceback(frames: list[Frame], releases: list[str], tree_of: Callable[[str], Path]) -> list[str]:
-    """The best fit first; with no frames, the newest."""
+    """The best fit first; with no frames, the newest. Patch releases that fit no better come last."""
 
+    @cache
     def misfit(release: str) -> int:
         try:
             return distance(frames, tree_of(release)) if frames else 0
         except UntestableError:
             return _FARTHEST * _MOST_FRAMES
 
-    return sorted(sorted(releases, key=Version, reverse=True), key=misfit)
+    def rank(release: str) -> tuple[bool, int]:
+        version = Version(release)
+        base = f"{version.major}.{version.minor}.0"
+        return base != release and base in releases and misfit(base) <= misfit(release), misfit(release)
+
+    newest_first = sorted(releases, key=Version, reverse=True)
+    ranked = sorted(newest_first, key=rank)
+    if ranked and misfit(ranked[0]):
+        # The build lay between two releases, and a bug that is reported is often fixed before the next.
+        ranked[1:1] = newest_first[newest_first.index(ranked[0]) + 1 :][:1]
+    return list(dict.fromkeys(ranked))
 
 
 def around(version: Version, releases: list[str]) -> list[str]:
@@ -66,4 +82,4 @@ def around(version: Version, releases: list[str]) -> list[str]:
 
 
 def describable(releases: list[str]) -> list[str]:
-    return [name for name in releases if OLDEST_DESCRIBED <= Version(name) <= Version(PINNED_RELEASE)]
+    return [name for name in releases if Version(name) >= OLDEST_DESCRIBED]
