@@ -27,7 +27,8 @@ _WRAPPERS = [
         r"#\d+ \d+\.\d+ ",  # docker build
         r">(?: |$)",  # a Markdown quote
         # vLLM's own prefix, shortened by hand
-        r"([(\[](?:A[Pp][Ii]Server|EngineCore|(?:Vllm|Ray)?Worker)[^()\[\]]{0,40}[)\]])(?: |$)",
+        r"([(\[](?:A[Pp][Ii]Server|EngineCore|(?:Vllm|Ray)?Worker)[^()\[\]]{0,40}[)\]])"
+        r"(?: (?:\.\.\.|…)(?= [^ ]))?(?: |$)",
     )
 ]
 _PROCESS = re.compile(rb"\((?:[A-Za-z][\w.:=\- ]{0,60} )?pid=\d{1,10}(?:, ip=[\w.:]{1,40})?\)(?: |$)")

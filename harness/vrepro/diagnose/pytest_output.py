@@ -12,6 +12,7 @@ _ERROR_LINE = re.compile(rf"(?:E +|(?=[\w.]*(?:Error|Exception|Failed)\b|assert 
 _PLACE = re.compile(r"(\S{1,400}\.py):(\d+):(?: in (\S+)| \w+|)$")
 _TEST = r"(?P<file>\S{1,300}\.py)::(?P<test>[\w:]{1,200})(?:\[.{0,400}?\])?"
 _SUMMARY = re.compile(rf"(?:FAILED|ERROR) {_TEST}(?: - {_EXCEPTION}|$| )")
+_NOT_COLLECTED = re.compile(rf"ERROR (?P<file>\S{{1,300}}\.py)(?P<test>) - {_EXCEPTION}")
 _PROGRESS = re.compile(rf"{_TEST} (?:FAILED|ERROR)\b")
 _MOST_FRAMES = 100
 
@@ -37,7 +38,8 @@ class PytestOutput:
             self.in_section = bool(_SECTION.match(text))
         elif text[:1] == "_" and not self._test and (heading := _HEADING.match(text)) and "test" in text:
             self.in_section, self._test = True, heading[1]
-        if "::" in text and not (self.listed and self.listed.chain[0].name != "Failed"):
+        is_listed = "::" in text or text.startswith("ERROR ")
+        if is_listed and not (self.listed and self.listed.chain[0].name != "Failed"):
             self._read_list(text, line)
 
     def _read_section(self, text: str, line: int) -> None:
@@ -54,9 +56,9 @@ class PytestOutput:
             self.detailed = _traceback(error, self._stack, line)
 
     def _read_list(self, text: str, line: int) -> None:
-        found = _SUMMARY.match(text) or _PROGRESS.match(text)
+        found = _SUMMARY.match(text) or _PROGRESS.match(text) or _NOT_COLLECTED.match(text)
         if found and (not self.listed or " - " in found[0]):
-            frame = f'  File "{found["file"]}", line 0, in {found["test"].rpartition(":")[2]}'
+            frame = f'  File "{found["file"]}", line 0, in {found["test"].rpartition(":")[2] or "<module>"}'
             self.listed = _traceback(found, [frame], line)
 
 

@@ -17,7 +17,7 @@ _ALARMS = (
     *(b"dump", b"amdgpu", b"xid", b"nccl warn", b"[aiter] /", b"kernel name", b"shadername", b"exit"),
     *(b"baton", b" build [", b"interrupt", b"cancelled", b"unable to open", b"illegal"),
     *(b"cuda graphs", b"version", b"not found\n", b"corruption", b"(): invalid", b"quota", b"stuck"),
-    *(b"most recent call", b"shutting down", b"kv cache", b"processed prompts", b"_ test"),
+    *(b"most recent call", b"shutting down", b"kv cache", b"processed prompts", b"_ test", b".cpp:"),
 )
 _NEWS = (
     *(b"kv cache", b"backend", b"version", b" | ", b"shut", b"startup c", b" took ", b" takes "),

@@ -8,7 +8,7 @@ from vrepro.diagnose.tracebacks import FRAME
 
 _ALARMING = re.compile(
     r"(?:Error|Exception)\b(?![(_])|\b(?:ERROR|FATAL|FAILED)\b|\b(?:error|[Ff]atal)(?: ?:|\])"
-    r"|^Traceback \(|\b[Ff]ailed (?:to|with)\b"
+    r"|^Traceback \(|\b[Ff]ailed (?:to|with)\b|^=+ [1-9]\d* failed\b|^\[[EF]\d{3,4} "
 )
 _WARNS = re.compile(r"\bWARN|Warning\b")
 _SHAPE = str.maketrans("", "", "0123456789")

@@ -172,6 +172,8 @@ def _explained(chosen: Candidate, clues: list[Candidate]) -> Candidate:
         if chosen.finding.tier > Tier.ROOT or clue.finding.kind in ("environment", "out_of_memory"):
             if chosen.finding.kind == "native_crash":
                 return clue
+            if clue.finding.kind == chosen.finding.kind and clue.finding.title in chosen.finding.title:
+                continue  # The clue is the exception's own line.
             title = f"{clue.finding.title[:200]}; then {chosen.finding.title}"
             return Candidate(replace(clue.finding, title=title), clue.occurrence)
     return chosen

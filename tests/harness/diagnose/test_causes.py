@@ -111,6 +111,23 @@ def test_error_lines_that_name_no_known_failure_are_reported():
         assert not diagnose_bytes(HEALTHY[name].encode()).unplaced
 
 
+@pytest.mark.parametrize("line", ["==== 3 failed, 9 passed in 2s ====", "[rank0]:[E101 Group.cpp:1] odd"])
+def test_a_bare_sign_of_failure_is_not_called_healthy(line):
+    assert diagnose_bytes(f"{line}\n".encode()).unplaced
+
+
+@pytest.mark.parametrize(
+    ("line", "title"),
+    [
+        ("OSError: [Errno 28] No space left on device: '/a/b'", None),
+        ("(Worker) ... KeyError: 'q'", "KeyError: 'q'"),
+        ("ERROR tests/test_a.py - KeyError: 'q'", "KeyError: 'q' (in test_a.py:<module>)"),
+    ],
+)
+def test_the_title_of_one_pasted_line(line, title):
+    assert cause_of(f"{line}\n").title == (title or line)
+
+
 def test_a_client_of_ours_that_runs_out_of_descriptors_blames_the_machine():
     log = traceback(["lm_eval/__main__.py:<module>"], "OSError: [Errno 24] Too many open files")
     assert cause_of(log, failed=True).kind == "environment"

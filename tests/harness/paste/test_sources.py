@@ -139,6 +139,8 @@ def main():
     llm = LLM(model=other)""",
     "python, started by a command": "$ A=1 python x.py\n"
     ">>> LLM(model='org/m', tensor_parallel_size=2, enforce_eager=True)",
+    "python -c": "A=1 python -c \"import vllm; n = 2; vllm.LLM('org/m', tensor_parallel_size=n, "
+    'enforce_eager=True).generate(1)"',
     "a log": "export A=1\nINFO non-default args: {'model_tag': 'org/m', 'tensor_parallel_size': 2, "
     "'enforce_eager': True, 'x_config': XConfig(a=None, b=[])}",
     "a log that fills a command's gaps": "A=1 vllm serve $MODEL ...\n"
@@ -232,6 +234,7 @@ def test_picking_a_server():
     "text",
     [
         "vllm serve org/m -tp 8 -pp 2",
+        f"#SBATCH --nodes=2\nsrun {SERVE}",
         f"ray start --address=head:6379\n{SERVE}",
         f"{SERVE} --nnodes 2 --node-rank 0\n{SERVE} --nnodes 2 --node-rank 1 --headless",
         "\n".join(

@@ -31,6 +31,7 @@ MAX_BYTES = 8_000_000  # an exported script may carry a miniature model
 _LINK = re.compile(r"https://github\.com/[\w.-]{1,100}/[\w.-]{1,100}/(?:issues|pull)/\d{1,9}")
 _OF_THE_MACHINE = re.compile(r".*(?:PATH|HOME|DIR|CACHE|ROOT|PRELOAD|PROXY|proxy|VISIBLE_DEVICES)")
 _OF_VLLM = re.compile(r"(?:VLLM|AITER)_\w+")
+_SLURM_NODES = re.compile(r"^#SBATCH +(?:--nodes[= ]|-N ?)(?!1\b)\d", re.MULTILINE)
 _OUTPUT_TOKENS = 16
 _ONE_NODE = "a run uses one node and one server"
 
@@ -111,10 +112,10 @@ def _import(text: str, choices: Choices, launches: Invocations) -> Imported:
     if (server.model or "").startswith("~"):
         notes.append(f"the model's folder starts with ~; write {server.model} out in full")
     image_name = image.text if image and not image.unknown else ""
-    machine = read_machine(page.lines, image_name, choices.file_name)
+    machine = read_machine(page.lines, image_name, " ".join([*choices.variables.values(), choices.file_name]))
     notes += _machine_notes(machine, has_image=bool(image_name))
     gpus = _gpus(flags) if server.model else server.launch.gpus
-    notes += _node_notes(flags, launches.needs_nodes)
+    notes += _node_notes(flags, launches.needs_nodes or bool(_SLURM_NODES.search(text)))
     scenario = {
         "version": 1,
         "name": _name(server),
@@ -294,7 +295,7 @@ def _flags(server: Reading, secrets: set[str], notes: list[str]) -> dict[str, An
     flags = {}
     for name, value in server.flags.items():
         if is_secret_name(name) or _holds_a_secret(name, value, secrets):
-            notes.append(f"--{name} is left out: it holds a secret")
+            notes.append(f"a flag is left out, since it holds a secret: --{name}")
         elif name in ("host", "port") and server.unknown.get(name):
             notes.append(f"--{name} is left out: {server.unknown[name][0]}, and a run picks its own")
         else:

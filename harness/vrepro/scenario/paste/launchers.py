@@ -55,6 +55,7 @@ class Invocations:
     secrets: set[str] = field(default_factory=set)
     needs_nodes: bool = False  # the paste joins several machines
     script_environment: dict[str, Word] = field(default_factory=dict)  # of the last Python script started
+    inline_python: dict[int, str] = field(default_factory=dict)  # of each `python -c` with an engine, by line
     _container: tuple[dict[str, Word], Word] | None = None  # the last one started, for `docker exec`
 
     def __call__(self, shell: Shell, command: Command) -> None:
@@ -107,7 +108,11 @@ class Invocations:
             self.found.append(Invocation(line, *recognised, environment, image, unexported))
         elif re.fullmatch(r"python[\d.]*|torchrun", name) and not re.fullmatch(r"python [\d.]+", text):
             self.script_environment = environment
-            self.notes.append(f"line {line}: the Python that `{text[:80]}` runs is left out")
+            code = next((after.text for word, after in pairwise(words) if word.text == "-c"), "")
+            if "LLM(" in code:
+                self.inline_python[line] = code
+            else:
+                self.notes.append(f"line {line}: the Python that `{text[:80]}` runs is left out")
 
     def _docker(self, shell: Shell, line: int, words: list[Word], host: dict[str, Word]) -> None:
         words = words[1:] if words and words[0].text == "container" else words

@@ -95,8 +95,8 @@ def _about_the_failure(lines: list[str]) -> list[str]:
     return [clause for clause in clauses if not speaks_of_health(clause)]
 
 
-def read_machine(lines: list[str], image: str = "", file_name: str = "") -> Machine:
-    """`image` is the one that the server runs in."""
+def read_machine(lines: list[str], image: str = "", hints: str = "") -> Machine:
+    """`image` is the one that the server runs in. `hints`, such as the file's name, may name the GPU."""
     lines = [line[:_LONGEST_LINE] for line in lines]
     about_vllm = [image, *(line for line in lines if "llm" in line.lower() or "█" in line)][:5000]
     failing = _about_the_failure(about_vllm)
@@ -117,7 +117,7 @@ def read_machine(lines: list[str], image: str = "", file_name: str = "") -> Mach
         for text in [*texts[:1], *failing]
         if "torch" not in text.lower() and (found := _COMMIT.search(text))
     )
-    return Machine(versions, next(commits, None), *_gpu([file_name, *lines]))
+    return Machine(versions, next(commits, None), *_gpu([hints, *lines]))
 
 
 def _version(text: str) -> Version | None:

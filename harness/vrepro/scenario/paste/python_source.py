@@ -34,13 +34,17 @@ class _UnknownError(Exception):
     pass
 
 
-def _parsed(source: str) -> ast.stmt | None:
+def _parsed_all(source: str) -> list[ast.stmt]:
     with (
-        contextlib.suppress(SyntaxError, ValueError, RecursionError, MemoryError, IndexError),
+        contextlib.suppress(SyntaxError, ValueError, RecursionError, MemoryError),
         warnings.catch_warnings(action="ignore"),
     ):
-        return ast.parse(source[:_LONGEST_STATEMENT]).body[0]
-    return None
+        return ast.parse(source[:_LONGEST_STATEMENT]).body
+    return []
+
+
+def _parsed(source: str) -> ast.stmt | None:
+    return next(iter(_parsed_all(source)), None)
 
 
 class _Values:
@@ -125,7 +129,8 @@ def read_python(lines: list[str], environment: dict[str, Word], launches: Invoca
     if not any("LLM(" in line or "EngineArgs(" in line for line in lines):
         return
     values, environment = _Values(), dict(environment)
-    for line, statement in _statements(lines):
+    inline = [(line, one) for line, code in launches.inline_python.items() for one in _parsed_all(code)]
+    for line, statement in inline or _statements(lines):
         match statement:
             case ast.Assign(
                 targets=[ast.Subscript(value=ast.Attribute(attr="environ"), slice=key)], value=node

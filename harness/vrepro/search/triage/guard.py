@@ -96,7 +96,8 @@ def _is_safe_step(step: dict[str, Any]) -> bool:
 
 def guarded(scenario: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     """An imported scenario without what is unsafe, and the names of what was left out."""
-    flags, left_out = {}, []
+    flags: dict[str, Any] = {}
+    left_out = []
     for name, value in scenario.get("flags", {}).items():
         if isinstance(value, dict) and _is_safe_flag(name, {}):
             unsafe = [key for key, item in value.items() if not _is_plain("", {key: item})]
