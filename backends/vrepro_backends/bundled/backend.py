@@ -7,8 +7,8 @@ from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionBackend, MultipleOf
 
 from vrepro_backends.bundled.batch import BatchBuilder
+from vrepro_backends.bundled.dispatch import kernel
 from vrepro_backends.ops.index_cache import TILE
-from vrepro_backends.ops.paging import to_fp8, write_slots
 
 CACHE_DTYPES = ["auto", "float16", "bfloat16", "fp8", "fp8_e4m3"]
 
@@ -50,7 +50,4 @@ def scale_of(values: torch.Tensor, scale: float) -> float:
     return scale if values.element_size() == 1 else 1.0
 
 
-def store(cache: torch.Tensor, slots: torch.Tensor, rows: torch.Tensor, scale: torch.Tensor) -> None:
-    """Write new rows into a cache, quantizing them if it is fp8."""
-    cache = typed(cache)
-    write_slots(cache, slots, to_fp8(rows, scale, cache.dtype) if cache.element_size() == 1 else rows)
+write_kv = kernel("cache_write", "paging.write_kv")

@@ -1,11 +1,13 @@
 """What our attention backends know about one step's batch."""
 
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuilder, CommonAttentionMetadata
 
+from vrepro_backends.bundled.dispatch import preferences
 from vrepro_backends.ops.paging import owners
 
 
@@ -20,7 +22,8 @@ class Batch:
     seq_lens: torch.Tensor  # [requests], this step's tokens included
     block_table: torch.Tensor  # [requests, blocks]
     slot_mapping: torch.Tensor  # [tokens]
-    requests: torch.Tensor  # [tokens]: whose each token is
+    decode_tokens: int  # those in front of the first prefill
+    requests: torch.Tensor | None = None  # [tokens]: whose each token is, for sparse attention
 
     # vLLM's MLA layer sends "decode" tokens through the latent space. We want that for all of them.
     num_prefills = 0
@@ -39,28 +42,27 @@ class Batch:
     def decode(self) -> "Batch":
         return self
 
-    def positions(self) -> torch.Tensor:
-        """Each token's place in its sequence; -1 for one that only pads the batch."""
-        tokens = torch.arange(self.num_actual_tokens, device=self.requests.device)
-        from_end = self.query_start_loc[self.requests + 1] - tokens
-        return (self.seq_lens[self.requests] - from_end).masked_fill_(from_end <= 0, -1)
-
 
 class BatchBuilder(AttentionMetadataBuilder):
-    """For ops whose work depends on the longest sequence: vLLM runs them between piecewise graphs."""
+    """It launches nothing: the kernels read vLLM's own buffers, so a decode step can be captured whole."""
+
+    _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
 
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device):
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        # A captured graph reads this at a fixed address.
-        tokens = vllm_config.scheduler_config.max_num_batched_tokens
-        self._requests = torch.zeros(tokens, dtype=torch.int32, device=device)
+        # Decodes, speculative ones too, have kernels of their own, and so go to the front of a batch.
+        self._init_reorder_batch_threshold(1, supports_spec_as_decode=True)
+
+    @classmethod
+    def get_cudagraph_support(cls, vllm_config: Any, kv_cache_spec: Any) -> AttentionCGSupport:
+        """The torch ops read lengths on the host, so vLLM must run those between piecewise graphs."""
+        has_kernels = "triton" in preferences(vllm_config.device_config.device)
+        return cls._cudagraph_support if has_kernels else AttentionCGSupport.NEVER
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
     ) -> Batch:
         common = common_attn_metadata
-        requests = self._requests[: common.num_actual_tokens]
-        requests.copy_(owners(common.query_start_loc, len(requests)))
         return Batch(
             num_actual_tokens=common.num_actual_tokens,
             max_query_len=common.max_query_len,
@@ -69,16 +71,35 @@ class BatchBuilder(AttentionMetadataBuilder):
             seq_lens=common.seq_lens,
             block_table=common.block_table_tensor,
             slot_mapping=common.slot_mapping,
-            requests=requests,
+            decode_tokens=self._decode_tokens(common),
         )
+
+    def _decode_tokens(self, common: CommonAttentionMetadata) -> int:
+        if common.max_query_len > self.reorder_batch_threshold:
+            for start, stop in itertools.pairwise(common.query_start_loc_cpu.tolist()):
+                if stop - start > self.reorder_batch_threshold:
+                    return start
+        return common.num_actual_tokens
 
 
 class SparseBatchBuilder(BatchBuilder):
-    """Sparse attention does the same work at any length, so decode steps can be captured whole."""
+    """It also lists each token's request, by which every layer turns chosen positions into slots."""
 
-    _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
+    def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device):
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        # A captured graph reads this at a fixed address.
+        tokens = vllm_config.scheduler_config.max_num_batched_tokens
+        self._requests = torch.zeros(tokens, dtype=torch.int32, device=device)
 
-    def __init__(self, *args: Any, **kwargs: Any):
-        super().__init__(*args, **kwargs)
-        # The indexer has a paged path for the decodes, speculative ones too, at the front of a batch.
-        self._init_reorder_batch_threshold(1, supports_spec_as_decode=True)
+    @classmethod
+    def get_cudagraph_support(cls, vllm_config: Any, kv_cache_spec: Any) -> AttentionCGSupport:
+        """Sparse attention does the same work at any length, in torch too."""
+        return cls._cudagraph_support
+
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
+    ) -> Batch:
+        batch = super().build(common_prefix_len, common_attn_metadata, fast_build)
+        batch.requests = self._requests[: batch.num_actual_tokens]
+        batch.requests.copy_(owners(batch.query_start_loc, batch.num_actual_tokens))
+        return batch

@@ -1,4 +1,4 @@
-"""Dense attention: causal, with grouped heads, a sliding window and soft-capped logits."""
+"""Dense attention: causal, with grouped heads, a sliding window, soft-capped logits and sinks."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import torch
 from vllm.v1.attention.backend import AttentionImpl
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
-from vrepro_backends.bundled.backend import BundledBackend, scale_of, store, typed
+from vrepro_backends.bundled.backend import BundledBackend, scale_of, typed, write_kv
 from vrepro_backends.bundled.batch import Batch
 from vrepro_backends.bundled.dispatch import kernel
 
@@ -24,6 +24,10 @@ class DenseBackend(BundledBackend):
 
     @classmethod
     def supports_sliding_window(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_sink(cls) -> bool:
         return True
 
 
@@ -46,6 +50,7 @@ class DenseImpl(AttentionImpl):
         logits_soft_cap: float | None = None,
         attn_type: str = "decoder",
         kv_sharing_target_layer_name: str | None = None,
+        sinks: torch.Tensor | None = None,
         **extras: Any,
     ) -> None:
         unknown = [name for name, value in {"ALiBi": alibi_slopes, **extras}.items() if value is not None]
@@ -57,6 +62,7 @@ class DenseImpl(AttentionImpl):
         self.num_heads, self.head_size, self.num_kv_heads = num_heads, head_size, num_kv_heads
         self.scale, self.kv_cache_dtype = scale, kv_cache_dtype
         self._window, self._soft_cap = sliding_window, logits_soft_cap
+        self.sinks = sinks  # some models look for this name
         self._owns_cache = kv_sharing_target_layer_name is None
 
     def forward(
@@ -78,8 +84,7 @@ class DenseImpl(AttentionImpl):
         rows = typed(kv_cache).transpose(1, 2)
         keys, values = rows[..., : self.head_size], rows[..., self.head_size :]
         if self._owns_cache:
-            store(keys, batch.slot_mapping, key, layer._k_scale)
-            store(values, batch.slot_mapping, value, layer._v_scale)
+            write_kv(key, value, keys, values, batch.slot_mapping, layer._k_scale, layer._v_scale)
         return kernel(DenseBackend.op, "attention.paged_attention")(
             query,
             keys,
@@ -90,7 +95,9 @@ class DenseImpl(AttentionImpl):
             self.scale,
             window=self._window,
             soft_cap=self._soft_cap,
+            sinks=self.sinks,
             k_scale=scale_of(keys, layer._k_scale_float),
             v_scale=scale_of(values, layer._v_scale_float),
-            out=output.zero_(),
+            decode_tokens=batch.decode_tokens,
+            out=output,
         )

@@ -19,8 +19,9 @@ _ORDER = ("aiter", "triton", "torch")
 _MODULES = {"aiter": "aiter_calls", "triton": "triton.{}", "torch": "{}"}
 # Which implementations there are of each function of `ops`.
 _FORMS = {
-    "attention.paged_attention": ("torch",),
-    "attention.paged_mla": ("torch",),
+    "attention.paged_attention": ("triton", "torch"),
+    "attention.paged_mla": ("triton", "torch"),
+    "paging.write_kv": ("triton", "torch"),
     "sparse_mla.sparse_mla": _ORDER,
     "indexer.indexer_topk": _ORDER,
     "indexer.paged_indexer_topk": ("triton", "torch"),

@@ -6,13 +6,9 @@ import torch
 from vllm.config import get_current_vllm_config
 from vllm.v1.attention.backend import MLAAttentionImpl
 
-from vrepro_backends.bundled.backend import BundledBackend, scale_of, store, typed
+from vrepro_backends.bundled.backend import BundledBackend, scale_of, typed, write_kv
 from vrepro_backends.bundled.batch import Batch
-from vrepro_backends.bundled.dispatch import kernel, preferences
-from vrepro_backends.ops.paging import slots_of
-from vrepro_backends.ops.tiling import spans
-
-_SLOTS_AT_ONCE = 4 << 20
+from vrepro_backends.bundled.dispatch import kernel
 
 # vLLM hands over the latent and the rotary part of a query apart, unless it has packed them as fp8.
 Query: TypeAlias = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
@@ -69,26 +65,15 @@ class MLAImpl(MLAAttentionImpl):
         skip_scale: bool = False,
     ) -> None:
         if kv_cache.numel():  # there is none yet while vLLM measures memory
-            store(kv_cache, slot_mapping.flatten(), torch.cat([kv_c_normed, k_pe.flatten(1)], dim=1), k_scale)
+            rows = kv_c_normed[:, None], k_pe.flatten(1)[:, None]
+            caches = typed(kv_cache)[:, :, None].tensor_split([kv_c_normed.shape[1]], dim=-1)
+            write_kv(*rows, *caches, slot_mapping.flatten(), k_scale, k_scale)
 
     def forward_mqa(
         self, q: Query, kv_c_and_k_pe_cache: torch.Tensor, attn_metadata: Batch, layer: Any
     ) -> tuple[torch.Tensor, None]:
         query, cache, batch = joined(q), typed(kv_c_and_k_pe_cache), attn_metadata
         settings = (self.scale, self.kv_lora_rank, scale_of(cache, layer._k_scale_float))
-        if preferences(cache.device)[0] == "torch":
-            attend = kernel(MLABackend.op, "attention.paged_mla")
-            return attend(
-                query, cache, batch.block_table, batch.query_start_loc, batch.seq_lens, *settings
-            ), None
-
-        # The sparse kernels serve for plain MLA too, if each query lists all the positions up to its own.
-        attend = kernel(MLABackend.op, "sparse_mla.sparse_mla")
-        out = query.new_empty(*query.shape[:2], self.kv_lora_rank)
-        keys = torch.arange(batch.max_seq_len, dtype=torch.int32, device=query.device)
-        own = batch.positions()
-        for rows in spans(len(out), _SLOTS_AT_ONCE // max(len(keys), 1)):
-            positions = torch.where(keys <= own[rows, None], keys, -1)
-            slots = slots_of(positions, batch.block_table, batch.requests[rows], cache.shape[1])
-            attend(query[rows], cache, slots, *settings, out[rows])
-        return out, None
+        sequences = (batch.block_table, batch.query_start_loc, batch.seq_lens)
+        attend = kernel(MLABackend.op, "attention.paged_mla")
+        return attend(query, cache, *sequences, *settings, decode_tokens=batch.decode_tokens), None

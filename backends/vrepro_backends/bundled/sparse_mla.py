@@ -57,6 +57,7 @@ class SparseMLAImpl(MLAImpl):
         self, q: Query, kv_c_and_k_pe_cache: torch.Tensor, attn_metadata: Batch, layer: Any
     ) -> tuple[torch.Tensor, None]:
         cache, batch = typed(kv_c_and_k_pe_cache), attn_metadata
+        assert batch.requests is not None
         first = q if isinstance(q, torch.Tensor) else q[0]
         out = torch.empty(*first.shape[:2], self.kv_lora_rank, dtype=self._dtype, device=first.device)
         scale = self.scale * scale_of(first, layer._q_scale_float)

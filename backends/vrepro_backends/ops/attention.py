@@ -93,24 +93,28 @@ def paged_attention(
     causal: bool = True,
     window: int | None = None,
     soft_cap: float | None = None,
+    sinks: torch.Tensor | None = None,
     k_scale: torch.Tensor | float = 1.0,
     v_scale: torch.Tensor | float = 1.0,
+    decode_tokens: int | None = None,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """`attend` for a ragged batch `q [T, H, D]` whose keys, the new ones too, are in the caches.
 
     The caches are `[blocks, block_size, G, D or V]`, in any float dtype; `*_scale` times a row is its
-    true value. Sequence `i` has the queries from `query_starts[i]` on and `seq_lens[i]` keys.
+    true value. Sequence `i` has the queries from `query_starts[i]` on and `seq_lens[i]` keys. Tokens
+    after the last sequence get zeros. Each of `sinks [H]` is the score of one more key, whose value is zero.
+    `decode_tokens` tells a kernel how many leading tokens have few queries beside them; it changes no result.
     """
-    if out is None:
-        out = q.new_zeros(*q.shape[:2], value_cache.shape[-1])
+    out = q.new_zeros(*q.shape[:2], value_cache.shape[-1]) if out is None else out.zero_()
     block_size = key_cache.shape[1]
     for rows, length, blocks in zip(_sequences(query_starts), seq_lens.tolist(), block_table, strict=False):
         positions = torch.arange(length, device=q.device)
         slots = blocks[positions // block_size].long() * block_size + positions % block_size
         k = read_slots(key_cache, slots).float().mul_(k_scale)
         v = read_slots(value_cache, slots).float().mul_(v_scale)
-        out[rows], _ = attend(q[rows], k, v, scale, causal, window, soft_cap)
+        mixed, lse = attend(q[rows], k, v, scale, causal, window, soft_cap)
+        out[rows] = mixed if sinks is None else mixed * (lse - sinks).sigmoid().nan_to_num()[..., None]
     return out
 
 
@@ -123,6 +127,8 @@ def paged_mla(
     scale: float,
     value_dim: int = 512,
     kv_scale: torch.Tensor | float = 1.0,
+    *,
+    decode_tokens: int | None = None,
 ) -> torch.Tensor:
     """Causal MLA in the latent space: one shared head, whose value is the start of its key.
 

@@ -53,6 +53,22 @@ def write_slots(cache: torch.Tensor, slots: torch.Tensor, rows: torch.Tensor) ->
     as_bits(cache)[slots // cache.shape[1], slots % cache.shape[1]] = rows
 
 
+def write_kv(
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    key_cache: torch.Tensor,
+    value_cache: torch.Tensor,
+    slots: torch.Tensor,
+    k_scale: torch.Tensor | None = None,
+    v_scale: torch.Tensor | None = None,
+) -> None:
+    """Store `keys [T, G, D]` and `values [T, G, V]` at `slots`. Only an fp8 cache uses the scales."""
+    for rows, cache, scale in ((keys, key_cache, k_scale), (values, value_cache, v_scale)):
+        if cache.element_size() == 1:
+            rows = to_fp8(rows, 1.0 if scale is None else scale, cache.dtype)
+        write_slots(cache, slots, rows)
+
+
 def writable(rows: torch.Tensor, slots: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Take the padding out of a write.
 

@@ -99,7 +99,6 @@ def test_the_mla_and_moe_layers(build, model):
     with only_on("cpu"):
         layer.impl.do_kv_cache_update(q[:, 0, :512], q[:, :1, 512:], cache, batch.slot_mapping, "auto", None)
         layer.impl.forward_mqa((q[..., :512], q[..., 512:]), cache, batch, layer)
-        batch.positions()
         router.select_experts(q, q[:, 0, :8])
 
 

@@ -126,5 +126,5 @@ def test_a_layer_that_we_cannot_serve_goes_back_to_vllm_on_the_record(configure,
     configure("deepseek", attention_backend="TRITON_ATTN")
     assert get_attn_backend(64, torch.bfloat16, "auto").__module__ == "vrepro_backends.bundled.dense"
     assert not ops_recorded()
-    assert get_attn_backend(64, torch.bfloat16, "auto", has_sink=True).get_name() == "TRITON_ATTN"
+    assert get_attn_backend(64, torch.bfloat16, "auto", attn_type="encoder_only").get_name() == "TRITON_ATTN"
     assert ops_recorded() == {("dense_attention", "vllm")}

@@ -12,9 +12,17 @@ from tests.backends.triton.support import (
     randn,
     runs_kernels,
 )
+from vrepro_backends.ops.triton import indexer
 from vrepro_backends.ops.triton.indexer import topk_per_row
 
 pytestmark = runs_kernels
+
+
+@pytest.fixture(autouse=True, params=["whole-rows", "split-rows"])
+def either_kernel(request, monkeypatch):
+    """Rows are split when they are fewer than the compute units."""
+    monkeypatch.setattr(indexer, "compute_units", lambda: 1000 if request.param == "split-rows" else 1)
+
 
 VALUES = {
     "normal": lambda x: x,
@@ -55,6 +63,13 @@ def test_a_long_row_of_like_values_does_not_overflow_the_counters():
 def test_the_earliest_of_equals_win():
     out = topk_per_row(randn(1, 3000).fill_(2), ints([5]), ints([3000]), poisoned(1, 4, dtype=torch.int32))
     assert out.tolist() == [[0, 1, 2, 3]]
+
+
+def test_equals_at_the_border_are_taken_from_the_earliest_parts():
+    logits = randn(1, 9000).fill_(0)
+    logits[0, ::1000], logits[0, 8500] = 1, 2
+    out = topk_per_row(logits, ints([0]), ints([9000]), poisoned(1, 6, dtype=torch.int32))
+    assert out.tolist() == [[0, 1000, 2000, 3000, 4000, 8500]]
 
 
 def test_nan_logits_still_give_distinct_columns_in_range():

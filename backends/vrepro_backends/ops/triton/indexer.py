@@ -11,7 +11,8 @@ from triton import cdiv
 from vrepro_backends.ops.index_cache import TILE
 from vrepro_backends.ops.tiling import spans
 from vrepro_backends.ops.triton.index_logits import MXFP4_GROUP, Keys, score
-from vrepro_backends.ops.triton.target import tuning
+from vrepro_backends.ops.triton.split_topk import select_split
+from vrepro_backends.ops.triton.target import compute_units, tuning
 from vrepro_backends.ops.triton.topk import select
 
 WORKSPACE_BYTES = 256 << 20  # the most that `indexer_topk` allocates
@@ -62,6 +63,8 @@ def indexer_logits(
 def topk_per_row(
     logits: torch.Tensor, starts: torch.Tensor, ends: torch.Tensor, out: torch.Tensor
 ) -> torch.Tensor:
+    if len(out) < compute_units():
+        return select_split(logits, logits.shape[1], starts, ends, out, tuning().split_topk)
     return select(logits, logits.shape[1], starts, ends, out, tuning().topk)
 
 
@@ -115,5 +118,5 @@ def paged_indexer_topk(
         paged_indexer_logits(
             q[rows], cache, weights[rows], lengths[rows], block_table[rows], workspace, shuffled
         )
-        select(workspace, keys, None, lengths[rows], out[rows], tuning().paged_topk)
+        select_split(workspace, keys, None, lengths[rows], out[rows], tuning().split_topk)
     return out

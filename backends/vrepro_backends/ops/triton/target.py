@@ -13,6 +13,10 @@ import triton.language as tl
 INTERPRETED = triton.knobs.runtime.interpret  # as `triton.jit` sees it while the kernels are imported
 
 
+class UnsupportedInputError(NotImplementedError, ValueError):
+    """Valid inputs that a kernel does not take. The bundled backend then uses the torch op."""
+
+
 @dataclass(frozen=True)
 class Tile:
     keys: int  # keys in one step of a kernel's loop
@@ -21,38 +25,61 @@ class Tile:
 
 
 @dataclass(frozen=True)
-class AttentionTile(Tile):
+class LatentTile(Tile):
     piece: int  # dims of the latent in one load
     resident: int  # programs that a compute unit runs at once
+    ahead: int = 0
+    carry: int = 0
+    step: int = 1
+
+
+@dataclass(frozen=True)
+class DenseTile(Tile):
+    rows: int  # tokens × heads that share each key
+    row_bytes: int  # the widest head that fits; for wider ones the tile shrinks
+    resident: int = 1
+    ahead: int = 0
 
 
 @dataclass(frozen=True)
 class Tuning:
-    attention: AttentionTile
-    attention_fp8: AttentionTile
+    latent: LatentTile
+    latent_fp8: LatentTile
+    mla_decode: LatentTile
+    mla_prefill: DenseTile
+    dense_decode: DenseTile
+    dense_prefill: DenseTile
     logits: Tile
     logits_columns: int  # queries × heads that share each key, in fp8
     topk: Tile
-    paged_topk: Tile  # a decode step has few rows, so each gets a whole compute unit
+    split_topk: Tile  # a decode step has few rows, so each is split between programs
 
 
 # Timed on an H200. Never pair 64 keys or more with one stage: the ptxas in Triton 3.6 miscompiles that.
 _HOPPER = Tuning(
-    attention=AttentionTile(keys=64, warps=4, stages=2, piece=128, resident=1),
-    attention_fp8=AttentionTile(keys=32, warps=4, stages=2, piece=512, resident=2),
+    latent=LatentTile(keys=64, warps=4, stages=2, piece=128, resident=1),
+    latent_fp8=LatentTile(keys=32, warps=4, stages=2, piece=512, resident=2),
+    mla_decode=LatentTile(keys=64, warps=4, stages=2, piece=128, resident=1),
+    mla_prefill=DenseTile(keys=32, warps=8, stages=2, rows=64, row_bytes=1024),
+    dense_decode=DenseTile(keys=64, warps=4, stages=3, rows=16, row_bytes=256, resident=2),
+    dense_prefill=DenseTile(keys=64, warps=8, stages=3, rows=128, row_bytes=256),
     logits=Tile(keys=64, warps=4, stages=3),
     logits_columns=256,
     topk=Tile(keys=1024, warps=4, stages=1),
-    paged_topk=Tile(keys=4096, warps=16, stages=1),
+    split_topk=Tile(keys=2048, warps=8, stages=1),
 )
 # Chosen to fit gfx942's 64 KiB of shared memory without spilling registers. Not timed on an AMD GPU.
 _PORTABLE = Tuning(
-    attention=AttentionTile(keys=32, warps=4, stages=2, piece=128, resident=1),
-    attention_fp8=AttentionTile(keys=32, warps=4, stages=2, piece=128, resident=1),
+    latent=LatentTile(keys=32, warps=4, stages=2, piece=128, resident=1),
+    latent_fp8=LatentTile(keys=32, warps=4, stages=2, piece=128, resident=1),
+    mla_decode=LatentTile(keys=32, warps=4, stages=2, piece=128, resident=1),
+    mla_prefill=DenseTile(keys=16, warps=4, stages=1, rows=32, row_bytes=1024),
+    dense_decode=DenseTile(keys=64, warps=4, stages=2, rows=16, row_bytes=256, resident=2),
+    dense_prefill=DenseTile(keys=32, warps=4, stages=2, rows=128, row_bytes=256),
     logits=Tile(keys=64, warps=4, stages=2),
     logits_columns=128,
     topk=Tile(keys=1024, warps=4, stages=1),
-    paged_topk=Tile(keys=4096, warps=8, stages=1),
+    split_topk=Tile(keys=2048, warps=4, stages=1),
 )
 _HOPPER_SHARED_BYTES = 227 << 10
 _INTERPRETER_UNITS = 4
@@ -92,13 +119,14 @@ def is_tile_size(size: int) -> bool:
     return size >= 16 and size & (size - 1) == 0
 
 
-class UnsupportedInputError(NotImplementedError, ValueError):
-    """Valid input that the Triton kernels lack. The bundled backend then takes the torch reference."""
+def split_scale(scale: torch.Tensor | float) -> tuple[torch.Tensor | None, float]:
+    """A scale as two factors: one that the kernel loads, if any, and one known on the host."""
+    return (scale, 1.0) if isinstance(scale, torch.Tensor) else (None, float(scale))
 
 
-def require_dense_rows(**tensors: torch.Tensor) -> None:
+def require_dense_rows(**tensors: torch.Tensor | None) -> None:
     for name, tensor in tensors.items():
-        if tensor.numel() and tensor.shape[-1] > 1 and tensor.stride(-1) != 1:
+        if tensor is not None and tensor.numel() and tensor.shape[-1] > 1 and tensor.stride(-1) != 1:
             raise UnsupportedInputError(
                 f"The last dimension of `{name}` has stride {tensor.stride(-1)}, and the Triton kernels "
                 "need 1. Pass a contiguous tensor."

@@ -12,19 +12,68 @@ from vrepro_backends.ops.triton.target import Tile, UnsupportedInputError, requi
 
 
 @triton.jit
-def _ordered(values: tl.tensor) -> tl.tensor:
+def ordered(values: tl.tensor) -> tl.tensor:
     """fp32 values as unsigned integers in the same order."""
     bits = values.to(tl.int32, bitcast=True)
     return (bits ^ (bits >> 31 | -(2**31))).to(tl.uint32, bitcast=True)
 
 
 @triton.jit
-def _read(
+def read(
     row: tl.tensor, columns: tl.tensor, first: tl.tensor, stop: tl.tensor, width: tl.tensor
 ) -> tl.tuple:
     """`row[columns]` and which are in `[first, stop)`. The load's bound is aligned, to vectorise it."""
     values = tl.load(row + columns, mask=columns < tl.minimum(tl.cdiv(stop, 16) * 16, width))
     return values, (columns - first).to(tl.uint32) < (stop - first).to(tl.uint32)
+
+
+@triton.jit
+def row_range(starts: tl.tensor, ends: tl.tensor, row: tl.tensor, keys: tl.tensor) -> tl.tuple:
+    first = 0 if starts is None else tl.maximum(tl.load(starts + row), 0).to(tl.int32)
+    return first, tl.maximum(tl.minimum(tl.load(ends + row), keys).to(tl.int32), first)
+
+
+@triton.jit
+def write_chosen(
+    logits: tl.tensor,
+    out: tl.tensor,
+    origin: tl.tensor,
+    first: tl.tensor,
+    stop: tl.tensor,
+    width: tl.tensor,
+    low: tl.tensor,
+    reach: tl.tensor,
+    written: tl.tensor,
+    wanted: tl.tensor,
+    TILE: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> tl.tensor:
+    """Append the columns of `[first, stop)` above `[low, low + reach]`, and the first `wanted` inside it.
+
+    Columns are counted from `origin`. Gives the new length of `out`.
+    """
+    lanes = tl.arange(0, TILE)
+    for start in tl.range(first // 16 * 16, stop, TILE, num_stages=STAGES):
+        values, visible = read(logits, start + lanes, first, stop, width)
+        ranks = ordered(values)
+        candidate = visible & (values != -float("inf")) & (ranks >= low)
+        # One scan counts both kinds: those above in the low half, those inside in the high half.
+        flags = tl.where(candidate, tl.where(ranks - low <= reach, 1 << 16, 1), 0)
+        so_far, total = tl.cumsum(flags), tl.sum(flags)
+        places = written + (so_far & 0xFFFF) + tl.minimum(so_far >> 16, wanted) - 1
+        taken = (flags == 1) | ((flags > 1) & (so_far >> 16 <= wanted))
+        tl.store(out + places, start + lanes - origin, mask=taken)
+        taken_inside = tl.minimum(total >> 16, wanted)
+        written += (total & 0xFFFF) + taken_inside
+        wanted -= taken_inside
+    return written
+
+
+@triton.jit
+def pad(out: tl.tensor, written: tl.tensor, k: tl.tensor, TILE: tl.constexpr) -> None:
+    for start in range(written, k, TILE):
+        places = start + tl.arange(0, TILE)
+        tl.store(out + places, -1, mask=places < k)
 
 
 @triton.jit(
@@ -44,8 +93,7 @@ def _select(
     STAGES: tl.constexpr,
 ) -> None:
     row = (tl.num_programs(0) - 1 - tl.program_id(0)).to(tl.int64)  # later rows are longer: start them first
-    first = 0 if starts is None else tl.maximum(tl.load(starts + row), 0).to(tl.int32)
-    stop = tl.maximum(tl.minimum(tl.load(ends + row), keys).to(tl.int32), first)
+    first, stop = row_range(starts, ends, row, keys)
     logits += row * logits_stride
     out += row * out_stride
     aligned_first, lanes = first // 16 * 16, tl.arange(0, TILE)
@@ -61,8 +109,8 @@ def _select(
         for run in range(aligned_first, stop, 15 * TILE):
             nibbles = tl.zeros([1, TILE], tl.int32)
             for start in tl.range(run, tl.minimum(run + 15 * TILE, stop), TILE, num_stages=STAGES):
-                values, visible = _read(logits, start + lanes[None, :], first, stop, width)
-                offsets = _ordered(values) - low
+                values, visible = read(logits, start + lanes[None, :], first, stop, width)
+                offsets = ordered(values) - low
                 digit = (offsets >> shift.to(tl.uint32)).to(tl.int32) & 7
                 nibbles += (visible & (offsets <= reach)).to(tl.int32) << 4 * digit
             counts += tl.sum(nibbles >> 4 * digits[:, None] & 15, axis=1)
@@ -73,22 +121,14 @@ def _select(
         low += chosen.to(tl.uint32) << shift.to(tl.uint32)
         reach = ((1 << shift) - 1).to(tl.uint32)
 
-    written = 0
-    for start in tl.range(aligned_first, stop, TILE, num_stages=STAGES):
-        values, visible = _read(logits, start + lanes, first, stop, width)
-        ranks = _ordered(values)
-        candidate = visible & (values != -float("inf")) & (ranks >= low)
-        # One scan counts both kinds: those above in the low half, those inside in the high half.
-        flags = tl.where(candidate, tl.where(ranks - low <= reach, 1 << 16, 1), 0)
-        so_far, total = tl.cumsum(flags), tl.sum(flags)
-        places = written + (so_far & 0xFFFF) + tl.minimum(so_far >> 16, wanted) - 1
-        taken = (flags == 1) | ((flags > 1) & (so_far >> 16 <= wanted))
-        tl.store(out + places, start + lanes - first, mask=taken)
-        taken_inside = tl.minimum(total >> 16, wanted)
-        written += (total & 0xFFFF) + taken_inside
-        wanted -= taken_inside
-    for start in range(written, k, TILE):
-        tl.store(out + start + lanes, -1, mask=start + lanes < k)
+    written = write_chosen(logits, out, first, first, stop, width, low, reach, tl.zeros_like(k), wanted, TILE, STAGES)
+    pad(out, written, k, TILE)
+
+
+def require_float_rows(logits: torch.Tensor, out: torch.Tensor) -> None:
+    if logits.dtype != torch.float32:
+        raise UnsupportedInputError(f"The Triton top-k takes float32 logits, not {logits.dtype}.")
+    require_dense_rows(logits=logits, out=out)
 
 
 def select(
@@ -104,9 +144,7 @@ def select(
     Only the first `keys` columns count, -inf is never taken, and among equals the earliest win. No `starts`
     means zeros. Whether 16 divides the width of `logits` is compiled in, so keep that the same.
     """
-    if logits.dtype != torch.float32:
-        raise UnsupportedInputError(f"The Triton top-k takes float32 logits, not {logits.dtype}.")
-    require_dense_rows(logits=logits, out=out)
+    require_float_rows(logits, out)
     _select[(len(out),)](
         logits,
         None if starts is None else starts.contiguous(),
