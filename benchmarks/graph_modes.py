@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from likeness import is_alike, likeness, replies_in
+from likeness import is_alike, is_near, likeness, replies_in
 
 from vrepro import __version__
 from vrepro.errors import ClusterError
@@ -44,6 +44,10 @@ FP8 = (
     "env.VLLM_ROCM_USE_AITER_LINEAR=0",
 )
 DRAFTS = "flags.speculative-config={method: ngram, num_speculative_tokens: 2}"
+COMPILED = "env.VREPRO_TORCH_COMPILE=1"
+MINIATURE = "deepseek-gsm8k"  # for its mini-gpu profile, with the steps below
+TORCH_OPS = (*EAGER, "env.VREPRO_OPS=torch")
+LLAMA = ("model=mini/llama",)
 HERE = Path(__file__).resolve().parent
 FIXED_ROUNDING = (
     f"env.PYTHONPATH={HERE / 'worker_extensions'}",
@@ -60,6 +64,9 @@ def alone(name: str, count: int, prompt_tokens: int | list[int]) -> Step:
 
 # Prompts that fill a piecewise graph exactly, and prompts that it pads.
 MORE_STEPS = (alone("fits-128", 4, 128), alone("fits-1024", 4, 1024), alone("padded", 8, [40, 1000]))
+MIXED = Step.model_validate(
+    {"name": "mixed", "requests": {"count": 16, "concurrency": 8, "prompt_tokens": [40, 3000], "output_tokens": 32}}
+)
 QUEUED = Step.model_validate(
     {"name": "queued", "script": {"path": str(HERE / "queued_requests.py"), "server": True}}
 )
@@ -78,6 +85,8 @@ class Case:
     should_end: str = "pass"  # or the kind of failure
     backends: tuple[str, ...] = BACKENDS
     is_exact: bool = False
+    steps: tuple[Step, ...] = ()  # in place of the scenario's
+    rounds_alike: bool = True  # whether equal shapes must give the tokens of `like`
 
     def exact(self) -> "Case":
         """With fixed rounding and fixed batches, so that no token may differ."""
@@ -96,12 +105,28 @@ MODES = (
     Case("full-unbreakable", (f"{MODE}FULL", NOT_BREAKABLE), like="eager-unbreakable"),
     Case("both-unbreakable", (NOT_BREAKABLE,), like="eager-unbreakable"),
 )
+
+
+def against_torch(name: str, *model: str) -> list[Case]:
+    """The Triton attention in graphs, also with drafts and torch.compile, against the eager torch ops."""
+    case = Case(name, model, f"{name}-torch", MINIATURE, backends=("bundled",))
+    case = replace(case, steps=(*MORE_STEPS, MIXED), rounds_alike=False)
+    return [
+        replace(case, label=f"{name}-compiled", settings=(*model, COMPILED)),
+        replace(case, label=f"{name}-drafts", settings=(*model, DRAFTS)),
+        replace(case, label=f"{name}-torch", settings=(*model, *TORCH_OPS), like=None),
+        case,
+    ]
+
+
 CASES = (
     Case("warmed", ("flags.kernel-config.enable_jit_warmup=true",)),  # the slowest come first
     Case("fp8-eager", (*FP8, *EAGER), like=None, backends=("bundled",)),
     Case("fp8", FP8, like="fp8-eager", backends=("bundled",)),
     *(case.exact() for case in MODES),
     *MODES,
+    *against_torch("mla"),
+    *against_torch("dense", *LLAMA),
     # vLLM cannot compile this model, so it then captures nothing piecewise, which the scenario notices.
     Case("piecewise-unbreakable", (f"{MODE}PIECEWISE", NOT_BREAKABLE), like=None, should_end="expectation"),
     Case("mutation", (MUTATION,), like=None, should_end="gpu_memory_fault"),
@@ -133,7 +158,11 @@ def run_node(scenario: Scenario, folder: RunFolder) -> Evidence:
 
 def run_case(case: Case, backend: str, settings: list[str], store: Path) -> Result:
     scenario = load_scenario(case.scenario).resolve(PROFILE, [*case.settings, *settings], backend)
-    if case.scenario == PREFILL:
+    if case.steps:
+        steps = [with_logprobs(step) if step.requests else step for step in case.steps]
+        expect = scenario.expect.model_copy(update={"accuracy": None, "ops": {}})
+        scenario = scenario.model_copy(update={"steps": steps, "expect": expect})
+    elif case.scenario == PREFILL:
         steps = list(map(with_logprobs, [*scenario.steps, *MORE_STEPS])) + [QUEUED] * case.is_exact
         scenario = scenario.model_copy(update={"steps": steps})
     started, folder = time.monotonic(), RunFolder(store, scenario)
@@ -157,13 +186,16 @@ def row_of(case: Case, result: Result, eager: Result | None, store: Path) -> dic
     groups = None
     if ended == "pass" and eager and not eager.failure:
         groups = likeness(replies_in(store / result.id), replies_in(store / eager.id))
-    is_like_eager = not groups or is_alike(groups, exact=case.is_exact)
+    is_like_eager = not groups or (
+        is_alike(groups, exact=case.is_exact) if case.rounds_alike else is_near(groups)
+    )
     own_late = [name for name in result.metrics.late_kernels if name.startswith("vrepro_backends.")]
     return {
         "name": f"{result.backend}/{case.label}",
         "ended": ended,
         "as_it_should": ended == case.should_end and is_like_eager and not own_late,
         "like_eager": groups and {group: str(found) for group, found in groups.items()},
+        "ops": result.ops,
         "graphs": figures.graphs(result.metrics),
         "late_compiles": figures.late_compiles(result.metrics),
         "own_late_kernels": own_late,

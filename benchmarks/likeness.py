@@ -64,7 +64,11 @@ def likeness(ours: Iterable[Reply], theirs: Iterable[Reply]) -> dict[str, Likene
     return found
 
 
+def is_near(groups: dict[str, Likeness]) -> bool:
+    return all(one.mean_gap <= LARGEST_MEAN_GAP for one in groups.values())
+
+
 def is_alike(groups: dict[str, Likeness], *, exact: bool = False) -> bool:
     must_match = ("same_shapes", "padded", "queued") if exact else ("same_shapes",)
     matches = all(name in groups and groups[name].same == groups[name].replies for name in must_match)
-    return matches and all(one.mean_gap <= LARGEST_MEAN_GAP for one in groups.values())
+    return matches and is_near(groups)

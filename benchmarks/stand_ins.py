@@ -13,38 +13,21 @@ import os
 import sys
 from collections.abc import Callable
 from functools import partial
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 from typing import Any
 
 os.environ.setdefault("VREPRO_DESCRIBE", "MI355X")
 
 import torch
 import triton
+from nvidia_peers import fit_aiter_to_nvidia
 
 from vrepro_backends.described.stand_ins import FP8, aiter_attention, aiter_indexer, aiter_moe
 from vrepro_backends.ops import index_cache
 
 LARGEST_DIFFERENCE = 1e-2
-AMD_LAUNCH_OPTIONS = ("waves_per_eu", "matrix_instr_nonkdim", "kpack")
 
 Pair = tuple[torch.Tensor, torch.Tensor]  # the stand-in's output, then AITER's
-
-
-def fit_aiter_to_nvidia() -> None:
-    """Its kernels stay as they are. This replaces what asks ROCm for the GPU, or tunes for it."""
-    os.environ["AITER_TRITON_ONLY"] = "1"
-    chip = SimpleNamespace(get_gfx=lambda: "none")
-    sys.modules["aiter.jit.utils.chip_info"] = chip
-    importlib.import_module("aiter").dtypes = SimpleNamespace(
-        fp8=FP8, bf16=torch.bfloat16, fp16=torch.float16, fp32=torch.float32
-    )
-    run = triton.JITFunction.run
-
-    def without_amd_options(kernel: Any, *args: Any, **options: Any) -> Any:
-        foreign = set(AMD_LAUNCH_OPTIONS) - set(kernel.arg_names)
-        return run(kernel, *args, **{name: value for name, value in options.items() if name not in foreign})
-
-    triton.JITFunction.run = without_amd_options
 
 
 def aiter(name: str) -> ModuleType:

@@ -1,11 +1,16 @@
 """Patches on an NVIDIA GPU. torch tells the truth about it, as Triton and Inductor need."""
 
+import functools
+from typing import Any
+
 from vrepro_backends import late_compiles
 from vrepro_backends.patching import PatchSet
 
 from .. import stand_in_patches
-from ..patches import EVERYWHERE
+from ..patches import EVERYWHERE, Function
 from . import views  # noqa: F401 - it declares two more compiled ops
+
+AMD_LAUNCH_OPTIONS = {"waves_per_eu", "matrix_instr_nonkdim", "kpack"}
 
 PATCHES = PatchSet()
 PATCHES.replace(
@@ -13,6 +18,19 @@ PATCHES.replace(
     "VllmTileLangJitKernel.compile",
     "warm-up compiles TileLang's kernels even where torch takes their place.",
 )(stand_in_patches.never)
+
+
+@PATCHES.wrap(
+    "triton.runtime.jit", "JITFunction.run", "vLLM passes launch options that only the AMD compiler knows."
+)
+def without_amd_options(run: Function) -> Function:
+    @functools.wraps(run)
+    def run_on_nvidia(kernel: Any, /, *args: Any, **options: Any) -> Any:
+        for name in AMD_LAUNCH_OPTIONS.intersection(options).difference(kernel.arg_names):
+            del options[name]
+        return run(kernel, *args, **options)
+
+    return run_on_nvidia
 
 
 def install() -> None:

@@ -1,5 +1,7 @@
-"""vLLM's own GPU worker on an NVIDIA GPU: real memory, streams and graphs, but no compiled model."""
+"""vLLM's own GPU worker on an NVIDIA GPU: real memory, streams and graphs, and torch.compile if asked."""
 
+import dataclasses
+import os
 from typing import Any
 
 from vllm.compilation.wrapper import TorchCompileWithNoGuardsWrapper
@@ -19,8 +21,15 @@ def _most_keys_a_query(model: Any) -> int:
     return model.max_model_len
 
 
+def leave_out_fusions(passes: Any) -> None:
+    events.unchecked("torch.compile ran without vLLM's fusion passes, which match on native ops.")
+    for field in dataclasses.fields(passes):
+        if getattr(passes, field.name) is True and ("fuse" in field.name or "fusion" in field.name):
+            change_setting(passes, field.name, False, "the pass matches on native ops.")
+
+
 class Worker(DescribedWorker):
-    """It runs on an NVIDIA GPU, where torch.compile is left out."""
+    """It runs on an NVIDIA GPU, where torch.compile is left out unless `VREPRO_TORCH_COMPILE=1`."""
 
     def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
         events.unchecked("No AMD kernel ran: torch stood in for AITER and HIP, and Triton built for NVIDIA.")
@@ -28,8 +37,11 @@ class Worker(DescribedWorker):
         # vLLM has chosen its custom ops by now, and they stay.
         compilation = vllm_config.compilation_config
         self._mode_asked_for = compilation.mode
-        for name, value in (("mode", CompilationMode.NONE), ("ir_enable_torch_wrap", False)):
-            change_setting(compilation, name, value, "vLLM's compiler passes match on native ops.")
+        if os.environ.get("VREPRO_TORCH_COMPILE") == "1":
+            leave_out_fusions(compilation.pass_config)
+        else:
+            for name, value in (("mode", CompilationMode.NONE), ("ir_enable_torch_wrap", False)):
+                change_setting(compilation, name, value, "vLLM's compiler passes match on native ops.")
         aiter_attention.bound_lists(_most_keys_a_query(vllm_config.model_config))
         super().__init__(vllm_config, *args, **kwargs)
 
@@ -37,7 +49,7 @@ class Worker(DescribedWorker):
         super().load_model(*args, **kwargs)
         modules = self.get_model().modules()
         can_compile = any(isinstance(module, TorchCompileWithNoGuardsWrapper) for module in modules)
-        if can_compile and self._mode_asked_for != CompilationMode.NONE:
+        if can_compile and self._mode_asked_for != self.vllm_config.compilation_config.mode:
             events.unchecked("torch.compile was not exercised; custom ops were chosen as if it had been.")
             self._cut_graphs_without_compiler()
 
@@ -56,6 +68,6 @@ class Worker(DescribedWorker):
     def initialize_from_config(self, *args: Any, **kwargs: Any) -> None:
         """vLLM settles the graph mode here, and should do so as for a compiled model."""
         compilation = self.vllm_config.compilation_config
-        compilation.mode = self._mode_asked_for
+        mode, compilation.mode = compilation.mode, self._mode_asked_for
         super().initialize_from_config(*args, **kwargs)
-        compilation.mode = CompilationMode.NONE
+        compilation.mode = mode
