@@ -65,7 +65,10 @@ def alone(name: str, count: int, prompt_tokens: int | list[int]) -> Step:
 # Prompts that fill a piecewise graph exactly, and prompts that it pads.
 MORE_STEPS = (alone("fits-128", 4, 128), alone("fits-1024", 4, 1024), alone("padded", 8, [40, 1000]))
 MIXED = Step.model_validate(
-    {"name": "mixed", "requests": {"count": 16, "concurrency": 8, "prompt_tokens": [40, 3000], "output_tokens": 32}}
+    {
+        "name": "mixed",
+        "requests": {"count": 16, "concurrency": 8, "prompt_tokens": [40, 3000], "output_tokens": 32},
+    }
 )
 QUEUED = Step.model_validate(
     {"name": "queued", "script": {"path": str(HERE / "queued_requests.py"), "server": True}}

@@ -110,7 +110,10 @@ def visible_keys(requests: int, queries: int) -> float:
 def dense(requests: int, queries: int, heads: int = 8, dim: int = 128) -> Work:
     """Llama-70B on one of 8 ranks, which holds one KV head."""
     table, starts, lengths = sequences(requests, queries)
-    q, cache = torch.randn(requests * queries, heads, dim), torch.randn(table.numel(), 1, DENSE_BLOCK, 2 * dim)
+    q, cache = (
+        torch.randn(requests * queries, heads, dim),
+        torch.randn(table.numel(), 1, DENSE_BLOCK, 2 * dim),
+    )
     q, (keys, values), scale = q.bfloat16(), cache.bfloat16().transpose(1, 2).split(dim, dim=-1), dim**-0.5
     inputs, segments = (q, keys, values, table, starts, lengths, scale), 16
     # What vLLM's TRITON_ATTN backend passes, so that it splits the keys of up to 128 decodes.
@@ -197,7 +200,9 @@ def paged_indexer(tokens: int, heads: int = 32, block_size: int = 64) -> Work:
         return logits.topk(TOP_K, sorted=False).indices
 
     def aiter_peer(aiter: ModuleType) -> torch.Tensor:
-        aiter.deepgemm_fp8_paged_mqa_logits(*theirs, workspace, *inputs[3:], DECODE_CONTEXT, KVBlockSize=block_size)
+        aiter.deepgemm_fp8_paged_mqa_logits(
+            *theirs, workspace, *inputs[3:], DECODE_CONTEXT, KVBlockSize=block_size
+        )
         return workspace.topk(TOP_K, sorted=False).indices
 
     return Work(

@@ -39,7 +39,9 @@ def main() -> int:
     if not local_gpus().count:
         parser.error("this machine has no GPU, and a CPU has no graphs")
     with tempfile.TemporaryDirectory() as turns, ThreadPoolExecutor() as pool:
-        results = list(pool.map(lambda name: serve(name, options.set, Path(turns), options.results), BACKENDS))
+        results = list(
+            pool.map(lambda name: serve(name, options.set, Path(turns), options.results), BACKENDS)
+        )
 
     print(results[0].hardware)
     medians = []

@@ -32,7 +32,9 @@ def complete(requests: int, output_tokens: int) -> float:
 
 def wait_for_all(folder: Path, name: str, names: list[str], stage: int) -> None:
     (folder / f"{name}.{stage}").touch()
-    while not all((folder / f"{one}.{stage}").exists() or (folder / f"{one}.ended").exists() for one in names):
+    while not all(
+        (folder / f"{one}.{stage}").exists() or (folder / f"{one}.ended").exists() for one in names
+    ):
         time.sleep(0.01)
 
 

@@ -1,5 +1,9 @@
 """Variables that more than one way of running sets."""
 
+import os
+
+# A run that computes values leaves torch.compile out unless this asks for it, since it takes minutes.
+WITH_TORCH_COMPILE = os.environ.get("VREPRO_TORCH_COMPILE") == "1"
 # vLLM keeps Triton without a driver only if these are empty.
 NO_VISIBLE_GPU = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
 WITHOUT_GPU = {

@@ -47,7 +47,9 @@ class Batch:
         positions, table = torch.arange(self.requests[index][1], device=DEVICE), self.sequences[0]
         return table[index, positions // self.block_size].long(), positions % self.block_size
 
-    def exact(self, caches=None, causal=True, window=None, soft_cap=None, sinks=None, k_scale=1.0, v_scale=1.0):
+    def exact(
+        self, caches=None, causal=True, window=None, soft_cap=None, sinks=None, k_scale=1.0, v_scale=1.0
+    ):
         key_cache, value_cache = (cache.double() for cache in caches or self.caches)
         heads, row = self.q.shape[1], 0
         out = torch.zeros(len(self.q), heads, value_cache.shape[-1], dtype=torch.float64, device=DEVICE)

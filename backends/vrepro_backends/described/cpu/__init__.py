@@ -1,9 +1,13 @@
 """Real values on a CPU: a miniature's weights are loaded, and torch computes what the kernels would."""
 
-from ..environment import NO_VISIBLE_GPU, WITH_STAND_INS, WITHOUT_GPU
+from ..environment import NO_VISIBLE_GPU, WITH_STAND_INS, WITH_TORCH_COMPILE, WITHOUT_GPU
 
 AITER = "vrepro_backends.described.stand_ins.aiter_package"
-REQUIRED = {"TRITON_INTERPRET": "1", "TORCHDYNAMO_DISABLE": "1", **NO_VISIBLE_GPU}
+REQUIRED = {
+    "TRITON_INTERPRET": "1",
+    "TORCHDYNAMO_DISABLE": "0" if WITH_TORCH_COMPILE else "1",
+    **NO_VISIBLE_GPU,
+}
 DEFAULTS = {
     **WITH_STAND_INS,
     **WITHOUT_GPU,

@@ -8,10 +8,14 @@ import torch
 
 from vrepro_backends import events
 
+from .. import torch_compile
+from ..environment import WITH_TORCH_COMPILE
 from ..startup import set_environment
 from ..worker import WorkerWithoutGpu
 from . import matmul, memory, worker_patches
 
+if WITH_TORCH_COMPILE:
+    torch_compile.list_torch_functions()
 worker_patches.install()
 
 
@@ -25,6 +29,12 @@ class Worker(WorkerWithoutGpu):
             set_environment({"VLLM_SPARSE_INDEXER_MAX_LOGITS_MB": "96"})
         super().__init__(*args, **kwargs)
         events.unchecked("No AMD kernel ran: torch stood in for AITER and HIP, and Triton was interpreted.")
+
+    def _settle_compilation(self, compilation: Any) -> None:
+        if WITH_TORCH_COMPILE:
+            torch_compile.leave_out_fusions(compilation.pass_config)
+        else:
+            super()._settle_compilation(compilation)
 
     @property
     def device(self) -> torch.device:

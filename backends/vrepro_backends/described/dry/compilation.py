@@ -10,6 +10,8 @@ import torch
 from vrepro_backends import events
 from vrepro_backends.patching import PatchSet, change_setting
 
+from ..torch_compile import list_torch_functions
+
 PATCHES = PatchSet()
 _FEWEST_LAYERS = 2  # some fusions span the boundary between two
 _matches: collections.Counter[str] = collections.Counter()
@@ -69,12 +71,7 @@ def with_fake_tensors(configure: Callable[..., None]) -> Callable[..., None]:
 
 
 def install() -> None:
-    # Dynamo and Inductor make tables of torch's functions as they load, and must see the real ones.
-    import torch._dynamo.variables.torch
-    import torch._inductor.compile_fx
-
-    torch._dynamo.variables.torch.TorchInGraphFunctionVariable._get_handlers()
-    torch._dynamo.trace_rules.get_torch_obj_rule_map()
+    list_torch_functions()
     for cache in ("fx_graph_cache", "autotune_local_cache"):
         change_setting(torch._inductor.config, cache, False, "no code is generated.")
     change_setting(torch._inductor.config, "joint_graph_constant_folding", False, "it computes on the GPU.")

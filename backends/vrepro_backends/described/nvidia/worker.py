@@ -1,7 +1,5 @@
 """vLLM's own GPU worker on an NVIDIA GPU: real memory, streams and graphs, and torch.compile if asked."""
 
-import dataclasses
-import os
 from typing import Any
 
 from vllm.compilation.wrapper import TorchCompileWithNoGuardsWrapper
@@ -10,7 +8,9 @@ from vllm.config import CompilationMode
 from vrepro_backends import events
 from vrepro_backends.patching import change_setting
 
+from ..environment import WITH_TORCH_COMPILE
 from ..stand_ins import aiter_attention
+from ..torch_compile import leave_out_fusions
 from ..worker import DescribedWorker
 
 
@@ -19,13 +19,6 @@ def _most_keys_a_query(model: Any) -> int:
     if top_k := getattr(text, "index_topk", None):
         return top_k + (getattr(text, "index_kpool", None) or 1) - 1
     return model.max_model_len
-
-
-def leave_out_fusions(passes: Any) -> None:
-    events.unchecked("torch.compile ran without vLLM's fusion passes, which match on native ops.")
-    for field in dataclasses.fields(passes):
-        if getattr(passes, field.name) is True and ("fuse" in field.name or "fusion" in field.name):
-            change_setting(passes, field.name, False, "the pass matches on native ops.")
 
 
 class Worker(DescribedWorker):
@@ -37,7 +30,7 @@ class Worker(DescribedWorker):
         # vLLM has chosen its custom ops by now, and they stay.
         compilation = vllm_config.compilation_config
         self._mode_asked_for = compilation.mode
-        if os.environ.get("VREPRO_TORCH_COMPILE") == "1":
+        if WITH_TORCH_COMPILE:
             leave_out_fusions(compilation.pass_config)
         else:
             for name, value in (("mode", CompilationMode.NONE), ("ir_enable_torch_wrap", False)):

@@ -41,7 +41,11 @@ def paged_attention(
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     tokens, heads, dim = q.shape
-    if key_cache.shape[3] != dim or heads % key_cache.shape[2] or key_cache.shape[:3] != value_cache.shape[:3]:
+    if (
+        key_cache.shape[3] != dim
+        or heads % key_cache.shape[2]
+        or key_cache.shape[:3] != value_cache.shape[:3]
+    ):
         raise ValueError(
             f"Queries {tuple(q.shape)} do not match the caches {tuple(key_cache.shape)} and "
             f"{tuple(value_cache.shape)}: they need the keys' head size, and a multiple of their heads."
@@ -55,7 +59,9 @@ def paged_attention(
     softmax = dense.Softmax(scale, k_scale, v_scale, causal, window, soft_cap, sinks)
     decodes, tiles = _decodes(q, sequences, decode_tokens), tuning()
     dense.attend(q[:decodes], key_cache, value_cache, sequences, softmax, out[:decodes], tiles.dense_decode)
-    dense.attend(q, key_cache, value_cache, sequences, softmax, out, tiles.dense_prefill, prefill_from=decodes)
+    dense.attend(
+        q, key_cache, value_cache, sequences, softmax, out, tiles.dense_prefill, prefill_from=decodes
+    )
     return out
 
 
@@ -81,5 +87,7 @@ def paged_mla(
     sequences, out = _sequences(block_table, query_starts, seq_lens), q.new_empty(tokens, heads, value_dim)
     decodes, softmax = _decodes(q, sequences, decode_tokens), dense.Softmax(scale, kv_scale, kv_scale)
     latent.attend(q[:decodes], cache, sequences, scale, kv_scale, out[:decodes])
-    dense.attend(q, cache[:, :, None], None, sequences, softmax, out, tuning().mla_prefill, prefill_from=decodes)
+    dense.attend(
+        q, cache[:, :, None], None, sequences, softmax, out, tuning().mla_prefill, prefill_from=decodes
+    )
     return out

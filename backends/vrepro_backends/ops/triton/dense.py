@@ -129,20 +129,26 @@ def _attend_rows(
         peak, mass = tl.full([TILE_ROWS], FLOOR, tl.float32), tl.zeros([TILE_ROWS], tl.float32)
         if sinks is not None:  # a sink is a key with no value, which only the first split counts
             counted = real & (tl.program_id(1) == 0)
-            peak = tl.maximum(tl.load(sinks + heads, mask=counted, other=-float("inf")).to(tl.float32) * _LOG2_E, FLOOR)
+            peak = tl.maximum(
+                tl.load(sinks + heads, mask=counted, other=-float("inf")).to(tl.float32) * _LOG2_E, FLOOR
+            )
             mass = (peak > FLOOR).to(tl.float32)
         mixed = tl.zeros([TILE_ROWS, PADDED_VALUE], tl.float32)
 
         # A prefill first takes the tiles that every row sees whole, which need no masks.
         for masked in tl.static_range(0 if TILE_TOKENS > 1 and window is None else 1, 2):
-            last = stop if masked else tl.maximum(tl.minimum(lowest + 1, stop) // TILE_KEYS * TILE_KEYS, first)
+            last = (
+                stop if masked else tl.maximum(tl.minimum(lowest + 1, stop) // TILE_KEYS * TILE_KEYS, first)
+            )
             if AHEAD:
                 upcoming = tl.load(table + (first + lanes) // BLOCK_SIZE, mask=first + lanes < stop, other=0)
             for start in tl.range(first, last, TILE_KEYS):
                 columns = start + lanes
                 if AHEAD:
                     blocks = upcoming.to(tl.int64)
-                    upcoming = tl.load(table + (columns + TILE_KEYS) // BLOCK_SIZE, mask=columns + TILE_KEYS < stop, other=0)
+                    upcoming = tl.load(
+                        table + (columns + TILE_KEYS) // BLOCK_SIZE, mask=columns + TILE_KEYS < stop, other=0
+                    )
                 else:
                     blocks = tl.load(table + columns // BLOCK_SIZE, mask=columns < stop, other=0).to(tl.int64)
                 # Blocks behind a window have been given away, and may hold anything.
@@ -214,10 +220,14 @@ def attend(
     block_size, groups, value_dim = key_cache.shape[1], key_cache.shape[2], out.shape[2]
     rope_dim = dim - value_dim if value_cache is None else 0
     dtype = q.dtype if q.element_size() > 1 else torch.bfloat16
-    tile = _fitted(tile, _padded(max(dim - rope_dim, value_dim)) * max(dtype.itemsize, key_cache.element_size()))
+    tile = _fitted(
+        tile, _padded(max(dim - rope_dim, value_dim)) * max(dtype.itemsize, key_cache.element_size())
+    )
     tile_heads, first_token = min(heads // groups, tile.rows), prefill_from or 0
     tile_tokens = 1 if prefill_from is None else tile.rows // tile_heads
-    programs = triton.cdiv(tokens - first_token, tile_tokens) * groups * triton.cdiv(heads // groups, tile_heads)
+    programs = (
+        triton.cdiv(tokens - first_token, tile_tokens) * groups * triton.cdiv(heads // groups, tile_heads)
+    )
     width, splits = sequences.block_table.shape[1] * block_size, None
     if prefill_from is None:
         key_tiles = triton.cdiv(min(width, softmax.window or width), tile.keys)

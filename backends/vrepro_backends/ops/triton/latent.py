@@ -16,7 +16,13 @@ import triton.language as tl
 
 from vrepro_backends.ops.triton.ragged import Sequences, find_request
 from vrepro_backends.ops.triton.splits import FLOOR, Splits, own_keys
-from vrepro_backends.ops.triton.target import UnsupportedInputError, dot_type, is_tile_size, split_scale, tuning
+from vrepro_backends.ops.triton.target import (
+    UnsupportedInputError,
+    dot_type,
+    is_tile_size,
+    split_scale,
+    tuning,
+)
 
 _HEADS = 16
 # PTX that sorts four fp8 values into the even and the odd two, and widens one of those pairs to fp16.
@@ -78,12 +84,23 @@ def _widen(pieces: tl.tuple, TRANSPOSE: tl.constexpr, STEP: tl.constexpr, DOT: t
             wide += (even, tl.inline_asm_elementwise(_ODD, "=r,r", [piece], tl.float16, True, 2))
         else:
             even, odd = piece.to(tl.int8), (piece >> 8).to(tl.int8)
-            wide += (even.to(tl.float8e4nv, bitcast=True).to(DOT), odd.to(tl.float8e4nv, bitcast=True).to(DOT))
+            wide += (
+                even.to(tl.float8e4nv, bitcast=True).to(DOT),
+                odd.to(tl.float8e4nv, bitcast=True).to(DOT),
+            )
     return wide
 
 
 @triton.jit
-def _locate(entries: tl.tensor, columns: tl.tensor, stop: tl.tensor, block_stride: tl.tensor, row_stride: tl.tensor, BLOCK_SIZE: tl.constexpr, PAGED: tl.constexpr) -> tl.tuple:
+def _locate(
+    entries: tl.tensor,
+    columns: tl.tensor,
+    stop: tl.tensor,
+    block_stride: tl.tensor,
+    row_stride: tl.tensor,
+    BLOCK_SIZE: tl.constexpr,
+    PAGED: tl.constexpr,
+) -> tl.tuple:
     """The offsets in the cache of the keys in these columns, and which of them there are."""
     if PAGED:
         blocks, rows, seen = entries, columns % BLOCK_SIZE, columns < stop
@@ -193,7 +210,9 @@ def _attend(
         if ROPE:
             scores = tl.dot(rope.to(DOT), q_columns[len(keys)], scores, input_precision="ieee")
             if CARRY:
-                later_offsets, later_seen = _locate(upcoming, later, stop, block_stride, row_stride, BLOCK_SIZE, paged)
+                later_offsets, later_seen = _locate(
+                    upcoming, later, stop, block_stride, row_stride, BLOCK_SIZE, paged
+                )
                 rope = _load_pieces(cache + later_offsets + VALUE, later_seen, ROPE, ROPE)[0]
 
         scores = tl.where(seen[:, None], scores * head_scales, -float("inf"))

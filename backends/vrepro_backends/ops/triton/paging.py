@@ -8,7 +8,14 @@ from vrepro_backends.ops.triton.target import require_dense_rows
 
 
 @triton.jit
-def _copy_row(source: tl.tensor, target: tl.tensor, scale: tl.tensor, DIM: tl.constexpr, PADDED: tl.constexpr, LIMIT: tl.constexpr) -> None:
+def _copy_row(
+    source: tl.tensor,
+    target: tl.tensor,
+    scale: tl.tensor,
+    DIM: tl.constexpr,
+    PADDED: tl.constexpr,
+    LIMIT: tl.constexpr,
+) -> None:
     dims = tl.arange(0, PADDED)
     row = tl.load(source + dims, mask=dims < DIM)
     if LIMIT:
@@ -49,7 +56,9 @@ def _write(
         if VALUE:
             values += token * value_strides[0] + head * value_strides[1]
             value_cache += block * value_cache_strides[0] + row * value_cache_strides[1]
-            _copy_row(values, value_cache + head * value_cache_strides[2], v_scale, VALUE, PADDED_VALUE, LIMIT)
+            _copy_row(
+                values, value_cache + head * value_cache_strides[2], v_scale, VALUE, PADDED_VALUE, LIMIT
+            )
 
 
 def write_kv(

@@ -20,7 +20,9 @@ class Sequences(NamedTuple):
 
 
 @triton.jit
-def find_request(query_starts: tl.tensor, seq_lens: tl.tensor, requests: tl.tensor, token: tl.tensor) -> tl.tuple:
+def find_request(
+    query_starts: tl.tensor, seq_lens: tl.tensor, requests: tl.tensor, token: tl.tensor
+) -> tl.tuple:
     """The request that holds `token`, one past its last token, and its number of keys.
 
     Tokens after the last request only pad the batch. They count as one more request, with no keys.

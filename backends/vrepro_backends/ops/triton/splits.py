@@ -46,7 +46,9 @@ def _merge(
     values = tl.load(parts + part[:, None] * VALUE + dims, mask=real[:, None] & (dims < VALUE), other=0.0)
     shares = tl.exp2(masses - tl.max(masses))
     result = tl.sum(values * shares[:, None], axis=0) / tl.sum(shares)
-    tl.store(out + row // HEADS * out_stride + row % HEADS * out_head_stride + dims, result, mask=dims < VALUE)
+    tl.store(
+        out + row // HEADS * out_stride + row % HEADS * out_head_stride + dims, result, mask=dims < VALUE
+    )
 
 
 class Splits(NamedTuple):

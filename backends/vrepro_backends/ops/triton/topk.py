@@ -19,9 +19,7 @@ def ordered(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def read(
-    row: tl.tensor, columns: tl.tensor, first: tl.tensor, stop: tl.tensor, width: tl.tensor
-) -> tl.tuple:
+def read(row: tl.tensor, columns: tl.tensor, first: tl.tensor, stop: tl.tensor, width: tl.tensor) -> tl.tuple:
     """`row[columns]` and which are in `[first, stop)`. The load's bound is aligned, to vectorise it."""
     values = tl.load(row + columns, mask=columns < tl.minimum(tl.cdiv(stop, 16) * 16, width))
     return values, (columns - first).to(tl.uint32) < (stop - first).to(tl.uint32)
@@ -121,7 +119,9 @@ def _select(
         low += chosen.to(tl.uint32) << shift.to(tl.uint32)
         reach = ((1 << shift) - 1).to(tl.uint32)
 
-    written = write_chosen(logits, out, first, first, stop, width, low, reach, tl.zeros_like(k), wanted, TILE, STAGES)
+    written = write_chosen(
+        logits, out, first, first, stop, width, low, reach, tl.zeros_like(k), wanted, TILE, STAGES
+    )
     pad(out, written, k, TILE)
 
 
