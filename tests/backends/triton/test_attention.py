@@ -163,6 +163,28 @@ def test_inputs_that_do_not_match_are_refused():
         paged_mla(batch.q, batch.caches[0][:, :, 0], *batch.sequences, SCALE, 40)
 
 
+@needs_gpu
+def test_replay_equals_eager_on_new_lengths():
+    requests = [(1, 3000), (1, 70), (1, 1)]
+    dense, mla = Batch(requests, 8, 1, (128, 128)), Batch(requests, 16, 1, (576, 0))
+
+    def step():
+        return (
+            paged_attention(dense.q, *dense.caches, *dense.sequences, SCALE, decode_tokens=5),
+            paged_mla(mla.q, mla.caches[0][:, :, 0], *mla.sequences, SCALE, decode_tokens=5),
+        )
+
+    expected, graph = step(), torch.cuda.CUDAGraph()
+    for batch in (dense, mla):
+        batch.sequences[2].fill_(1)
+    with torch.cuda.graph(graph):
+        captured = step()
+    for batch in (dense, mla):
+        batch.sequences[2].copy_(ints([keys for _, keys in requests]))
+    graph.replay()
+    torch.testing.assert_close(captured, expected, rtol=0, atol=0)
+
+
 LARGE = {
     "prefill": [(4096, 8192), (777, 777)],
     "decode-64": [(1, 8192 - 127 * index) for index in range(64)],

@@ -18,7 +18,7 @@ def _copy_row(
 ) -> None:
     dims = tl.arange(0, PADDED)
     row = tl.load(source + dims, mask=dims < DIM)
-    if LIMIT:
+    if LIMIT is not None:
         row = row.to(tl.float32)
         if scale is not None:
             row = tl.div_rn(row, tl.load(scale).to(tl.float32))
