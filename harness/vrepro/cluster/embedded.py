@@ -27,10 +27,11 @@ _LIMITS_IN_SECONDS = (
     "RAY_worker_register_timeout_seconds",
 )
 # Jobs do not use the Ray Client's server, which takes a second to start and has no switch.
-_RAY_COMMAND = """\
+_RAY_COMMAND = f"""\
 import gc; gc.disable()
 import ray._private.node, ray.scripts.scripts
 ray._private.node.Node.start_ray_client_server = lambda node: None
+ray._private.ray_constants.SETUP_WORKER_FILENAME = {str(Path(__file__).with_name("setup_worker.py"))!r}
 ray.scripts.scripts.main()
 """
 _SETTINGS = {

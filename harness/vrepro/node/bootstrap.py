@@ -14,13 +14,18 @@ import subprocess
 import sys
 import zipfile
 from collections.abc import Callable
+from importlib import metadata
 from pathlib import Path
 
 BUNDLE = Path(__file__).resolve().parent
-_HAS_REQUIREMENTS = (
-    "import sys, importlib.metadata as m; "
-    "sys.exit(not any(set(sys.argv[1:]) <= set(d.requires) for d in m.distributions(name='vrepro')))"
-)
+# As `-m`, but a third sooner: with few collections, and without the command line that httpx would load.
+_RUN_MODULE = """\
+import gc, runpy, sys
+gc.set_threshold(50_000)
+sys.modules["httpx._main"] = None
+runpy.run_module(sys.argv.pop(1), run_name="__main__")
+gc.freeze()
+"""
 
 
 def _cached(content: bytes, make: Callable[[Path], object]) -> Path:
@@ -58,7 +63,7 @@ def _install(requirements: list[str], folder: Path) -> None:
 
 def _python() -> str:
     requirements = (BUNDLE / "requirements.txt").read_text().splitlines()
-    if subprocess.run([sys.executable, "-c", _HAS_REQUIREMENTS, *requirements], check=False).returncode == 0:
+    if any(set(requirements) <= set(one.requires or ()) for one in metadata.distributions(name="vrepro")):
         return sys.executable
     content = "\n".join([sys.version, *requirements]).encode()
     return str(_cached(content, lambda folder: _install(requirements, folder)) / "env/bin/python")
@@ -79,7 +84,7 @@ def main(order: str) -> None:
         os.environ.pop(name, None)
     os.environ["VREPRO_RAY_PYTHON"] = sys.executable
     os.chdir(code)
-    os.execv(python, [python, "-m", "vrepro.node", str(BUNDLE / order)])
+    os.execv(python, [python, "-c", _RUN_MODULE, "vrepro.node", str(BUNDLE / order)])
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ if (_next := PathFinder.find_spec("sitecustomize", _others)) and _next.loader:
     _next.loader.exec_module(module_from_spec(_next))
 
 if _record := os.environ.get("VREPRO_EXECUTED"):
-    if (_package := os.environ.get("VREPRO_TRACED_PACKAGE")) and sys.version_info >= (3, 11):  # noqa: UP036
+    if (_package := os.environ.get("VREPRO_TRACED_PACKAGE")) and sys.version_info >= (3, 11):
         executed.record_functions(_record, _package)
     else:
         executed.record_files(_record)
