@@ -19,17 +19,20 @@ MOST_SECONDS, MOST_BYTES = 90, 3e9
 TRAFFIC = {"count": 2, "concurrency": 2, "prompt_tokens": [100, 300], "output_tokens": 4}
 
 
-def dry_run(model: Path, arguments: list[str], store: Path) -> tuple[dict[str, Any], float, int]:
-    """The result, the command's seconds and its peak memory."""
-    scenario = {
+def scenario_of(model: Path) -> dict[str, Any]:
+    return {
         "name": "dry",
         "model": str(model.resolve()),
         "env": {"VLLM_ROCM_USE_AITER": "1"},
         "flags": {"tensor-parallel-size": 8, "trust-remote-code": True},
         "steps": [{"requests": TRAFFIC}],
     }
+
+
+def dry_run(model: Path, arguments: list[str], store: Path) -> tuple[dict[str, Any], float, int]:
+    """The result, the command's seconds and its peak memory."""
     with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file, tempfile.TemporaryFile() as output:
-        print(json.dumps(scenario), file=file, flush=True)
+        print(json.dumps(scenario_of(model)), file=file, flush=True)
         command = [
             VREPRO,
             "run",

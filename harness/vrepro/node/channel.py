@@ -54,6 +54,12 @@ class Channel:
             self._flush()
             self._send(type="evidence", evidence=self._cleared(evidence), at=time.time())
 
+    def start_over(self) -> None:
+        """Has the client drop the files that it was sent so far."""
+        with self._lock:
+            self._pending.clear()
+            self._send(type="start_over")
+
     def _cleared(self, value: Any) -> Any:
         if isinstance(value, dict):
             return {key: self._cleared(item) for key, item in value.items()}

@@ -17,12 +17,23 @@ THREADS_VARIABLE = "VREPRO_OMP_NUM_THREADS"
 """The user's own OMP_NUM_THREADS, which Ray overwrites."""
 
 
+class SearchHints(Record):
+    """What a search tells one of its runs, so that it ends sooner. None of it bears on the verdict."""
+
+    warm_group: str | None = None
+    """Runs of one group may be forked from one parent. None asks for an undisturbed, cold start."""
+    records_executed: bool = False
+    next_builds: list[str] = []
+    """The specs that the search is likely to ask for next."""
+
+
 class JobSpec(Record):
     """What a job is told besides its scenario."""
 
     task: Literal["run", "doctor"] = "run"
     baselines: dict[str, dict[str, dict[str, bool]]] = {}
     """By hardware key and step: which questions a sweep's baseline had right."""
+    hints: SearchHints = SearchHints()
 
 
 def blank_evidence(scenario: Scenario) -> Evidence:

@@ -4,15 +4,17 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Coroutine
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from vrepro.builds import Build, prepare_build
 from vrepro.builds.cache import Cache
-from vrepro.errors import EmulationError, RunCancelledError, UnfitNodeError, UntestableError
+from vrepro.errors import EmulationError, Origin, RunCancelledError, UnfitNodeError, UntestableError
 from vrepro.node.channel import Channel
 from vrepro.node.conditions import meets
 from vrepro.node.events import apply_events, bundled_note, memory_fault, read_events
+from vrepro.node.executed import recording, send_record
 from vrepro.node.hardware import GpuAllocation, allocate_gpus, hardware_of
 from vrepro.node.health.before_run import check_launch, check_node, note_outcome
 from vrepro.node.job_spec import JobSpec, blank_evidence
@@ -20,8 +22,10 @@ from vrepro.node.knobs import overridden_flags, replaced_variables, settings_in,
 from vrepro.node.launch import Launch, plan_launch, verify_build
 from vrepro.node.models import model_path
 from vrepro.node.monitors import Monitors
+from vrepro.node.next_builds import preparing
 from vrepro.node.server import Server
 from vrepro.node.step_context import NodeStepContext
+from vrepro.node.warm import DEVIATION, WarmStarts, may_start_warm
 from vrepro.process.scratch import scratch_folder
 from vrepro.records import Evidence, Failure, Phase, StepRecord
 from vrepro.scenario import Scenario
@@ -33,15 +37,30 @@ from vrepro.steps.failures import FailedError
 class NodeRun:
     def __init__(self, scenario: Scenario, job_spec: JobSpec, channel: Channel) -> None:
         self.why_stopped: UntestableError = RunCancelledError("the job was stopped before it finished")
-        self._scenario = scenario
-        self._job_spec = job_spec
+        self._scenario = self._as_ordered = scenario
+        self._job_spec, self._hints = job_spec, job_spec.hints
         self._allocation: GpuAllocation | None = None
         self._channel = channel
         self._evidence = blank_evidence(scenario)
         self._at: Phase | str = Phase.CHECKS
         self._server: Server | None = None
+        self._refusal: str | None = None
 
     async def run(self) -> Evidence:
+        evidence = await self._run_once()
+        if self._refusal and not (evidence.failure and evidence.failure.origin is Origin.CANCELLED):
+            return await self._run_again_cold(self._refusal)
+        return evidence
+
+    async def _run_again_cold(self, why: str) -> Evidence:
+        self._channel.start_over()
+        self._scenario, self._server, self._refusal = self._as_ordered, None, None
+        self._hints = self._hints.model_copy(update={"warm_group": None})
+        self._evidence = blank_evidence(self._scenario)
+        self._enter(Phase.CHECKS, f"starting again, cold: {why}")
+        return await self._run_once()
+
+    async def _run_once(self) -> Evidence:
         evidence = self._evidence
         with contextlib.ExitStack() as cleanup:
             try:
@@ -89,7 +108,8 @@ class NodeRun:
             model_path(self._scenario.model or "", launch.build, cache) if self._scenario.needs_server else ""
         )
         cleanup.callback(apply_events, launch.events, self._evidence)
-        cleanup.enter_context(Monitors(allocation, self._channel))
+        launch = self._following_hints(launch, allocation, cleanup)
+        cleanup.enter_context(Monitors(allocation, self._channel, launch.warm))
         for record, step in zip(self._evidence.steps, self._scenario.named_steps.values(), strict=True):
             if step.action.needs_server and not self._server:
                 await self._boot(model, launch, cleanup)
@@ -112,6 +132,25 @@ class NodeRun:
         evidence.ignored |= unknown_variables(list(scenario.env), build.package)
         return launch
 
+    def _following_hints(
+        self, launch: Launch, allocation: GpuAllocation, cleanup: contextlib.ExitStack
+    ) -> Launch:
+        hints, scenario = self._hints, self._scenario
+        group = hints.warm_group if may_start_warm(scenario, launch.build, allocation) else None
+        if hints.records_executed:
+            launch = recording(launch, functions=bool(group))
+            cleanup.callback(send_record, launch, self._channel)
+        if hints.warm_group and not scenario.is_timed:
+            cleanup.enter_context(preparing(hints.next_builds))
+        if group:
+            launch = replace(launch, warm=WarmStarts(group, launch.scratch))
+            cleanup.callback(self._note_warm_starts, launch.warm)
+        return launch
+
+    def _note_warm_starts(self, warm: WarmStarts) -> None:
+        self._refusal = warm.refusal()
+        self._evidence.deviations += [DEVIATION] if warm.was_used else []
+
     def _adapted_to(self, build: Build) -> Scenario:
         evidence = self._evidence
         for when in dict.fromkeys(rule.when for rule in self._scenario.by_version):
@@ -126,8 +165,8 @@ class NodeRun:
 
     async def _boot(self, model: str, launch: Launch, cleanup: contextlib.ExitStack) -> None:
         self._enter(Phase.BOOT, f"vLLM {self._evidence.build.version}")
-        started = time.monotonic()
         server = self._server = Server(self._scenario, model, launch, self._channel)
+        started = time.monotonic()
         cleanup.callback(self._stop, server)
         self._evidence.command = server.command
         await server.watchdog.guard(_within(server.ready(), self._scenario.timeouts.boot, "boot"))

@@ -17,12 +17,15 @@ from pathlib import Path
 
 import psutil
 
+from vrepro.builds import Build
 from vrepro.digests import digest
-from vrepro.errors import EmulationError, UntestableError
+from vrepro.errors import UntestableError
+from vrepro.node.hardware import GpuAllocation
 from vrepro.paths import BACKENDS_PACKAGE
 from vrepro.process.forked_tree import ForkedTree
 from vrepro.process.tools import run_tool
 from vrepro.process.tree import ProcessTree
+from vrepro.scenario import Scenario
 
 MODULES = (
     "torch",
@@ -54,8 +57,11 @@ DEVIATION = (
 )
 
 
-class WarmStartError(EmulationError):
-    """The program did something before an import that the parent had not done."""
+def may_start_warm(scenario: Scenario, build: Build, allocation: GpuAllocation) -> bool:
+    """A GPU's driver does not survive a fork, and torch.compile sets itself up as it is imported."""
+    is_on_cpu = bool(allocation.described) and not allocation.ids and not build.container
+    compiles = bool(scenario.dry and scenario.dry.compile)
+    return is_on_cpu and not compiles and not scenario.is_timed and scenario.jit_cache == "warm"
 
 
 @dataclass
@@ -78,11 +84,9 @@ class WarmStarts:
     def _refusal(self) -> Path:
         return self.scratch / "warm-start-refused"
 
-    def refusal(self) -> WarmStartError | None:
-        """Set if the run must be done again, cold."""
-        if not self._refusal.exists():
-            return None
-        return WarmStartError(f"it cannot start warm: {self._refusal.read_text()}")
+    def refusal(self) -> str | None:
+        """What a program did before an import that the parent had not done. The run must then start cold."""
+        return self._refusal.read_text().partition("\n")[0] if self._refusal.exists() else None
 
     def start(
         self, command: Sequence[str], on_output: Callable[[bytes], object], env: Mapping[str, str], cwd: Path

@@ -47,6 +47,7 @@ class Job:
         self._evidence: Evidence | None = None
         self._at: Phase | str = Phase.CLUSTER
         self._began: list[tuple[str, float]] = []
+        self._files: set[str] = set()
         self._ended: float | None = None
         self._seconds = 0.0
 
@@ -100,7 +101,9 @@ class Job:
             )
             write_whole(self.folder.path / HANDLE_FILE, handle.model_dump_json(indent=1))
         self._id, self._follower = job_id, Follower(cluster.api, job_id, self._take, lease)
-        cluster.submit(job_id, plan.scenario, JobSpec(baselines=plan.baselines), node, lease)
+        cluster.submit(
+            job_id, plan.scenario, JobSpec(baselines=plan.baselines, hints=plan.hints), node, lease
+        )
 
     def _starts(self, cancel: threading.Event) -> bool:
         """False, with the job withdrawn, if its node does not take it."""
@@ -140,9 +143,14 @@ class Job:
         if frame["type"] == "file":
             try:
                 self.folder.append(frame["name"], frame["data"])
+                self._files.add(frame["name"])
             except OSError as error:
                 self._cluster.api.stop(self._id or "")
                 raise UntestableError(f"cannot store the evidence: {error}; free some space") from error
+        elif frame["type"] == "start_over":
+            while self._files:
+                (self.folder.path / self._files.pop()).unlink(missing_ok=True)
+            self._began.clear()
         elif frame["type"] == "phase":
             at = frame["name"] if frame.get("is_step", True) else Phase(frame["name"])
             self._at = self._at if at is Phase.STOP else at

@@ -4,9 +4,9 @@ import json
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Unpack
+from typing import Self, Unpack
 
 from packaging.version import Version
 
@@ -18,6 +18,7 @@ from vrepro.builds.repositories import resolve_commit
 from vrepro.builds.spec import BuildSpec, Commit, Current, Image, is_url
 from vrepro.cluster.cluster import Cluster
 from vrepro.errors import InputError, UntestableError
+from vrepro.node.job_spec import SearchHints
 from vrepro.options import Options
 from vrepro.process.tools import git
 from vrepro.records import Night
@@ -46,6 +47,12 @@ class Plan:
     """How the scenario differs from its file's top level."""
     failure_stands: bool = False
     """A failure counts even if the run is stopped before another node has confirmed it."""
+    hints: SearchHints = field(default_factory=SearchHints)
+    is_timed: bool = False
+    """A search judges it by a time, so it must start cold."""
+
+    def with_hints(self, **hints: object) -> Self:
+        return replace(self, hints=self.hints.model_copy(update=hints))
 
 
 def _choose_profile(file: ScenarioFile, cluster: Cluster, settings: Sequence[str]) -> tuple[str, str | None]:

@@ -174,6 +174,13 @@ class Scenario(Section):
         return any(step.action.needs_server for step in self.named_steps.values())
 
     @property
+    def is_timed(self) -> bool:
+        """Whether a time can decide its verdict, or move a sweep's gate."""
+        timed_steps = (step.bench or step.expect.seconds or step.expect.throughput for step in self.steps)
+        is_hurried = min(self.timeouts.stall, self.timeouts.boot, self.timeouts.step) < Timeouts().stall
+        return bool(self.expect.boot_seconds) or any(timed_steps) or is_hurried
+
+    @property
     def uses_source_tree(self) -> bool:
         return any(step.action.uses_source_tree for step in self.steps)
 

@@ -2,6 +2,8 @@
 
 import contextlib
 import math
+import os
+import secrets
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -15,12 +17,14 @@ from vrepro.errors import InputError, UntestableError
 from vrepro.records import Record, Result
 from vrepro.runs import Plan, Progress
 from vrepro.runs.provenance import still_counts
+from vrepro.scenario import Scenario
 from vrepro.search.earlier import Earlier
 from vrepro.search.journal import End, Journal, Ran
 from vrepro.store.folders import read_result, write_whole
 
 _WIDEST = 8  # wider rounds save little time, and waste many runs
 _MOST_INFRA_FAILURES = 3
+WARM_STARTS_VARIABLE = "VREPRO_WARM_STARTS"
 
 How = Literal["ran", "reused", "replayed"]
 Run = Callable[[Plan, Progress, threading.Event], Result]
@@ -40,6 +44,10 @@ class Strategy(Protocol):
     def matters(self, key: str) -> bool:
         """False cancels the runs of `key` that are under way."""
         return True
+
+    def likely_after(self, key: str) -> list[str]:
+        """The build specs that it is likely to ask for once a run of `key` has ended."""
+        return []
 
     def is_settled(self) -> bool: ...
 
@@ -104,12 +112,14 @@ class Driver:
         """Whether the budget left a strategy unsettled."""
         self.journal = journal
         self.earlier = earlier
-        self._run, self._store, self._width = run, store, width
+        self._run, self.store, self._width = run, store, width
         self._budget, self._watcher = budget or Budget(), watcher or Watcher()
         self._began = time.monotonic()
         self._running: dict[Future[Result], tuple[str, threading.Event]] = {}
         self._infra_failures = 0
         self._stage_suffix = ""
+        self._warm_group = None if os.environ.get(WARM_STARTS_VARIABLE) == "0" else secrets.token_hex(8)
+        self._tried: list[Scenario] = []
 
     def switch_to_upstream(self, why: str) -> None:
         """The stages that follow share the budget, but are journalled apart from the bundled backend's."""
@@ -146,7 +156,7 @@ class Driver:
     def _replay(self, stage: str, strategy: Strategy) -> None:
         for entry, ended_since in self.journal.runs(stage + self._stage_suffix):
             with contextlib.suppress(InputError):  # a result that is gone or damaged is run again
-                result = read_result(self._store / entry.run)
+                result = read_result(self.store / entry.run)
                 # Whoever asks a finished search again may have fixed what kept a build from running.
                 if still_counts(result) and not (ended_since and result.verdict == "untestable"):
                     self._take(Trial(stage, entry.key, result, entry.reused), strategy, "replayed")
@@ -187,7 +197,16 @@ class Driver:
             if not self._reuse(stage, strategy, key):
                 if not self._within_budget():
                     return
-                self._start(key, strategy.plan(key), pool)
+                self._start(key, self._plan(strategy, key), pool)
+
+    def _plan(self, strategy: Strategy, key: str) -> Plan:
+        """A repeat starts cold: forks share a hash seed and an address layout, which a flake may hang on."""
+        plan = strategy.plan(key)
+        is_repeat = plan.scenario in self._tried
+        self._tried += [] if is_repeat else [plan.scenario]
+        if is_repeat or plan.is_timed:
+            return plan
+        return plan.with_hints(warm_group=self._warm_group, next_builds=strategy.likely_after(key))
 
     def _start(self, key: str, plan: Plan, pool: ThreadPoolExecutor) -> None:
         def progress(name: str, detail: str, _began: float) -> None:

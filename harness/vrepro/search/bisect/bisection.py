@@ -1,7 +1,9 @@
 """The strategy of a bisect: turns results into verdicts for the chooser, and its choices into plans."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 from statistics import fmean
 
 from vrepro.errors import InputError
@@ -10,6 +12,7 @@ from vrepro.runs import Plan
 from vrepro.search.bisect import priors
 from vrepro.search.bisect.build_range import BuildRange
 from vrepro.search.bisect.chooser import BisectVerdict, Chooser, Conclusion
+from vrepro.search.bisect.executed import Executed, Reach
 from vrepro.search.bisect.symptoms import (
     LEAST_MEASURES,
     MOST_MEASURES,
@@ -24,6 +27,7 @@ Symptom = SameFailure | Threshold
 
 _TRIES_AT_AN_END = 2
 _ENOUGH_TO_CALL_SWAPPED = 3
+_SAME_ON_ANY_DAY = ("kv_cache_tokens", "kv_cache_gib", "accuracy", "graphs_captured", "memory_faults")
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,10 @@ class BisectTarget:
         if self.metric and self.any_failure:
             raise InputError("--metric follows a metric and --any-failure a failure; give one of them")
 
+    @property
+    def is_timing(self) -> bool:
+        return bool(self.metric and not self.metric.endswith(_SAME_ON_ANY_DAY))
+
 
 class Bisection:
     """Keys are the builds of the range."""
@@ -56,8 +64,14 @@ class Bisection:
         target: BisectTarget,
         native_cost: float = 0.0,
         symptom: Symptom | None = None,
+        store: Path | None = None,
     ) -> None:
-        """Without a `symptom`, it is learned from the ends."""
+        """Without a `symptom`, it is learned from the ends.
+
+        With the `store` of its results, commits of vLLM are weighed by the code that a bad run executed.
+        """
+        self._store = store if build_range.clone and not target.is_timing else None
+        self.reach: list[Reach] | None = None
         self.build_range, self.target, self.symptom = build_range, target, symptom
         self._plan, self._native_cost, self._given = plan, native_cost, symptom
         self._positions = {build: position for position, build in enumerate(build_range.builds)}
@@ -68,6 +82,8 @@ class Bisection:
     def _new_chooser(self) -> Chooser:
         files = set(self.symptom.failure.files) if isinstance(self.symptom, SameFailure) else set()
         weights = [priors.weight(change, files) for change in self.build_range.changes]
+        if self.reach:
+            weights = [weight * reach for weight, reach in zip(weights, self.reach, strict=True)]
         chooser = Chooser(weights, self.target.confidence, self.target.min_rate)
         for position, result in self._results:
             chooser.observe(position, self.classify(result))
@@ -98,15 +114,27 @@ class Bisection:
         failure = commonest_failure(self.at(self._last), self.target.signature)
         return SameFailure(failure, self.target.any_failure) if failure else None
 
+    def _learn_reach(self) -> list[Reach] | None:
+        if not (self._store and (clone := self.build_range.clone)):
+            return None
+        for position, result in self._results:
+            if self.classify(result) == BisectVerdict.BAD and (ran := Executed.read(self._store / result.id)):
+                unseen = partial(priors.runs_unseen, result=result)
+                return ran.reach(clone, self.build_range.builds[position], self.build_range.changes, unseen)
+        return None
+
     def plan(self, key: str) -> Plan:
-        return self._plan(key)
+        plan = replace(self._plan(key), is_timed=self.target.is_timing)
+        return plan.with_hints(records_executed=bool(self._store) and not self.reach)
 
     def take(self, key: str, result: Result) -> None:
         if (position := self._positions.get(key)) is None:
             return  # journalled when the index listed other releases
         self._results.append((position, result))
-        before, self.symptom = self.symptom, self._learn_symptom()
-        if self.symptom == before:
+        before = (self.symptom, self.reach)
+        self.symptom = self._learn_symptom()
+        self.reach = (self.symptom == before[0] and self.reach) or self._learn_reach()
+        if (self.symptom, self.reach) == before:
             self.chooser.observe(position, self.classify(result))
         else:
             self.chooser = self._new_chooser()
@@ -139,6 +167,10 @@ class Bisection:
                 busy, priors.costs(self.build_range.changes, built, self._native_cost)
             )
         return None if position is None else self.build_range.builds[position]
+
+    def likely_after(self, key: str) -> list[str]:
+        after = self.chooser.likely_after(self._positions[key])
+        return [self._plan(self.build_range.builds[position]).scenario.build or "" for position in after]
 
     def matters(self, key: str) -> bool:
         return self._is_measuring_ends or self.chooser.matters(self._positions[key])

@@ -1,5 +1,6 @@
 """Chooses the position to run next, and says when the search is over. Pure: no git and no Ray."""
 
+import copy
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -92,6 +93,15 @@ class Chooser:
         worth = self.belief.gains(running) * self._chance_testable() / costs
         best = int(worth.argmax())
         return best if worth[best] > 0 else None
+
+    def likely_after(self, position: int) -> list[int]:
+        """The positions, not yet run, that come next if a run at `position` is bad, or good."""
+        following = []
+        for sign in (BisectVerdict.BAD, BisectVerdict.GOOD):
+            (then := copy.deepcopy(self)).observe(position, sign)
+            if not then.conclusion() and (after := then.choose()) is not None and not then._runs_at(after):
+                following.append(after)
+        return list(dict.fromkeys(following))
 
     def matters(self, position: int) -> bool:
         """Whether a run should go on: its build is still in doubt, or it is among the most informative."""

@@ -1,7 +1,7 @@
 """How near each commit comes to the code that a failing run executed."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
@@ -49,8 +49,7 @@ class Executed:
     def _of_file(self, file: str) -> Reach:
         if file in self.functions:
             return Reach.EXECUTED
-        is_data = file.startswith("vllm/") and not file.endswith((".py", ".md"))
-        return Reach.IMPORTED if is_data or file == "pyproject.toml" else Reach.NOT_IMPORTED
+        return Reach.NOT_IMPORTED if file.endswith((".py", ".md")) else Reach.IMPORTED
 
     def _of_diff(self, file: str, lines: Sequence[str]) -> Reach:
         before, after = (_changed_functions(lines, sign) for sign in "-+")
@@ -60,15 +59,25 @@ class Executed:
         # Taking a method away changes which one a call finds.
         return Reach.IMPORTED if "" in changed or before.keys() - after.keys() else Reach.NOT_CALLED
 
-    def reach(self, clone: Path, changes: Sequence[Revision]) -> list[Reach]:
+    def reach(
+        self, clone: Path, commit: str, changes: Sequence[Revision], runs_unseen: Callable[[Revision], bool]
+    ) -> list[Reach]:
+        """`commit` is the one that ran. `runs_unseen` says if a change holds code that no record shows."""
+        present = set(git(clone, "ls-tree", "-r", "-z", "--name-only", commit, "--", "vllm").split("\0"))
         near = [change.name for change in changes if any(map(self._has_calls_of, change.files))]
         diffs = _diffs(clone, near) if 0 < len(near) <= _MOST_DIFFS else {}
 
         def of(change: Revision, file: str) -> Reach:
+            if file not in present:  # Its code may have run under another name.
+                return Reach.IMPORTED
             diff = self._has_calls_of(file) and diffs.get((change.name, file))
             return self._of_diff(file, diff.split("\n")) if diff else self._of_file(file)
 
-        return [max((of(one, file) for file in one.files), default=Reach.NOT_IMPORTED) for one in changes]
+        def of_all(change: Revision) -> Reach:
+            inside = (of(change, file) for file in change.files if file.startswith("vllm/"))
+            return Reach.EXECUTED if runs_unseen(change) else max(inside, default=Reach.IMPORTED)
+
+        return list(map(of_all, changes))
 
 
 def _diffs(clone: Path, commits: Sequence[str]) -> dict[tuple[str, str], str]:

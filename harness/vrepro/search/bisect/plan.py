@@ -31,7 +31,6 @@ from vrepro.search.earlier import fingerprint
 # What a build with other compiled code costs, in runs: a wheel to install or a compile; a release's download.
 _NATIVE_BUILD_COST, _DOWNLOAD_COST = 3.0, 0.3
 _SAME_FAILURE = BisectTarget()
-_SAME_ON_ANY_DAY = ("kv_cache_tokens", "kv_cache_gib", "accuracy", "graphs_captured", "memory_faults")
 
 
 @dataclass(frozen=True)
@@ -87,8 +86,7 @@ class BisectPlan:
         tests = self.base.scenario.tests_from
         if tests and not (parse_release(tests) or re.search("@[0-9a-f]{7,40}$", tests)):
             return False  # A checkout or a branch held other tests on that day.
-        is_comparable = not self.target.metric or self.target.metric.endswith(_SAME_ON_ANY_DAY)
-        return is_comparable and (not self.devices or earlier.hardware.device in self.devices)
+        return not self.target.is_timing and (not self.devices or earlier.hardware.device in self.devices)
 
 
 def moved_pin(clone: Path | None, change: Revision) -> tuple[str, str] | None:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from vrepro.builds.trees import needs_own_build
+from vrepro.records import Result
 from vrepro.search.bisect.belief import Floats
 from vrepro.search.bisect.build_range import Revision
 
@@ -27,6 +28,15 @@ def changes_what_runs(change: Revision, *, compiled: bool) -> bool:
 def changes_tests(change: Revision) -> bool:
     """Tests also read examples, benchmarks and tools, so only documentation is ruled out."""
     return any(not path.startswith("docs/") and not path.endswith(".md") for path in change.files)
+
+
+def runs_unseen(change: Revision, result: Result) -> bool:
+    """Whether the commit changes something besides vLLM's Python that such a run uses."""
+    uses_native = bool(result.build.native or result.build.aiter_tree or "VREPRO_DRY" in result.env)
+    uses_tests = any(step.kind == "pytest" for step in result.steps)
+    return (uses_native and change.native) or (
+        uses_tests and any(path.startswith("tests/") for path in change.files)
+    )
 
 
 def changes_aiter(change: Revision, *, compiled: bool) -> bool:

@@ -1,6 +1,7 @@
 """A whole bisect: the search, the confirming revert, and the way on into AITER's commits."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from vrepro.builds.cache import Cache
@@ -39,6 +40,7 @@ def _confirm(plan: BisectPlan, search: Bisection, change: Revision, driver: Driv
     if not (pins or (patches and b"\n@@ " in patch)):
         return "does_not_revert"  # it changed dependencies or file modes, which no patch brings back
     run = plan.plan(build_range.newest, pins[0] if pins else None, patches)
+    run = replace(run, is_timed=plan.target.is_timing)
     reverted = Reverted(change.name, run, search.symptom, search.chooser.belief.rates[0])
     driver.drive("revert", reverted)
     if reverted.sign in (None, BisectVerdict.SKIP):
@@ -97,7 +99,7 @@ def _record(trial: Trial, search: Bisection) -> RunRecord:
 def _answer(plan: BisectPlan, driver: Driver, earlier: Earlier, cache: Cache) -> BisectResult:
     """Runs the whole search under one backend."""
     build_range, scenario, first_trial = (plan.build_range, plan.base.scenario, len(driver.trials))
-    search = Bisection(build_range, plan.plan, plan.target, plan.native_cost)
+    search = Bisection(build_range, plan.plan, plan.target, plan.native_cost, store=driver.store)
     known = [build for build in build_range.builds if redact(build_range.spec(build)) in earlier.builds]
     driver.drive("search", search, known)
     symptom = search.symptom

@@ -9,7 +9,7 @@ from vrepro.digests import canonical_json
 from vrepro.records import Failure, Record, Result, hardware_in
 from vrepro.runs import Plan, Runner
 from vrepro.scenario.secrets import split_secrets
-from vrepro.search.driver import Budget, Driver, Watcher
+from vrepro.search.driver import Budget, Driver, Strategy, Watcher
 from vrepro.search.earlier import fingerprint
 from vrepro.search.journal import Journal
 from vrepro.search.minimize.shrinker import Point, Seen, Shrinker
@@ -50,7 +50,7 @@ class Minimized(Record):
     journal: str = ""
 
 
-class Reduction:
+class Reduction(Strategy):
     """A key is JSON: the axes that differ from the start, with their values."""
 
     def __init__(self, base: Plan, tries: int, upstream: Plan | None = None) -> None:

@@ -1,0 +1,128 @@
+"""What warm starts and fewer runs save, side by side. Prints one JSON row a line.
+
+searches.py sweep FOLDER...       a sweep of dry runs of the configs there, with warm starts and with cold
+searches.py bisect OTHER ARG...   `vrepro bisect ARG...` by this vrepro and by the one at the path OTHER
+"""
+
+import argparse
+import json
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from dry_runs import scenario_of
+from runs import VREPRO
+
+from vrepro.paths import cache_root
+from vrepro.search.driver import WARM_STARTS_VARIABLE
+
+SWEEP_SPEED_UP, BISECT_SPEED_UP, MOST_BISECT_RUNS = 2.0, 2.5, 9
+
+
+@dataclass(frozen=True)
+class Timed:
+    answer: dict[str, Any]
+    seconds: float
+    cpu_seconds: float
+
+
+def _cpu_seconds() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
+def timed(command: list[str], **variables: str) -> Timed:
+    """A whole command, with an empty store and a Ray of its own."""
+    with tempfile.TemporaryDirectory() as store:
+        started, used = time.monotonic(), _cpu_seconds()
+        done = subprocess.run(
+            [*command, "--json", "--results", store],
+            stdout=subprocess.PIPE,
+            env=os.environ | variables | {"RAY_ADDRESS": ""},
+            check=False,
+        )
+        seconds, cpu_seconds = time.monotonic() - started, _cpu_seconds() - used
+    if not done.stdout:
+        sys.exit(f"{' '.join(command)} gave no answer")
+    return Timed(json.loads(done.stdout), seconds, cpu_seconds)
+
+
+def compare(name: str, ours: list[Timed], theirs: list[Timed], **more: object) -> float:
+    """Prints the row, and returns the speed-up."""
+    row: dict[str, Any] = {"name": name, "load": round(os.getloadavg()[2], 1), **more}
+    for clock in ("seconds", "cpu_seconds"):
+        new, old = (sum(getattr(one, clock) for one in side) / len(side) for side in (ours, theirs))
+        row[clock] = {"ours": round(new, 1), "theirs": round(old, 1), "speed_up": round(old / new, 2)}
+    print(json.dumps(row), flush=True)
+    return row["seconds"]["speed_up"]
+
+
+def findings(sweep: Timed) -> list[object]:
+    """All that its runs found, less the times."""
+    return [
+        [
+            *(run[key] for key in ("scenario", "verdict", "backends", "kernels", "ops", "patched", "checks")),
+            run["failure"] and run["failure"]["signature"],
+            run["metrics"] | {"boot_seconds": None},
+        ]
+        for run in sorted(sweep.answer["runs"], key=lambda run: run["scenario"])
+    ]
+
+
+def sweep(options: argparse.Namespace) -> bool:
+    models = [file.parent for folder in options.folders for file in sorted(folder.rglob("config.json"))]
+    warm, cold = [], []
+    with tempfile.TemporaryDirectory() as folder:
+        for number, model in enumerate(models):
+            scenario = scenario_of(model) | {"name": f"dry-{number}"}
+            Path(folder, f"{number}.yaml").write_text(json.dumps(scenario))
+        for _ in range(options.pairs):
+            command = [VREPRO, "sweep", folder, "--profile", "dry"]
+            cold.append(timed(command, **{WARM_STARTS_VARIABLE: "0"}))
+            warm.append(timed(command, **{WARM_STARTS_VARIABLE: "1"}))
+    is_same = all(findings(one) == findings(cold[0]) for one in (*warm, *cold))
+    passed = sum(run["verdict"] == "pass" for run in warm[0].answer["runs"])
+    speed_up = compare(f"a sweep of {len(models)} dry runs", warm, cold, passed=passed, same_findings=is_same)
+    return is_same and speed_up >= SWEEP_SPEED_UP
+
+
+def bisect_with_no_tree_cached(vrepro: str, arguments: list[str]) -> Timed:
+    """In a cache that holds only the environments of the usual one."""
+    with tempfile.TemporaryDirectory() as cache:
+        Path(cache, "environments").symlink_to(cache_root() / "environments")
+        return timed([vrepro, "bisect", *arguments], VREPRO_CACHE=cache)
+
+
+def bisect(options: argparse.Namespace) -> bool:
+    ours, theirs = [], []
+    for _ in range(options.pairs):
+        theirs.append(bisect_with_no_tree_cached(options.other, options.arguments))
+        ours.append(bisect_with_no_tree_cached(VREPRO, options.arguments))
+    culprits = {one.answer["culprit"] for one in (*ours, *theirs)}
+    runs = {"ours": len(ours[0].answer["runs"]), "theirs": len(theirs[0].answer["runs"])}
+    speed_up = compare("a bisect", ours, theirs, culprits=list(culprits), runs=runs)
+    is_same = len(culprits) == 1 and None not in culprits
+    return is_same and runs["ours"] <= MOST_BISECT_RUNS and speed_up >= BISECT_SPEED_UP
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--pairs", type=int, default=1, help="how often each side runs, in turn")
+    parts = parser.add_subparsers(required=True)
+    (part := parts.add_parser("sweep")).set_defaults(measure=sweep)
+    part.add_argument("folders", nargs="+", type=Path)
+    (part := parts.add_parser("bisect")).set_defaults(measure=bisect)
+    part.add_argument("other")
+    part.add_argument("arguments", nargs=argparse.REMAINDER)
+    options = parser.parse_args()
+    return int(not options.measure(options))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
