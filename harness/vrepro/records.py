@@ -197,6 +197,9 @@ class Evidence(Record):
     """On a described GPU, by job: the classes in the model's layers, and the AITER functions called."""
     deviations: list[str] = []
     """Each way in which the run differs from the scenario's top level, or from a real GPU's defaults."""
+    fixtures: str | None = None
+    """A digest of what vrepro itself put into the run: a miniature's weights, and the vLLM variables that the
+    described GPU forced. Where two passes differ in it, their metrics and answers cannot be compared."""
     patched: dict[str, str] = {}
     """Each name in vLLM, torch or Triton that the described GPU changed, with the reason."""
     replaced: list[str] = []

@@ -15,9 +15,6 @@ WITHOUT_GPU = {
 WITH_STAND_INS = {
     # Hand-written GEMMs for a few rows; they change no other choice.
     "VLLM_ROCM_USE_SKINNY_GEMM": "0",
-    # These quantize MLA's projections for AITER kernels that have no stand-in.
-    "VLLM_ROCM_USE_AITER_FP4BMM": "0",
-    "VLLM_ROCM_USE_AITER_FP8BMM": "0",
     # Under 16 heads a rank, the default is a Gluon kernel, which cannot be interpreted.
     "VLLM_ROCM_AITER_MLA_ASM_PADDING": "asm",
     "GLOO_SOCKET_IFNAME": "lo",

@@ -8,6 +8,7 @@ from vllm.platforms.rocm import RocmPlatform
 
 from vrepro_backends import events
 from vrepro_backends.gpus import GPUS_IN_NODE, described_gpu
+from vrepro_backends.ops.quantization import MX_GROUP
 
 from .ledger import ledger
 from .startup import WAY, set_environment
@@ -32,23 +33,29 @@ class DescribedPlatform(RocmPlatform):
 class WithStandIns(DescribedPlatform):
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: Any) -> None:
-        """On ROCm a model with an indexer refuses to start without AITER, so there is nothing to choose."""
-        model = vllm_config.model_config
-        has_indexer = model is not None and getattr(model.hf_text_config, "index_topk", None)
-        if has_indexer and "VLLM_ROCM_USE_AITER" not in os.environ:
+        """An indexer needs AITER, and AITER cannot quantize the narrowest miniatures' heads."""
+        model = getattr(vllm_config.model_config, "hf_text_config", None)
+        forced = {"VLLM_ROCM_USE_AITER": "1"} if getattr(model, "index_topk", None) else {}
+        if (getattr(model, "qk_nope_head_dim", None) or 0) % MX_GROUP:
+            forced |= {"VLLM_ROCM_USE_AITER_FP4BMM": "0", "VLLM_ROCM_USE_AITER_FP8BMM": "0"}
+        if unset := {name: value for name, value in forced.items() if name not in os.environ}:
             from vllm._aiter_ops import rocm_aiter_ops
 
-            set_environment({"VLLM_ROCM_USE_AITER": "1"})
+            set_environment(unset)
             rocm_aiter_ops.refresh_env_variables()
         super().apply_config_platform_defaults(vllm_config)
 
     @classmethod
     def get_default_ir_op_priority(cls, vllm_config: Any) -> Any:
-        """AITER's norms have no stand-in."""
+        """AITER's norms have stand-ins, but few of the other kernels behind vLLM's IR ops."""
         from vllm.config.kernel import IrOpPriorityConfig
 
-        events.deviation("vLLM's IR ops ran in their native form, and custom all-reduce was off.")
-        return IrOpPriorityConfig.with_default(["native"])
+        events.deviation(
+            "vLLM's IR ops but AITER's norms ran in their native form, and custom all-reduce was off."
+        )
+        usual = super().get_default_ir_op_priority(vllm_config)
+        norms = [name for name in ("rms_norm", "fused_add_rms_norm") if "aiter" in getattr(usual, name, ())]
+        return IrOpPriorityConfig.with_default(["native"], **{name: ["aiter", "native"] for name in norms})
 
     @classmethod
     def use_custom_allreduce(cls) -> bool:

@@ -1,16 +1,28 @@
-"""Whether the worker is in a step that serves requests. Dummy batches have made-up tokens and positions."""
+"""What the worker is doing: `loading` weights, `profiling` with made-up tokens, or `serving` requests."""
 
 import contextlib
 from collections.abc import Iterator
 
-is_serving = False
+is_loading = is_profiling = is_serving = False
 
 
 @contextlib.contextmanager
-def serving() -> Iterator[None]:
-    global is_serving
-    is_serving = True
+def _set(flag: str) -> Iterator[None]:
+    globals()[flag] = True
     try:
         yield
     finally:
-        is_serving = False
+        globals()[flag] = False
+
+
+def loading() -> contextlib.AbstractContextManager[None]:
+    return _set("is_loading")
+
+
+def profiling() -> contextlib.AbstractContextManager[None]:
+    """Matrix products then give zeros, since nobody reads their numbers."""
+    return _set("is_profiling")
+
+
+def serving() -> contextlib.AbstractContextManager[None]:
+    return _set("is_serving")

@@ -40,7 +40,8 @@ class DescribedWorker(gpu_worker.Worker):
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         """The result has the size of the weights, and the kernels that the layers chose."""
-        super().load_model(*args, **kwargs)
+        with steps.loading():
+            super().load_model(*args, **kwargs)
         events.weights_loaded(int(self.model_runner.model_memory_usage))
         record_layers(self.get_model())
 

@@ -7,8 +7,51 @@ from pathlib import Path
 
 from safetensors.torch import save_file
 
+from .checkpoint import quantized, settings_of
+from .config import MANIFEST, MODELOPT_FILE, Config, UnsupportedModelError, first_of, overridden, text_part
+from .definition import parsed
+from .layers import keys_about_layers
+from .shrink import SIZES, shrink
 from .tokenizer import VOCABULARY_SIZE, write_tokenizer
-from .weights import ARCHITECTURES, random_weights
+from .weights import random_weights
+
+
+def _spelled_out(config: Config) -> Config:
+    """With the sizes and the kinds of layers that the file leaves to the architecture's defaults."""
+    defaults, text = parsed(config).get_text_config().to_dict(), text_part(config)
+    if "num_hidden_layers" not in defaults:
+        raise UnsupportedModelError("vrepro does not know what this architecture calls its sizes")
+    keys = [key for key in (*SIZES, *keys_about_layers(defaults)) if defaults.get(key)]
+    # vLLM has its own names for some kinds of layers, and works those out itself.
+    keys = [key for key in keys if not (key == "layer_types" and len(set(defaults[key])) == 1)]
+    text.update({key: defaults[key] for key in keys if text.get(key) in (None, []) and key != "head_dim"})
+    return config
+
+
+def generate(source: Path, dest: Path, seed: int, ranks: list[int] | None, overrides: Config) -> None:
+    config = json.loads((source / "config.json").read_text(encoding="utf-8-sig"))
+    if not isinstance(config, dict):
+        raise UnsupportedModelError("it is no mapping")
+    config = overridden(config, overrides)
+    notes: list[str] = []
+    if ranks:
+        config, notes = shrink(_spelled_out(config), *ranks)
+    for key in ("vocab_size", "hidden_size", "num_hidden_layers"):
+        if not first_of(config, key):
+            raise UnsupportedModelError(
+                f"it lacks '{key}', and a miniature's config must spell out every size"
+            )
+    if first_of(config, "vocab_size") < VOCABULARY_SIZE:
+        raise UnsupportedModelError(f"vocab_size must be at least {VOCABULARY_SIZE}, for the byte tokenizer")
+    weights = quantized(random_weights(config, seed), settings_of(source, config), seed)
+
+    dest.mkdir(parents=True, exist_ok=True)
+    (dest / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+    (dest / MANIFEST).write_text(json.dumps({"leaves_out": notes}, indent=2) + "\n")
+    if source != dest and (source / MODELOPT_FILE).is_file():
+        shutil.copyfile(source / MODELOPT_FILE, dest / MODELOPT_FILE)
+    save_file(weights, dest / "model.safetensors", metadata={"format": "pt"})
+    write_tokenizer(dest, first_of(config, "vocab_size"))
 
 
 def main() -> None:
@@ -16,25 +59,22 @@ def main() -> None:
     parser.add_argument("source", type=Path, help="a folder with a config.json")
     parser.add_argument("dest", type=Path, help="the folder to write the model into")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument(
+        "--shrink",
+        type=int,
+        nargs=2,
+        metavar=("REAL_RANKS", "RANKS"),
+        help="shrink a real model's config, from one tensor-parallel size to another",
+    )
+    parser.add_argument("--overrides", type=json.loads, default={}, help="changes to the config, as JSON")
     arguments = parser.parse_args()
-
     path = arguments.source / "config.json"
     try:
-        config = json.loads(path.read_text(encoding="utf-8-sig"))
-        if config["architectures"][0] not in ARCHITECTURES:
-            parser.error(f"{path}: the architecture must be one of {', '.join(ARCHITECTURES)}.")
-        if config["vocab_size"] < VOCABULARY_SIZE:
-            parser.error(f"{path}: vocab_size must be at least {VOCABULARY_SIZE}, for the byte tokenizer.")
-        weights = random_weights(config, arguments.seed)
+        generate(arguments.source, arguments.dest, arguments.seed, arguments.shrink, arguments.overrides)
     except (OSError, json.JSONDecodeError) as error:
-        parser.error(f"cannot read {path}: {error}")
-    except KeyError as key:
-        parser.error(f"{path} lacks {key}: a miniature's config must spell out every size.")
-
-    arguments.dest.mkdir(parents=True, exist_ok=True)
-    shutil.copyfile(path, arguments.dest / path.name)
-    save_file(weights, arguments.dest / "model.safetensors", metadata={"format": "pt"})
-    write_tokenizer(arguments.dest, config["vocab_size"])
+        parser.exit(2, f"cannot read {path}: {error}\n")
+    except UnsupportedModelError as error:
+        parser.exit(2, f"{' '.join(str(error).split())}\n")
 
 
 if __name__ == "__main__":

@@ -45,6 +45,7 @@ def expert_mlps(
     expert_map: torch.Tensor | None = None,
     gate_up_scales: torch.Tensor | None = None,
     down_scales: torch.Tensor | None = None,
+    biases: tuple[torch.Tensor | None, torch.Tensor | None] = (None, None),
     activation: Activation = swiglu,
     weight_on_input: bool = False,
 ) -> torch.Tensor:
@@ -66,9 +67,11 @@ def expert_mlps(
         tokens = chosen.any(dim=1).nonzero()[:, 0] if sparse else torch.arange(len(ids), device=ids.device)
         first = _dequantized(gate_up, gate_up_scales, expert)
         second = _dequantized(down, down_scales, expert)
+        first_bias, second_bias = (None if bias is None else bias[expert].float() for bias in biases)
         for span in spans(len(tokens), _TOKENS_AT_ONCE):
             rows = tokens[span]
             inputs = hidden[rows].float() * share[rows] if weight_on_input else hidden[rows].float()
-            result = activation(*(inputs @ first.T).chunk(2, dim=-1)) @ second.T
+            inner = activation(*F.linear(inputs, first, first_bias).chunk(2, dim=-1))
+            result = F.linear(inner, second, second_bias)
             out.index_add_(0, rows, result if weight_on_input else result * share[rows])
     return out.to(hidden.dtype)

@@ -10,36 +10,11 @@ from typing import Any
 
 from .outcome import setting_up
 
-# Unlike the served miniatures, these have no weights or tokenizer and must load in old releases too.
-_DEEPSEEK = {
-    "architectures": ["DeepseekV3ForCausalLM"],
-    "model_type": "deepseek_v3",
-    "torch_dtype": "bfloat16",
-    "vocab_size": 256,
-    "max_position_embeddings": 4096,
-    "num_hidden_layers": 1,
-    "num_nextn_predict_layers": 0,
-    "hidden_size": 128,
-    "intermediate_size": 128,
-    "num_attention_heads": 16,
-    "num_key_value_heads": 16,
-    "q_lora_rank": 64,
-    "kv_lora_rank": 512,
-    "qk_nope_head_dim": 128,
-    "qk_rope_head_dim": 64,
-    "v_head_dim": 128,
-    "first_k_dense_replace": 0,
-    "moe_intermediate_size": 128,
-    "n_routed_experts": 8,
-    "n_shared_experts": 1,
-    "num_experts_per_tok": 2,
-    "n_group": 2,
-    "topk_group": 1,
-    "topk_method": "noaux_tc",
-    "scoring_func": "sigmoid",
-    "norm_topk_prob": True,
-    "routed_scaling_factor": 2.5,
-}
+# The file is a link to `mini/deepseek`'s config, so that it travels with this package.
+_SHIPPED = json.loads(Path(__file__).with_name("deepseek.json").read_bytes())
+# With no weights to fit, a probe can have the published head sizes, and one layer that holds experts.
+_DEEPSEEK = _SHIPPED | {"qk_nope_head_dim": 128, "v_head_dim": 128, "vocab_size": 256}
+_DEEPSEEK |= {"num_hidden_layers": 1, "first_k_dense_replace": 0}
 MINIATURES: dict[str, dict[str, Any]] = {
     "deepseek": _DEEPSEEK,
     "deepseek-sparse": {**_DEEPSEEK, "index_n_heads": 16, "index_head_dim": 128, "index_topk": 128},

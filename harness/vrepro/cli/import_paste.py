@@ -21,13 +21,14 @@ def import_paste(
     ],
     mini: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help="Add a profile for a CPU, on this miniature: glm, llama, ..."),
+        typer.Option(metavar="NAME", help="Add a profile for a CPU, on this miniature: auto, glm, ..."),
     ] = None,
     variables: Variables = None,
     pick: Pick = None,
 ) -> None:
     """Turn a pasted command into a scenario, on standard output. Nothing in it is run."""
     from vrepro.scenario import dump_yaml, paste
+    from vrepro.scenario.paste.miniature import mini_profile_notes
     from vrepro.scenario.paste.profiles import with_miniature
 
     with opened(file) as source:
@@ -36,6 +37,6 @@ def import_paste(
         data, paste.Choices(paste.parse_variables(variables or ()), pick, Path(file).name)
     )
     scenario = with_miniature(imported.scenario, imported.machine, mini) if mini else imported.scenario
-    for note in imported.notes:
+    for note in [*imported.notes, *(mini_profile_notes(scenario) if mini else ())]:
         print(f"note: {note}", file=sys.stderr)
     sys.stdout.buffer.write(dump_yaml(scenario).encode())  # a scenario is UTF-8 in any locale

@@ -7,6 +7,7 @@ from vrepro.records import Result
 from vrepro.report import figures
 from vrepro.scenario import Scenario
 from vrepro.scenario.files import gather_inputs
+from vrepro.scenario.miniature import fitted
 from vrepro.scenario.secrets import PLACEHOLDER
 from vrepro.steps.base import ExportContext, client_call
 from vrepro.syntax import shell
@@ -83,7 +84,9 @@ MODEL=$({client_call("wait", '"$URL"', '"$SERVER"')})"""
 
 
 def bash_script(result: Result, scenario: Scenario) -> str:
-    scenario, inputs = gather_inputs(scenario)
+    scenario, inputs = gather_inputs(fitted(scenario)[0])
+    if result.flags.get("language-model-only"):  # A miniature has no weights for its vision tower.
+        scenario = scenario.model_copy(update={"flags": scenario.flags | {"language-model-only": True}})
     parts = [_heading(result), _START, "\n".join(exports(scenario)), "\n".join(wrappers(result, scenario))]
     parts += carried_files(result, scenario, inputs)
     if scenario.patches:

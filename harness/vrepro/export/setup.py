@@ -9,6 +9,8 @@ from vrepro.paths import BACKENDS_PACKAGE, files_under
 from vrepro.records import Result
 from vrepro.scenario import Scenario
 from vrepro.scenario.files import miniature_folder
+from vrepro.scenario.miniature import generator_options
+from vrepro.scenario.schema import AUTO
 from vrepro.steps import traffic
 from vrepro.syntax import shell
 
@@ -70,9 +72,27 @@ def wrappers(result: Result, scenario: Scenario) -> Iterator[str]:
     yield "chmod +x python vllm"
 
 
+def _generate(scenario: Scenario, inputs: dict[str, Path]) -> Iterator[str]:
+    source = scenario.hf_config or ""
+    if source in inputs:
+        yield f"mkdir source && cp {shell.quote(source)} source/config.json"
+    elif f"{source}/config.json" in inputs:
+        yield f"cp -r {shell.quote(source)} source"
+    else:
+        download = (
+            "import sys, huggingface_hub as hub; hub.snapshot_download(sys.argv[1], local_dir='source', "
+        )
+        download += "allow_patterns='*config.json')"
+        yield f'"$PYTHON" -c {shell.quote(download)} {shell.quote(source)}'
+    options = " ".join(map(shell.quote, generator_options(scenario)))
+    yield f'"$PYTHON" -m vrepro_backends.miniature source {AUTO} {options}'
+
+
 def carried_files(result: Result, scenario: Scenario, inputs: dict[str, Path]) -> Iterator[str]:
     packed: dict[str, Path] = {}
-    if uses_our_backends(result) or miniature_folder(scenario.model):
+    is_generated = scenario.model == AUTO and not scenario.dry
+    has_reference = any(step.logprobs and step.logprobs.reference for step in scenario.steps)
+    if uses_our_backends(result) or miniature_folder(scenario.model) or is_generated or has_reference:
         packed |= {
             str(file.relative_to(BACKENDS_PACKAGE.parent)): file for file in files_under(BACKENDS_PACKAGE)
         }
@@ -90,6 +110,8 @@ def carried_files(result: Result, scenario: Scenario, inputs: dict[str, Path]) -
     if packed:
         yield "# What the run had besides vLLM: its model, data, described GPU or bundled backend."
         yield shell.unpack_files(packed)
+    if is_generated:
+        yield from _generate(scenario, inputs)
     if miniature and not any(miniature.glob("*.safetensors")):
         model = shell.quote(scenario.model or "")
         yield f'mv {model} source && "$PYTHON" -m vrepro_backends.miniature source {model}'

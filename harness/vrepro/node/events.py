@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from vrepro.diagnose import Cause, make_cause
+from vrepro.digests import canonical_json, digest
 from vrepro.errors import EmulationError
 from vrepro.records import Evidence, Failure
 from vrepro.scenario.secrets import masked
@@ -76,6 +77,8 @@ def apply_events(path: Path, evidence: Evidence) -> None:
     if forced:
         settings = ", ".join(f"{name}={value}" for name, value in sorted(forced.items()))
         evidence.deviations.append(f"The described GPU set {settings}.")
+    if choices := {name: value for name, value in forced.items() if name.startswith("VLLM_")}:
+        evidence.fixtures = digest([evidence.fixtures or "", canonical_json(choices)])
     evidence.deviations += [
         f"These {kind} were skipped: {', '.join(sorted(skipped[kind]))}." for kind in skipped
     ]

@@ -34,6 +34,8 @@ class JobSpec(Record):
     baselines: dict[str, dict[str, dict[str, bool]]] = {}
     """By hardware key and step: which questions a sweep's baseline had right."""
     hints: SearchHints = SearchHints()
+    stands_in: bool = False
+    """The scenario's top level names another model."""
 
 
 def blank_evidence(scenario: Scenario) -> Evidence:

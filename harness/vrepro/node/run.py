@@ -20,7 +20,7 @@ from vrepro.node.health.before_run import check_launch, check_node, note_outcome
 from vrepro.node.job_spec import JobSpec, blank_evidence
 from vrepro.node.knobs import overridden_flags, replaced_variables, settings_in, unknown_variables
 from vrepro.node.launch import Launch, plan_launch, verify_build
-from vrepro.node.models import model_path
+from vrepro.node.models import served_model
 from vrepro.node.monitors import Monitors
 from vrepro.node.next_builds import preparing
 from vrepro.node.server import Server
@@ -104,9 +104,7 @@ class NodeRun:
         cache = cleanup.enter_context(Cache(lambda detail: self._enter(Phase.BUILD, detail)))
         launch = self._prepare(allocation, cache, scratch)
         self._evidence.hardware.unchecked += await check_launch(launch, allocation, self._channel)
-        model = (
-            model_path(self._scenario.model or "", launch.build, cache) if self._scenario.needs_server else ""
-        )
+        model = self._model(launch.build, cache) if self._scenario.needs_server else ""
         cleanup.callback(apply_events, launch.events, self._evidence)
         launch = self._following_hints(launch, allocation, cleanup)
         cleanup.enter_context(Monitors(allocation, self._channel, launch.warm))
@@ -162,6 +160,13 @@ class NodeRun:
         scenario = self._scenario.with_rules(evidence.by_version)
         evidence.flags = masked(scenario.flags)
         return scenario
+
+    def _model(self, build: Build, cache: Cache) -> str:
+        model = served_model(self._scenario, build, cache, stands_in=self._job_spec.stands_in)
+        self._scenario, self._evidence.flags = model.scenario, masked(model.scenario.flags)
+        self._evidence.deviations += model.deviations
+        self._evidence.fixtures = model.weights
+        return model.path
 
     async def _boot(self, model: str, launch: Launch, cleanup: contextlib.ExitStack) -> None:
         self._enter(Phase.BOOT, f"vLLM {self._evidence.build.version}")

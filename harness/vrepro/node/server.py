@@ -29,7 +29,7 @@ class Server:
     def __init__(self, scenario: Scenario, model: str, launch: Launch, channel: Channel) -> None:
         # Loopback whatever a pasted command said: nothing but this job is to reach the server.
         flags: dict[str, Any] = {"port": free_ports(1)[0]} | scenario.flags | {"host": LOOPBACK}
-        self._port = int(flags["port"])
+        self.flags, self._port = flags, int(flags["port"])
         keys = flags.get("api-key") or launch.env.get("VLLM_API_KEY", "")
         self.api_key = str(keys[0] if isinstance(keys, list) else keys)
         self.url = f"http://{LOOPBACK}:{self._port}"

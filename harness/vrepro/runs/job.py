@@ -101,9 +101,8 @@ class Job:
             )
             write_whole(self.folder.path / HANDLE_FILE, handle.model_dump_json(indent=1))
         self._id, self._follower = job_id, Follower(cluster.api, job_id, self._take, lease)
-        cluster.submit(
-            job_id, plan.scenario, JobSpec(baselines=plan.baselines, hints=plan.hints), node, lease
-        )
+        job_spec = JobSpec(baselines=plan.baselines, hints=plan.hints, stands_in=plan.stands_in)
+        cluster.submit(job_id, plan.scenario, job_spec, node, lease)
 
     def _starts(self, cancel: threading.Event) -> bool:
         """False, with the job withdrawn, if its node does not take it."""

@@ -45,6 +45,8 @@ class Plan:
     """See `JobSpec.baselines`."""
     deviations: tuple[str, ...] = ()
     """How the scenario differs from its file's top level."""
+    stands_in: bool = False
+    """See `JobSpec.stands_in`."""
     failure_stands: bool = False
     """A failure counts even if the run is stopped before another node has confirmed it."""
     hints: SearchHints = field(default_factory=SearchHints)
@@ -124,7 +126,8 @@ def plan_run(file: ScenarioFile, cluster: Cluster, **options: Unpack[Options]) -
     profile = file.profiles[0] if profile == FULL else profile
     scenario = file.resolve(profile, settings, options.get("backend"))
     gather_inputs(scenario)  # It refuses files that cannot be read.
-    notes = list(deviations(file.resolve(), scenario))
+    reported = file.resolve()
+    notes, stands_in = list(deviations(reported, scenario)), reported.model not in (None, scenario.model)
     if scenario.dry:
         check_dry_run(scenario)
         scenario, left_out = without_values(scenario)
@@ -143,4 +146,6 @@ def plan_run(file: ScenarioFile, cluster: Cluster, **options: Unpack[Options]) -
             raise InputError("'tests_from' takes a release, a checkout's path or REPO@REV")
     if chosen := aiter or scenario.aiter:
         update["aiter"] = _exact_aiter(chosen, Path.cwd() if aiter else file.folder, cluster)
-    return Plan(scenario.model_copy(update=update), profile, why, deviations=tuple(notes))
+    return Plan(
+        scenario.model_copy(update=update), profile, why, deviations=tuple(notes), stands_in=stands_in
+    )

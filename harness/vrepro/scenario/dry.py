@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from vrepro.errors import InputError
-from vrepro.scenario.schema import Expect, Scenario
+from vrepro.scenario.schema import AUTO, Expect, Scenario
 from vrepro.steps import Step
 from vrepro.syntax.flags import world_size
 from vrepro.syntax.yaml_text import Mapping
@@ -40,9 +40,9 @@ def _mapping(values: dict, place: str) -> Mapping:
 
 
 def local_config(scenario: Scenario) -> Path | None:
-    """The `config.json` that a dry run will read, if it is on this machine."""
+    """The `config.json` that a dry run or `mini/auto` will read, if it is on this machine."""
     path = Path(scenario.hf_config or scenario.model or "")
-    if not (scenario.dry and path.is_absolute() and path.exists()):
+    if not ((scenario.dry or scenario.model == AUTO) and path.is_absolute() and path.exists()):
         return None
     return path / "config.json" if path.is_dir() else path
 

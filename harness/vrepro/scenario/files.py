@@ -8,7 +8,7 @@ from typing import Any
 from vrepro.errors import InputError
 from vrepro.paths import shipped_scenarios
 from vrepro.scenario.companions import declared_data, imported_siblings, named_data
-from vrepro.scenario.schema import Scenario
+from vrepro.scenario.schema import AUTO, Scenario
 from vrepro.syntax.yaml_text import Mapping
 from vrepro.text import suggestion
 from vrepro_backends.model_files import is_small_file
@@ -19,7 +19,8 @@ _INPUTS = "inputs"
 
 def miniature_folder(model: str | None) -> Path | None:
     """The folder of a shipped miniature, such as `mini/glm`."""
-    return shipped_scenarios() / model if model and model.startswith(MINIATURE_PREFIX) else None
+    is_shipped = model and model.startswith(MINIATURE_PREFIX) and model != AUTO
+    return shipped_scenarios() / str(model) if is_shipped else None
 
 
 def miniature_names() -> list[str]:
@@ -50,6 +51,11 @@ def _place_of(text: str, value: Any, place: str) -> str | None:
     return next(filter(None, found), None)
 
 
+def _has_weights(folder: Path, scenario: Scenario) -> bool:
+    files = (file for suffix in ("safetensors", "bin", "pt", "gguf") for file in folder.glob(f"*.{suffix}"))
+    return any(files) or "load-format" in scenario.flags
+
+
 def located(scenario: Scenario, folder: Path, document: Mapping) -> Scenario:
     """The scenario with absolute paths, all of which exist."""
 
@@ -72,6 +78,11 @@ def located(scenario: Scenario, folder: Path, document: Mapping) -> Scenario:
         return scenario
     shipped, beside = miniature_folder(model), Path(os.path.realpath(folder / model))
     if os.path.exists(beside / "config.json") and beside != shipped:  # noqa: PTH110
+        if beside.parent.name == "mini" and not _has_weights(beside, scenario):
+            as_it_is = scenario.miniature.model_copy(update={"shrink": False})
+            return scenario.model_copy(
+                update={"model": AUTO, "hf_config": str(beside), "miniature": as_it_is}
+            )
         return scenario.model_copy(update={"model": str(beside)})
     if shipped and model not in miniature_names():
         raise missing(model, "miniature", miniature_names())

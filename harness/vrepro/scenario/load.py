@@ -12,6 +12,7 @@ from vrepro.paths import known_paths
 from vrepro.scenario.dry import DRY_PROFILES, dry_overrides
 from vrepro.scenario.files import located
 from vrepro.scenario.layers import applied, sections, with_setting
+from vrepro.scenario.miniature import real_model_settings
 from vrepro.scenario.problems import describe_problems
 from vrepro.scenario.schema import BACKENDS, Scenario
 from vrepro.syntax.yaml_text import Mapping, as_typed, parse_yaml
@@ -56,6 +57,8 @@ class ScenarioFile:
         for key in ("profile", "profiles", "backends"):
             document.pop(key, None)
         for setting in settings:
+            document = with_setting(document, setting)
+        for setting in list(real_model_settings(self.document, document, settings)):
             document = with_setting(document, setting)
         try:
             return located(Scenario.model_validate(document), self.folder, document)

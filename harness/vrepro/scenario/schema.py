@@ -25,6 +25,7 @@ from vrepro.syntax.values import (
 from vrepro_backends.gpus import GPUS
 
 FORMAT_VERSION = 1
+AUTO = "mini/auto"
 BACKENDS = ("upstream", "bundled")
 OPS = ("sparse_mla", "indexer", "mla", "dense_attention", "moe_routing", "shared_expert", "experts")
 
@@ -95,6 +96,21 @@ class Dry(Section):
     """Also run torch.compile's passes, on the fewest layers that hold every kind, and compile each kernel."""
 
 
+class Miniature(Section):
+    """How `mini/auto` is made."""
+
+    seed: int = Field(default=0, ge=0)
+    """Of the weights."""
+    real_ranks: int | None = Field(default=None, ge=1, le=1024)
+    """The real model's tensor-parallel size, which gives the heads of a rank. By default the top level's."""
+    max_ranks: int = Field(default=2, ge=1, le=64)
+    """Parallel sizes fall until their product is within this. Each rank is a process."""
+    overrides: Options = {}
+    """Changes to the real config, made before it is shrunk. `--hf-overrides` adds to these."""
+    shrink: bool = True
+    """`false` takes the config as it is, and only gives it weights."""
+
+
 class KnownBuild(Section):
     build: Word
     backend: Backend | None = None
@@ -115,9 +131,10 @@ class Scenario(Section):
     links: Annotated[list[str], OneOrMore] = []
     tags: Annotated[list[Name], OneOrMore] = []
     model: Word | None = None
-    """A Hugging Face name, a folder, or a shipped miniature such as `mini/glm`."""
+    """A Hugging Face name, a folder, a shipped miniature such as `mini/glm`, or `mini/auto`."""
     hf_config: Word | None = None
-    """A folder or Hugging Face name that a dry run reads the config from, in place of `model`."""
+    """A folder or Hugging Face name whose config a dry run or `mini/auto` reads, in place of `model`'s."""
+    miniature: Miniature = Miniature()
     needs: Needs = Needs()
     describe: Annotated[str, one_of(*GPUS)] | None = None
     """The GPU to describe to vLLM when the run is granted no AMD GPU."""

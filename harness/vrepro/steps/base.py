@@ -21,6 +21,7 @@ class ServerHandle(Protocol):
     url: str
     model_name: str
     api_key: str
+    flags: dict[str, Any]
     client: httpx.AsyncClient
 
     def note_progress(self) -> None:

@@ -3,21 +3,41 @@
 import json
 from collections.abc import Iterator
 from statistics import fmean
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import httpx
+from pydantic import Field
 
+from vrepro.errors import EmulationError, UntestableError
 from vrepro.records import LOGPROBS_FILE, Record
 from vrepro.steps.base import Action, DryStep, ExportContext, StepContext, client_call
+from vrepro.steps.failures import ending
 from vrepro.steps.requests import failed, refusal, two_requests_for
 from vrepro.steps.traffic import logprob_bodies
 from vrepro.syntax import shell
 from vrepro.syntax.values import Section, Word
 
+_BEAR_ON_THE_REFERENCE = (
+    "hf-overrides",
+    "kv-cache-dtype",
+    "max-num-batched-tokens",
+    "max-num-seqs",
+    "quantization",
+)
+
 
 class LogprobsMetrics(Record):
     tokens: int = 0
     mean_logprob: float | None = None
+    reference: str | None = None
+    """What the server was compared with. None where transformers lacks the architecture."""
+    score: float | None = None
+    """The distance from the reference, as a share of what rounding explains. Above 1 fails."""
+    layer: int | None = None
+    """The first whose output differs from the reference's."""
+    covered: list[str] = []
+    """The paths through the server that the comparison took."""
+    accepted_drafts: int | None = None
 
 
 class Logprobs(Section, Action[LogprobsMetrics]):
@@ -25,6 +45,10 @@ class Logprobs(Section, Action[LogprobsMetrics]):
 
     texts: list[Word] = []
     """By default a few paragraphs of English, arithmetic and code."""
+    reference: Literal["transformers"] | None = None
+    """Also fail if the server's output differs from that of transformers on the same weights."""
+    seed: int = Field(default=0, ge=0)
+    """Of the comparison's own prompts."""
 
     metrics_type: ClassVar = LogprobsMetrics
     file_fields: ClassVar = ()
@@ -52,9 +76,54 @@ class Logprobs(Section, Action[LogprobsMetrics]):
             context.metrics = LogprobsMetrics(
                 tokens=len(everything), mean_logprob=round(fmean(everything), 5)
             )
+        if self.reference:
+            await self._compare(context)
+
+    def _command(self) -> list[str]:
+        return [
+            "-m",
+            "vrepro_backends.reference",
+            "--texts",
+            json.dumps(self.texts),
+            "--seed",
+            str(self.seed),
+        ]
+
+    async def _compare(self, context: StepContext[LogprobsMetrics]) -> None:
+        server, file = context.server, context.scratch / "reference.json"
+        file.unlink(missing_ok=True)
+        flags = {name: server.flags[name] for name in _BEAR_ON_THE_REFERENCE if name in server.flags}
+        command = [
+            context.python,
+            *self._command(),
+            "--flags",
+            json.dumps(flags),
+            "--report",
+            str(file),
+            server.url,
+        ]
+
+        def poll() -> None:
+            if file.exists():  # The server has answered, and rightly does nothing while the reference runs.
+                server.note_progress()
+
+        env = context.env | {"VLLM_API_KEY": server.api_key}
+        done = await context.run_program("the reference", command, env, context.scratch, poll)
+        if not (file.exists() and (report := json.loads(file.read_bytes() or "{}"))):
+            raise EmulationError(f"the comparison with transformers {ending(done.code)}\n{done.last_lines}")
+        measured = {name: report[name] for name in LogprobsMetrics.model_fields if name in report}
+        context.metrics = context.metrics.model_copy(update=measured)
+        if report["refusal"]:
+            raise refusal(*report["refusal"])
+        if report["failure"]:
+            raise failed("expectation", report["failure"], "\n".join(report["lines"]))
+        if report["untestable"]:
+            raise UntestableError(report["untestable"])
 
     def export(self, context: ExportContext) -> Iterator[str]:
         yield client_call('logprobs "$URL"', shell.quote(json.dumps(self.texts)))
+        if self.reference:
+            yield f'PYTHONPATH="$PWD" ./python {" ".join(map(shell.quote, self._command()))} "$URL"'
 
     def without_values(self, name: str) -> DryStep:
         return two_requests_for("logprobs", name)

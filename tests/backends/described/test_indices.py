@@ -42,7 +42,7 @@ def gather(block, length=4):
 
 
 def decode(slot, end=1):
-    q, out = torch.ones(1, 16, 8), torch.zeros(1, 16, 4)
+    q, out = torch.ones(1, 16, 8).bfloat16(), torch.zeros(1, 16, 4)
     aiter_attention.mla_decode_fwd(
         q, torch.ones(6, 1, 1, 8), out, ints(0, 1), ints(0, end), ints(slot), ONE, 1
     )
@@ -72,7 +72,7 @@ def top_k(end):
 
 def route(expert):
     aiter_moe.fused_moe(
-        torch.ones(1, 4), torch.ones(2, 4, 4), torch.ones(2, 4, 2), torch.ones(1, 1), ints([expert])
+        torch.ones(1, 16), torch.ones(2, 32, 16), torch.ones(2, 16, 16), torch.ones(1, 1), ints([expert])
     )
 
 

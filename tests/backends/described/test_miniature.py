@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 from vrepro_backends.miniature.__main__ import main
 
 MINIATURES = Path(__file__).parents[3] / "scenarios" / "mini"
+SIZES = {"vocab_size": 512, "hidden_size": 64, "num_hidden_layers": 1}
 
 
 @pytest.fixture
@@ -45,13 +46,19 @@ def test_transformers_loads_every_tensor_and_the_tokenizer(generate, tmp_path):
     ("config", "message"),
     [
         (None, "cannot read"),
-        ({"architectures": ["GPT2LMHeadModel"]}, "must be one of"),
-        ({"architectures": ["LlamaForCausalLM"], "vocab_size": 100}, "at least 258"),
+        ([], "no mapping"),
+        (SIZES | {"architectures": ["UnheardOfForCausalLM"]}, "lacks UnheardOfForCausalLM"),
+        (SIZES | {"model_type": "llama", "vocab_size": 100}, "at least 258"),
+        (SIZES | {"model_type": "llama", "hidden_size": 65536}, "over the limit"),
+        (
+            SIZES | {"model_type": "llama", "quantization_config": {"quant_method": "awq"}},
+            "quantization 'awq'",
+        ),
         ({"architectures": ["LlamaForCausalLM"], "vocab_size": 512}, "lacks 'hidden_size'"),
     ],
 )
 def test_a_bad_config_is_refused_with_its_cause(generate, tmp_path, capsys, config, message):
-    if config:
+    if config is not None:
         (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(SystemExit, match="2"):
         generate(tmp_path, tmp_path / "model")

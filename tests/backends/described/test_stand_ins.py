@@ -157,18 +157,18 @@ def test_attention_merged_over_two_sets_of_keys_is_attention_over_both():
 @pytest.mark.parametrize("shared_experts", [0, 1])
 def test_a_shared_expert_is_reported_only_when_vllm_made_room_for_it(monkeypatch, shared_experts):
     reported = []
-    monkeypatch.setattr(aiter_moe, "op_ran", lambda op, implementation: reported.append(op))
+    monkeypatch.setattr(aiter_moe, "stand_in_ran", lambda op, implementation: reported.append(op))
     weights, ids = (
         torch.ones(3, 2 + shared_experts),
         torch.full((3, 2 + shared_experts), 8, dtype=torch.int32),
     )
-    aiter_moe.biased_grouped_topk(noise(3, 8), torch.zeros(8), weights[:, :2], ids[:, :2], 2, 1, True, 2.5)
+    aiter_moe.biased_grouped_topk(noise(3, 8), noise(8), weights[:, :2], ids[:, :2], 2, 1, True, 2.5)
     assert ("shared_expert" in reported) == bool(shared_experts)
     torch.testing.assert_close(weights.sum(dim=1), torch.full((3,), 2.5 + shared_experts))
 
 
 def test_ranks_of_expert_parallelism_add_up_to_the_whole():
-    hidden, first, second = torch.randn(5, 8), torch.randn(4, 6, 8), torch.randn(4, 8, 3)
+    hidden, first, second = torch.randn(5, 32), torch.randn(4, 64, 32) / 6, torch.randn(4, 32, 32) / 6
     routes = torch.rand(5, 2), torch.randint(4, (5, 2))
     low = aiter_moe.fused_moe(hidden, first[:2], second[:2], *routes, integers(1, 1, 0, 0, 0))
     high = aiter_moe.fused_moe(hidden, first[2:], second[2:], *routes, integers(0, 0, 1, 1, 0))

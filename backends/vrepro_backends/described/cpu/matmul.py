@@ -1,13 +1,14 @@
 """Matrix products of 16-bit floats, summed in fp32 as on a GPU. torch's own are very slow on most CPUs."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from vrepro_backends.patching import PatchSet
+
+from .. import steps
 
 PATCHES = PatchSet()
 _REASON = "16-bit products are slow on a CPU."
@@ -16,29 +17,21 @@ _TILE_FLOATS = 1 << 20
 _FEW_ROWS = 2  # up to here, widening the weights costs more than it saves
 _DECODE_ROWS = 64  # up to here, the product is quicker with the weights on the left
 
-_skipping = False
-
-
-@contextlib.contextmanager
-def skipped() -> Iterator[None]:
-    """Give zeros instead of products, for a forward pass whose numbers nobody reads."""
-    global _skipping
-    _skipping = True
-    try:
-        yield
-    finally:
-        _skipping = False
-
 
 def _product(left: torch.Tensor, right: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
     """`left @ right` for matrices, a few rows at a time so that the fp32 copies stay small."""
-    if _skipping:
-        return out.zero_()
+    if steps.is_profiling:
+        return out
     wide = right.float()
     step = max(256, _TILE_FLOATS // max(1, *right.shape))
     for first in range(0, len(left), step):
         out[first : first + step] = left[first : first + step].float() @ wide
     return out
+
+
+def _new(*shape: int, **options: Any) -> torch.Tensor:
+    """While profiling nothing is written to it, so its pages cost the host nothing."""
+    return (torch.zeros if steps.is_profiling else torch.empty)(*shape, **options)
 
 
 def _on_cpu_in_16_bits(*tensors: torch.Tensor) -> bool:
@@ -51,7 +44,7 @@ def linear(usual: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     def widened(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         if not _on_cpu_in_16_bits(input, weight) or input.numel() <= _FEW_ROWS * input.shape[-1]:
             return usual(input, weight, bias)
-        out = torch.empty(*input.shape[:-1], len(weight), dtype=input.dtype, device=input.device)
+        out = _new(*input.shape[:-1], len(weight), dtype=input.dtype, device=input.device)
         rows, out_rows = input.reshape(-1, input.shape[-1]), out.view(-1, len(weight))
         if len(rows) <= _DECODE_ROWS:
             _product(weight, rows.T, out_rows.T)
@@ -74,7 +67,9 @@ def batched(usual: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
         out = options.get("out")
         if out is None:
             out_dtype = dtype[0] if dtype else options.get("out_dtype", left.dtype)
-            out = torch.empty(*left.shape[:-1], right.shape[-1], dtype=out_dtype, device=left.device)
+            out = _new(*left.shape[:-1], right.shape[-1], dtype=out_dtype, device=left.device)
+        elif steps.is_profiling:
+            out.zero_()
         if left.dim() == 2:
             return _product(left, right, out)
         if out.numel() + left.numel() <= _TILE_FLOATS:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from vrepro_backends.patching import PatchSet
+from vrepro_backends.reference.protocol import CHUNK_TOKENS, is_tracing
 
 from .. import device, memory_check, stand_in_patches
 from ..patches import EVERYWHERE, WITHOUT_GPU, Function, limit_scheduler
@@ -30,6 +31,29 @@ def group_on_cpu(initialize: Function) -> Function:
             group.device_communicator.device = group.device
 
     return initialize_on_cpu
+
+
+@PATCHES.wrap(
+    "vllm.v1.core.sched.scheduler",
+    "Scheduler.schedule",
+    "during a comparison with transformers, a short prompt is to come in several chunks.",
+    optional=True,
+)
+def in_short_chunks(schedule: Function) -> Function:
+    @functools.wraps(schedule)
+    def schedule_few(scheduler: Any, *args: Any, **kwargs: Any) -> Any:
+        usual = scheduler.max_num_scheduled_tokens
+        if is_tracing() and getattr(scheduler.scheduler_config, "enable_chunked_prefill", False):
+            # A recurrent state is cached only where a chunk ends with a block.
+            scheduler.max_num_scheduled_tokens = min(
+                usual, max(CHUNK_TOKENS, scheduler.cache_config.block_size)
+            )
+        try:
+            return schedule(scheduler, *args, **kwargs)
+        finally:
+            scheduler.max_num_scheduled_tokens = usual
+
+    return schedule_few
 
 
 @PATCHES.replace(

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 
 from vrepro_backends import events
+from vrepro_backends.reference.trace import Tracer
 
-from .. import torch_compile
+from .. import steps, torch_compile
 from ..environment import WITH_TORCH_COMPILE
 from ..startup import set_environment
 from ..worker import WorkerWithoutGpu
-from . import matmul, memory, worker_patches
+from . import memory, worker_patches
 
 if WITH_TORCH_COMPILE:
     torch_compile.list_torch_functions()
@@ -55,10 +56,16 @@ class Worker(WorkerWithoutGpu):
         super().load_model(*args, **kwargs)
         cores = len(os.sched_getaffinity(0)) // self.parallel_config.world_size
         torch.set_num_threads(int(os.environ.get("OMP_NUM_THREADS", max(1, min(cores, 8)))))
+        self._tracer = Tracer(self.get_model())
+
+    def execute_model(self, *args: Any, **kwargs: Any) -> Any:
+        """The memory check watches real steps, and a comparison with transformers may ask for a trace."""
+        with self._tracer.step(self.parallel_config.data_parallel_rank, self.rank):
+            return super().execute_model(*args, **kwargs)
 
     def determine_available_memory(self) -> int:
         """Profiling leaves out the sampler, graphs and matrix products, whose numbers nobody reads."""
         events.unchecked("Memory profiling counted weights, buffers and workspaces, but few activations.")
         self.model_runner._dummy_sampler_run = lambda *args, **kwargs: None
-        with matmul.skipped():
+        with steps.profiling():
             return super().determine_available_memory()

@@ -11,11 +11,14 @@ from vrepro_backends.patching import PatchSet
 
 from .. import device, stand_in_patches
 from ..patches import Function
-from ..stand_ins import query_ops, triton_ops
+from ..stand_ins import aiter_gemm, query_ops, stand_in, triton_ops
 from . import matmul, memory
 
 _IN_TORCH = PatchSet()
 _IN_VLLM = PatchSet()
+_IN_TORCH.replace(
+    "torch", "_scaled_mm", "it is hipBLASLt's on ROCm, and a CPU's takes fewer kinds of scales."
+)(stand_in()(aiter_gemm.scaled_mm))
 
 
 @_IN_TORCH.wrap(

@@ -6,14 +6,12 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from vrepro_backends.events import untestable
-from vrepro_backends.gpus import described_gpu
+
+from ..aiter_types import FP8 as FP8
 
 AITER = "aiter-stand-in"
 TORCH = "torch-stand-in"
-FP8 = torch.float8_e4m3fnuz if described_gpu().architecture == "gfx942" else torch.float8_e4m3fn
 
 # How often each stand-in was called in this process, by its own name.
 calls: collections.Counter[str] = collections.Counter()

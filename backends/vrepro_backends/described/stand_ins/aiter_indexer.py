@@ -8,8 +8,12 @@ from vrepro_backends.events import stand_in_ran
 from vrepro_backends.ops.indexer import indexer_logits, paged_indexer_logits, topk_per_row
 from vrepro_backends.ops.tiling import largest
 
+from .. import refusals
 from ..memory_check import indices as check
 from . import AITER, FP8, require, stand_in
+
+# In memory that AITER leaves as it was. A top-k that reads past a row's end is sure to choose it.
+_UNWRITTEN = 1e30
 
 
 def visible_keys(context_lens: torch.Tensor, next_n: int) -> torch.Tensor:
@@ -20,7 +24,7 @@ def visible_keys(context_lens: torch.Tensor, next_n: int) -> torch.Tensor:
     return (context_lens.reshape(-1, 1) + earlier).flatten().clamp(min=0)
 
 
-@stand_in("clean_logits")
+@stand_in()
 def fp8_mqa_logits(
     q: torch.Tensor,
     keys: torch.Tensor,
@@ -28,9 +32,12 @@ def fp8_mqa_logits(
     weights: torch.Tensor,
     starts: torch.Tensor,
     ends: torch.Tensor,
+    clean_logits: bool = True,
 ) -> torch.Tensor:
+    refusals.mqa_logits(q)
     stand_in_ran("indexer", AITER)
-    return indexer_logits(q, keys, key_scales, weights, starts, ends)
+    logits = indexer_logits(q, keys, key_scales, weights, starts, ends)
+    return logits if clean_logits else logits.nan_to_num_(torch.nan, torch.inf, neginf=_UNWRITTEN)
 
 
 @stand_in()

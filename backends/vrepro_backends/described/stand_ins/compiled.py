@@ -4,10 +4,11 @@ import torch
 
 from vrepro_backends.ops.experts import swiglu
 from vrepro_backends.ops.indexer import topk_per_row
+from vrepro_backends.ops.quantization import spread
 from vrepro_backends.ops.tiling import spans, tile_floats
 
 from ..memory_check import indices as check
-from . import aiter_indexer, require
+from . import aiter_indexer, aiter_quant, require
 from .library import compiled_op
 from .rotary import rotated
 
@@ -44,6 +45,31 @@ def apply_repetition_penalties_(
 ) -> None:
     lowered = torch.where(logits > 0, logits / penalties[:, None], logits * penalties[:, None])
     logits.copy_(torch.where(in_prompt | in_output, lowered, logits))
+
+
+@compiled_op("_C", writes=["out"])
+def static_scaled_fp8_quant(
+    out: torch.Tensor, values: torch.Tensor, scale: torch.Tensor, group_shape: list[int] | None = None
+) -> None:
+    block = group_shape and [
+        size if size > 0 else whole for size, whole in zip(group_shape, values.shape, strict=True)
+    ]
+    if block:
+        scale = spread(scale.view(len(values) // block[0], -1), values.shape, (block[0], block[1]))
+    aiter_quant.static_per_tensor_quant(out, values, scale)
+
+
+@compiled_op("_C", writes=["out", "scale"])
+def dynamic_scaled_fp8_quant(out: torch.Tensor, values: torch.Tensor, scale: torch.Tensor) -> None:
+    aiter_quant.dynamic_per_tensor_quant(out, values, scale)
+
+
+@compiled_op("_C", writes=["out", "scales"])
+def dynamic_per_token_scaled_fp8_quant(
+    out: torch.Tensor, values: torch.Tensor, scales: torch.Tensor, largest_scale: torch.Tensor | None
+) -> None:
+    require(largest_scale is None, "dynamic_per_token_scaled_fp8_quant with a capped scale")
+    aiter_quant.dynamic_per_token_scaled_quant(out, values, scales)
 
 
 @compiled_op("_C", writes=["out", "out_scales"])

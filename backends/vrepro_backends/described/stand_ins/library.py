@@ -12,15 +12,12 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # vLLM's compiler passes name these on import, which speculative decoding brings about. No call fits them.
 _ONLY_NAMED = (
-    "dynamic_per_token_scaled_fp8_quant",
-    "dynamic_scaled_fp8_quant",
     "fused_add_rms_norm_static_fp8_quant",
     "fused_qk_norm_rope",
     "rms_norm_dynamic_per_token_quant",
     "rms_norm_per_block_quant",
     "rms_norm_static_fp8_quant",
     "silu_and_mul_quant",
-    "static_scaled_fp8_quant",
 )
 _declared: list[tuple[str, Callable[..., Any], Sequence[str]]] = []
 

@@ -12,6 +12,7 @@ from vrepro_backends.patching import PatchSet
 
 from ..memory_check import indices as check
 from . import FP8, TORCH, require, stand_in
+from .aiter_attention import with_sinks
 from .cache_ops import is_fp8
 
 PATCHES = PatchSet()
@@ -38,6 +39,7 @@ def chunked_prefill_paged_decode(
     v_scale: torch.Tensor,
     sm_scale: float,
     sliding_window: int | None = None,
+    sinks: torch.Tensor | None = None,
     use_interleaved_v_cache: bool = False,
     causal: bool = True,
 ) -> None:
@@ -66,7 +68,8 @@ def chunked_prefill_paged_decode(
             .transpose(0, 1)[:length]
         )
         v = read(value_cache, blocks, (1, 2, 0, 3), v_scale).flatten(2).permute(2, 0, 1)[:length]
-        output[start:stop], _ = attend(query[start:stop], k, v, sm_scale, causal, max(sliding_window or 0, 0))
+        window = max(sliding_window or 0, 0)
+        output[start:stop], _ = with_sinks(*attend(query[start:stop], k, v, sm_scale, causal, window), sinks)
 
 
 @PATCHES.replace(_SPARSE_OPS, "rocm_sparse_attn_prefill", _TOO_SLOW)

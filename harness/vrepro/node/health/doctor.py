@@ -29,6 +29,7 @@ from vrepro.process.tools import ToolError, run_tool
 from vrepro.records import Record
 from vrepro.scenario import Scenario
 from vrepro.scenario.files import miniature_folder
+from vrepro.scenario.schema import AUTO
 
 
 class NodeReport(Record):
@@ -55,6 +56,8 @@ def _gpus(scenario: Scenario) -> Iterator[HealthCheck]:
 
 
 def _model(model: str, env: dict[str, str]) -> HealthCheck:
+    if model == AUTO:
+        return HealthCheck(check="model", says=f"{model} is made here, from the real model's config")
     if miniature_folder(model) or Path(model, "config.json").is_file():
         return HealthCheck(check="model", says=f"{model} is here")
     if model.startswith(("/", ".")):

@@ -77,7 +77,13 @@ class BisectPlan:
             "aiter": f"{self.aiter_repo}@{aiter}" if aiter else scenario.aiter,
             "patches": [*map(str, first_patches), *patches],
         }
-        return Plan(scenario.model_copy(update=update), self.base.profile, deviations=self.base.deviations)
+        base = self.base
+        return Plan(
+            scenario.model_copy(update=update),
+            base.profile,
+            deviations=base.deviations,
+            stands_in=base.stands_in,
+        )
 
     def counts(self, earlier: Result) -> bool:
         """Timings from another day, runs on other GPUs and runs with a branch of AITER are no evidence."""

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from vrepro_backends import events
 
+from ... import refusals
 from ...memory_check import indices as check
 from .layers import dynamic_mxfp4_quant
-from .rows import ROWS, guessed, in_place, like, refuse_unless, row
-from .values import FP8, IS_GFX950
+from .rows import ROWS, guessed, in_place, like, row
 
 in_place(
     "get_mla_metadata_v1 get_ps_metadata_v1 gather_kv_b_proj "
@@ -73,12 +73,7 @@ def mla_decode_fwd(
     kv_scale: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor]:
-    heads = q.shape[1]
-    refuse_unless(heads == 8 or heads % 16 == 0, f"mla_decode_fwd with {heads} heads")
-    refuse_unless(q.dtype in (torch.bfloat16, FP8), f"mla_decode_fwd with queries of {q.dtype}")
-    refuse_unless(q.is_contiguous(), "mla_decode_fwd with strided queries")
-    has_scales = q_scale is not None and kv_scale is not None
-    refuse_unless(q.dtype != FP8 or has_scales, "mla_decode_fwd with fp8 queries and no scales")
+    refusals.mla_decode(q, q_scale, kv_scale)
     slots = check.listed("mla_decode_fwd", kv_indptr[: len(qo_indptr)], kv_indices)
     check.inside("mla_decode_fwd", "slot", slots, len(kv_buffer), kv_buffer)
     return o, like(q, *q.shape[:2], dtype=torch.float32)
@@ -88,8 +83,7 @@ def mla_decode_fwd(
 def mla_gluon(
     q_nope: Tensor, q_pe: Tensor, kv_c: Tensor, o: Tensor, *args: Any, **kwargs: Any
 ) -> tuple[Tensor, Tensor]:
-    refuse_unless(IS_GFX950, "this GPU: mla_gluon requires gfx950")
-    refuse_unless(q_nope.dtype == torch.bfloat16, f"mla_gluon with queries of {q_nope.dtype}")
+    refusals.mla_gluon(q_nope)
     return o, like(o, *o.shape[:-1], dtype=torch.float32)
 
 
@@ -105,7 +99,7 @@ def flash_attn_varlen_func(
     out: Tensor | None = None,
     **kwargs: Any,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    refuse_unless(q.shape[1] % k.shape[1] == 0, "query heads that are no multiple of the key heads")
+    refusals.grouped_heads(q.shape[1], k.shape[1])
     if kwargs.get("block_table") is None:
         for starts, tokens in ((cu_seqlens_q, q), (cu_seqlens_k, k)):
             check.ranges("flash_attn_varlen_func", "token", starts[:-1], starts[1:], tokens)
@@ -132,9 +126,7 @@ def sparse_attention(q: Tensor, *args: Any, out: Tensor | None = None, **kwargs:
 
 @row("fp8_mqa_logits", "flydsl_fp8_mqa_logits", takes="clean_logits")
 def fp8_mqa_logits(q: Tensor, keys: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    refuse_unless(
-        q.shape[1].bit_count() == 1, f"fp8_mqa_logits with {q.shape[1]} heads, which is no power of two"
-    )
+    refusals.mqa_logits(q)
     return like(q, len(q), len(keys), dtype=torch.float32)
 
 

@@ -5,36 +5,31 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .rows import in_place, like, refuse_unless, row
+from ... import refusals
+from ...refusals import refuse_unless
+from .rows import in_place, like, row
 
-_GROUP_COUNTS = (1, 2, 4, 8)
 _SCALE_TILE = (256, 8)
 
 in_place("topk_softmax", takes="num_shared_experts shared_expert_scoring_func")
 in_place("topk_gating")
 
 
-def _check_groups(name: str, logits: Tensor, groups: int, chosen_groups: int) -> None:
-    refuse_unless(groups in _GROUP_COUNTS, f"{name} with {groups} groups of experts")
-    refuse_unless(1 <= chosen_groups <= groups, f"{name} with {chosen_groups} of {groups} groups")
-    refuse_unless(logits.stride(1) == 1, f"{name} with strided logits")
-
-
 @row()
 def biased_grouped_topk(
     logits: Tensor, bias: Tensor, weights: Tensor, ids: Tensor, groups: int, chosen: int, *rest: Any
 ) -> None:
-    _check_groups("biased_grouped_topk", logits, groups, chosen)
+    refusals.expert_groups("biased_grouped_topk", logits, groups, chosen)
 
 
 @row()
 def grouped_topk(logits: Tensor, weights: Tensor, ids: Tensor, groups: int, chosen: int, *rest: Any) -> None:
-    _check_groups("grouped_topk", logits, groups, chosen)
+    refusals.expert_groups("grouped_topk", logits, groups, chosen)
 
 
 @row(takes="gate_mode quant_dtype_a swiglu_limit")
 def fused_moe(hidden_states: Tensor, w1: Tensor, w2: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    refuse_unless(len(w1) == len(w2), "fused_moe with weights of different numbers of experts")
+    refusals.fused_moe(w1, w2)
     dtype = kwargs.get("dtype") or (
         hidden_states.dtype if hidden_states.element_size() > 1 else torch.bfloat16
     )
@@ -53,10 +48,7 @@ def shuffle_weight(
     refuse_unless(not getattr(x, "is_shuffled", False), "to compute with a weight that was shuffled twice")
     rows, columns = x.shape[-2], -(-x.shape[-1] // (pad_k_to or 1)) * (pad_k_to or 1)
     if not is_guinterleave:
-        fits = rows % layout[0] == 0 and columns % (2 * layout[1]) == 0
-        refuse_unless(
-            fits, f"to shuffle a weight of {rows} by {columns} into tiles of {layout[0]} by {2 * layout[1]}"
-        )
+        refusals.weight_tiles(rows, columns, layout)
     shuffled = like(x, *x.shape[:-1], columns)
     shuffled.is_shuffled = True
     return shuffled
@@ -73,7 +65,7 @@ def shuffle_scale(
 ) -> Tensor:
     if source is None or source.dtype == torch.float32:
         return source
-    refuse_unless(source.dim() == 2, "to shuffle scales that are no matrix")
+    refusals.scale_matrix(source)
     rows, columns = (-(-size // tile) * tile for size, tile in zip(source.shape, _SCALE_TILE, strict=True))
     return like(source, len(source) if is_guinterleave else rows, columns)
 

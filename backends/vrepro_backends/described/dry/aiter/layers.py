@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...aiter_types import FP4, FP8
 from .rows import ROWS, in_place, like, row
-from .values import FP4, FP8
 
 _MX_GROUP = 32
 

@@ -22,15 +22,6 @@ FURTHER = "--aiter pinned runs AITER's own Python, and goes further"
 ROWS: dict[str, Any] = {}
 
 
-class AiterRefusal(AssertionError):
-    """AITER itself would assert or abort here."""
-
-
-def refuse_unless(condition: object, what: str) -> None:
-    if not condition:
-        raise AiterRefusal(f"AITER refuses {what}")
-
-
 def _note_call(name: str) -> None:
     events.skipped("AITER functions", name)
     record_call(f"aiter.{name}", sys._getframe(2))

@@ -1,0 +1,44 @@
+"""Reading a model's `config.json` as plain data. The harness uses this too."""
+
+from typing import Any
+
+Config = dict[str, Any]
+
+MANIFEST = "miniature.json"
+MODELOPT_FILE = "hf_quant_config.json"
+LONGEST_CONTEXT = 131_072
+EXPERT_KEYS = ("n_routed_experts", "num_experts", "num_local_experts")
+DRAFT_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules")
+
+
+class UnsupportedModelError(Exception):
+    """The message says what about the model keeps us from making or reading its checkpoint."""
+
+
+def text_part(config: Config) -> Config:
+    return config["text_config"] if isinstance(config.get("text_config"), dict) else config
+
+
+def first_of(config: Config, *keys: str) -> int:
+    """The first of these numbers that the language model sets, or 0."""
+    values = (text_part(config).get(key) for key in keys)
+    return next((value for value in values if isinstance(value, int) and value), 0)
+
+
+def architecture(config: Config) -> str:
+    return str((config.get("architectures") or [config.get("model_type")])[0])
+
+
+def quantization_of(config: Config) -> Config:
+    return config.get("quantization_config") or text_part(config).get("quantization_config") or {}
+
+
+def towers(config: Config) -> list[str]:
+    """The keys of the encoders for images and sound."""
+    return [key for key in ("vision_config", "audio_config") if isinstance(config.get(key), dict)]
+
+
+def overridden(config: Config, changes: Config) -> Config:
+    """With `--hf-overrides` applied. As in vLLM, only a nested config is merged key by key."""
+    nested = [key for key in ("text_config", *towers(config)) if key in config and key in changes]
+    return config | changes | {key: config[key] | changes[key] for key in nested}

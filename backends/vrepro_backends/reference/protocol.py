@@ -1,0 +1,30 @@
+"""What the check and the server's processes agree on. They trace while the folder exists."""
+
+import os
+import re
+from pathlib import Path
+
+CHUNK_TOKENS = 96
+"""While it traces, the scheduler takes no more in a step, so that a short prompt comes in chunks."""
+
+_BLOCK = re.compile(r"(?:^|\.)layers\.(\d+)\.(\w+)$")
+_PARTS = {
+    **dict.fromkeys(("self_attn", "attn", "attention", "linear_attn"), "attention"),
+    **dict.fromkeys(("mlp", "feed_forward", "block_sparse_moe", "ffn"), "MLP"),
+}
+
+
+def trace_folder() -> Path | None:
+    run_folder = os.environ.get("VLLM_RPC_BASE_PATH")
+    return Path(run_folder, "trace") if run_folder else None
+
+
+def is_tracing() -> bool:
+    return bool((folder := trace_folder()) and folder.is_dir())
+
+
+def block_of(module: str) -> tuple[int, str] | None:
+    """The layer and the part of it, if a module of vLLM or transformers is an attention or an MLP."""
+    found = _BLOCK.search(module)
+    is_in_tower = any(word in module for word in ("vision", "visual", "audio"))
+    return (int(found[1]), _PARTS[found[2]]) if found and found[2] in _PARTS and not is_in_tower else None

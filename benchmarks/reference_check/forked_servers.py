@@ -1,0 +1,124 @@
+"""Many short-lived servers from one import of vLLM, each compared with transformers. For a build's Python."""
+
+import contextlib
+import inspect
+import json
+import multiprocessing
+import os
+import pkgutil
+import signal
+import socket
+import sys
+import tempfile
+import textwrap
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import transformers.modeling_utils  # noqa: F401
+import vllm.v1.engine.core
+import vllm.v1.worker.gpu_worker  # noqa: F401
+from vllm.entrypoints.cli import main as cli
+from vllm.entrypoints.cli import serve as _  # noqa: F401
+
+from vrepro_backends.miniature.__main__ import generate
+from vrepro_backends.miniature.config import towers
+from vrepro_backends.reference.check import Report, check
+from vrepro_backends.reference.traffic import Client, RequestError
+
+FORK = multiprocessing.get_context("fork")
+
+
+@dataclass(frozen=True)
+class Mutation:
+    function: str
+    """As `module:Class.method`."""
+    old: str
+    new: str
+    shows_in: str
+    """The first part of the model whose output it changes."""
+
+    def apply(self) -> None:
+        function = inspect.unwrap(pkgutil.resolve_name(self.function))
+        source = inspect.getsource(function)
+        assert self.old in source, f"{self.function} no longer holds {self.old!r}"
+        # Inside a class of the same name, so that `super()` and private names compile as before.
+        owner = function.__qualname__.partition(".")[0]
+        text = f"class {owner}:\n" + textwrap.indent(textwrap.dedent(source.replace(self.old, self.new)), " ")
+        [body] = filter(inspect.iscode, compile(text, "mutation", "exec").co_consts)
+        function.__code__ = next(
+            code for code in filter(inspect.iscode, body.co_consts) if code.co_name == function.__name__
+        )
+
+
+@dataclass(frozen=True)
+class Case:
+    model: str
+    """The folder of a real model's config, which is shrunk as for one of eight ranks."""
+    flags: dict[str, Any] = field(default_factory=dict)
+    seed: int = 0
+    mutation: Mutation | None = None
+
+
+def _child(log: Path, work: Callable[[], object]) -> Any:
+    def run() -> None:
+        os.setpgid(0, 0)
+        for stream in (1, 2):
+            os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream)
+        work()
+
+    process = FORK.Process(target=run)
+    process.start()
+    return process
+
+
+def _serve(case: Case, model: Path, port: int) -> None:
+    from vllm._aiter_ops import rocm_aiter_ops
+
+    rocm_aiter_ops.refresh_env_variables()
+    if case.mutation:
+        case.mutation.apply()
+    flags = {"host": "127.0.0.1", "port": port, "max-model-len": 2048, "max-num-batched-tokens": 1024}
+    flags |= {"max-num-seqs": 8, **case.flags}
+    sys.argv = ["vllm", "serve", str(model)]
+    sys.argv += ["--language-model-only"] if towers(json.loads((model / "config.json").read_text())) else []
+    for name, value in flags.items():
+        sys.argv += [f"--{name}"] if value is True else [f"--{name}", json.dumps(value).strip('"')]
+    cli.main()
+
+
+def _check(case: Case, port: int, file: Path) -> None:
+    try:
+        report = check(Client(f"http://127.0.0.1:{port}", ""), case.flags, [], case.seed, lambda: None)
+    except RequestError as error:
+        report = Report(failure=f"a request failed: {error}", refusal=(error.status, str(error)))
+    file.write_text(json.dumps(vars(report)))
+
+
+def compare(configs: Path, case: Case, log: Path) -> Report:
+    with tempfile.TemporaryDirectory() as name, socket.socket() as spare:
+        folder, before = Path(name), dict(os.environ)
+        spare.bind(("127.0.0.1", 0))
+        port = spare.getsockname()[1]
+        spare.close()
+        os.environ.update(VLLM_ROCM_USE_AITER="1", VLLM_RPC_BASE_PATH=name)
+        log.write_text("")
+        ranks, model = [8, case.flags.get("tensor-parallel-size", 1)], folder / "model"
+        _child(log, lambda: generate(configs / case.model, model, case.seed, ranks, {})).join()
+        server = _child(log, lambda: _serve(case, model, port))
+        try:
+            while server.is_alive() and b"Application startup complete" not in log.read_bytes():
+                time.sleep(0.2)
+            if server.is_alive():
+                _child(log, lambda: _check(case, port, folder / "report")).join()
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(server.pid, signal.SIGKILL)
+            server.join()
+            os.environ.clear()
+            os.environ.update(before)
+        if not (folder / "report").exists():
+            return Report(untestable=f"no report; see {log}")
+        return Report(**json.loads((folder / "report").read_text()))

@@ -1,0 +1,64 @@
+"""Quantized checkpoints read back, and how distances from the reference are judged."""
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from vrepro_backends.miniature.checkpoint import quantized, read_weights
+from vrepro_backends.reference import check
+from vrepro_backends.reference.compare import Distances
+from vrepro_backends.reference.traffic import Sequence
+
+MATRIX = "model.layers.0.mlp.down_proj"
+FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
+MXFP4 = {"quant_method": "quark", "global_quant_config": {"weight": {"dtype": "fp4", "group_size": 32}}}
+
+
+@pytest.mark.parametrize(
+    ("settings", "layout"),
+    [
+        (FP8 | {"weight_block_size": [128, 128]}, {"weight": (256, 384), "weight_scale_inv": (2, 3)}),
+        (
+            FP8 | {"activation_scheme": "static"},
+            {"weight": (256, 384), "weight_scale": (), "input_scale": ()},
+        ),
+        (MXFP4, {"weight": (256, 192), "weight_scale": (256, 12)}),
+    ],
+)
+def test_a_checkpoint_has_the_published_layout_and_reads_back(tmp_path, settings, layout):
+    matrix = torch.randn(256, 384, generator=torch.Generator().manual_seed(0)).bfloat16()
+    stored = quantized({f"{MATRIX}.weight": matrix, "lm_head.weight": matrix}, settings, 0)
+    shapes = {name.removeprefix(f"{MATRIX}."): one.shape for name, one in stored.items()}
+    assert shapes == layout | {"lm_head.weight": (256, 384)}
+    save_file(stored, tmp_path / "model.safetensors")
+    read = read_weights(tmp_path, settings, [f"{MATRIX}.weight"])[f"{MATRIX}.weight"]
+    # Each block was given a size of its own, so only the directions within a block are the same.
+    assert torch.cosine_similarity(read.view(-1, 32), matrix.float().view(-1, 32)).min() > 0.97
+
+
+def score(errors, strays=0):
+    sequence = Sequence([], [], {}, {0: "prefill", 40: "past the window"})
+    distances = Distances("part", strays=strays)
+    for position, error in enumerate(errors):
+        distances.add(sequence, position, error, 0.1)
+    return distances.score
+
+
+def test_a_phase_that_is_wrong_is_not_hidden_by_a_longer_one_that_is_right():
+    assert score([0.01] * 50) < 1 < score([0.01] * 40 + [0.15] * 10)
+
+
+def test_one_far_token_fails_unless_routing_may_explain_it():
+    errors = [0.01] * 49 + [1.0]
+    assert score(errors, strays=2) < 1 < score(errors)
+
+
+def test_nan_is_wrong():
+    assert score([0.01] * 49 + [float("nan")]) > 1
+
+
+def test_an_architecture_that_transformers_lacks_is_said_to_be_unchecked(tmp_path):
+    report = check.Report()
+    check._compare(report, tmp_path, {"architectures": ["UnheardOfForCausalLM"]}, 16)
+    assert (report.reference, report.failure) == (None, None)
+    assert "lacks UnheardOfForCausalLM" in report.unchecked[0]

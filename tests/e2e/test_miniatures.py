@@ -1,0 +1,60 @@
+"""`mini/auto` and the comparison with transformers, on real vLLM."""
+
+import pytest
+
+from tests.e2e import dry_configs as configs
+
+pytestmark = pytest.mark.slow
+extended = pytest.mark.extended
+MISTRAL = configs.LLAMA_8B | {
+    "architectures": ["MistralForCausalLM"],
+    "model_type": "mistral",
+    "sliding_window": 4096,
+}
+SMALL = {"tensor-parallel-size": 1, "max-model-len": 2048, "max-num-batched-tokens": 512, "max-num-seqs": 4}
+
+
+@pytest.fixture
+def shrunk(run, tmp_path):
+    def shrunk(config, flags, env, *arguments):
+        scenario = {
+            "name": "shrunk",
+            "model": configs.write(tmp_path / "model", config),
+            "env": {"VLLM_ROCM_USE_AITER": 1} | env,
+            "flags": {"tensor-parallel-size": 8} | flags,
+            "steps": [{"logprobs": {"reference": "transformers"}}],
+            "profiles": {"mini": {"model": "mini/auto", "describe": "MI355X", "flags": SMALL}},
+        }
+        return run(scenario, "--profile", "mini", *arguments)
+
+    return shrunk
+
+
+def test_a_real_config_in_block_fp8_with_mtp_agrees_with_transformers(shrunk):
+    mtp = {"speculative-config": {"method": "mtp", "num_speculative_tokens": 1}}
+    done = shrunk(configs.DEEPSEEK_R1 | {"norm_topk_prob": True}, mtp, {})
+    assert done.failure is None
+    step = done.result["steps"][0]["metrics"]
+    assert step["reference"].startswith("transformers") and 0 < step["score"] < 1
+    assert {"chunked prefill", "a cached prefix", "batched decode"} <= set(step["covered"])
+    assert step["accepted_drafts"] is not None
+    assert done.result["ops"]["experts"] == ["aiter-stand-in"]
+    assert any("layers 0, 3 of the model's 61" in sentence for sentence in done.result["deviations"])
+    assert done.result["fixtures"]
+
+
+@extended
+def test_a_window_that_is_one_key_short_fails_on_the_release_that_had_it(shrunk):
+    settings = MISTRAL, {"attention-backend": "ROCM_ATTN"}, {"VLLM_ROCM_USE_AITER": 0}
+    bad, good = (shrunk(*settings, "--build", release) for release in ("0.31.0", "0.32.0"))
+    assert (bad.exit_code, good.exit_code) == (1, 0)
+    assert bad.failure["title"].endswith("first in layer 0's attention")
+    assert bad.result["fixtures"] == good.result["fixtures"]
+
+
+@extended
+def test_fused_shared_experts_fail_to_load_on_the_release_that_had_it(shrunk):
+    settings = configs.GLM_5, {}, {"VLLM_ROCM_USE_AITER_FUSION_SHARED_EXPERTS": 1}
+    bad, good = (shrunk(*settings, "--build", release) for release in ("0.31.0", "0.32.0"))
+    assert (bad.exit_code, good.exit_code) == (1, 0)
+    assert "KeyError" in bad.failure["title"] and "shared_experts.down_proj" in bad.failure["title"]
