@@ -48,4 +48,4 @@ def record_files(record: str) -> None:
                 path = name.replace(".", "/")
                 _append(record, f"{path}.py {ANY_FUNCTION}\n{path}/__init__.py {ANY_FUNCTION}\n")
 
-    sys.meta_path.insert(0, Finder)  # type: ignore[arg-type]
+    sys.meta_path.insert(0, Finder)

@@ -11,8 +11,9 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from importlib import _bootstrap, import_module  # type: ignore[attr-defined]
+from importlib import _bootstrap, import_module
 from importlib.machinery import ModuleSpec
+from importlib.util import resolve_name
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -113,7 +114,7 @@ class Preloaded:
 
     def _import_by_name(self, run: Callable[..., Any], name: str, package: Any = None, level: int = 0) -> Any:
         module = run(name, package, level)
-        self._note(_bootstrap._resolve_name(name, package, level) if level else name)
+        self._note(resolve_name("." * level + name, package))
         return module
 
     def _import_statement(
@@ -127,7 +128,7 @@ class Preloaded:
     ) -> Any:
         module = run(name, globals, locals, fromlist, level)
         if level:
-            name = _bootstrap._resolve_name(name, _bootstrap._calc___package__(globals), level)
+            name = resolve_name("." * level + name, globals["__package__"] or globals["__spec__"].parent)
         for one in (name, *(f"{name}.{item}" for item in fromlist or ())):
             if one in sys.modules:
                 self._note(one)
@@ -170,7 +171,7 @@ class Preloaded:
         for name, one in self.imports.items():
             for hidden in (name, *one.inserted):
                 sys.modules.pop(hidden, None)
-        sys.meta_path.insert(0, _Finder(self.imports, check, repeat))  # type: ignore[arg-type]
+        sys.meta_path.insert(0, _Finder(self.imports, check, repeat))
 
 
 def _lazily_imported_by(module: Any) -> list[str]:
@@ -194,7 +195,7 @@ class _Finder:
         original = vars(one.module).get("__spec__")
         spec = copy.copy(original) if getattr(original, "name", None) == name else ModuleSpec(name, None)
         assert spec
-        spec.loader = _Revealer(self, name, original)  # type: ignore[assignment]
+        spec.loader = _Revealer(self, name, original)
         return spec
 
 

@@ -141,8 +141,9 @@ class NodeRun:
         if hints.warm_group and not scenario.is_timed:
             cleanup.enter_context(preparing(hints.next_builds))
         if group:
-            launch = replace(launch, warm=WarmStarts(group, launch.scratch))
-            cleanup.callback(self._note_warm_starts, launch.warm)
+            warm = WarmStarts(group, launch.scratch)
+            launch = replace(launch, warm=warm)
+            cleanup.callback(self._note_warm_starts, warm)
         return launch
 
     def _note_warm_starts(self, warm: WarmStarts) -> None:

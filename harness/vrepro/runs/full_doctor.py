@@ -72,7 +72,9 @@ def _finding(stage: Stage, result: Result, logs: dict[str, list[str]]) -> Health
     if result.metrics.boot_seconds is None:
         return HealthCheck(check=check, says=f"{last_line} ({result.seconds:.0f} s)")
     hardware, graphs = result.hardware, result.metrics.graphs_captured or 0
-    where = hardware.device + (f", described as an {hardware.described}," if hardware.described else "")
+    where = (
+        f"{hardware.device}, described as an {hardware.described}," if hardware.described else hardware.device
+    )
     says = f"vLLM {result.build.version} served on {where} with {graphs} graphs ({result.seconds:.0f} s)"
     if hardware.gpus and not graphs:
         return HealthCheck(check=check, level="error", says=says, fix=stage.fix)

@@ -10,7 +10,6 @@ import pytest
 
 import vrepro_backends
 
-
 pytestmark = pytest.mark.slow
 ATTENTION = {"_attend", "_attend_rows", "_merge", "_write"}
 KERNELS = {"every-op": ATTENTION | {"_score", "_select", "_select_step", "_route"}, "other-layers": ATTENTION}

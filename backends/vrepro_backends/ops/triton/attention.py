@@ -80,7 +80,7 @@ def paged_mla(
     tokens, heads, dim = q.shape
     if cache.shape[2] != dim:
         raise ValueError(
-            f"Queries {tuple(q.shape)} do not match the cache {tuple(cache.shape)}: they need its last dimension."
+            f"Queries {tuple(q.shape)} need the last dimension of the cache {tuple(cache.shape)}."
         )
     latent.require_tile_sizes(dim, value_dim)
     require_dense_rows(q=q, cache=cache)

@@ -170,7 +170,9 @@ def _attend_rows(
                     scores = soft_cap - 2 * soft_cap / (tl.exp2(scores * (2 * _LOG2_E / soft_cap)) + 1)
                 if masked:
                     distance = positions[:, None] - columns[None, :]
-                    visible = seen[None, :] & (distance >= 0) if CAUSAL else seen[None, :]
+                    visible = ((columns >= oldest) & (columns < stop))[None, :]
+                    if CAUSAL:
+                        visible &= distance >= 0
                     if window is not None:
                         visible &= distance < window
                     scores = tl.where(visible, scores, -float("inf"))

@@ -26,7 +26,10 @@ from vrepro_backends.ops.triton.target import (
 
 _HEADS = 16
 # PTX that sorts four fp8 values into the even and the odd two, and widens one of those pairs to fp16.
-_WIDEN = "{{ .reg .b16 even, odd; .reg .b32 t; prmt.b32 t, $1, 0, 0x3120; mov.b32 {{even, odd}}, t; cvt.rn.f16x2.e4m3x2 $0, {}; }}"
+_WIDEN = (
+    "{{ .reg .b16 even, odd; .reg .b32 t; prmt.b32 t, $1, 0, 0x3120; mov.b32 {{even, odd}}, t; "
+    "cvt.rn.f16x2.e4m3x2 $0, {}; }}"
+)
 _EVEN, _ODD = tl.constexpr(_WIDEN.format("even")), tl.constexpr(_WIDEN.format("odd"))
 
 

@@ -39,4 +39,4 @@ def find_request(
         request += tl.sum(tl.where(holds, indices, 0))
         end = tl.minimum(end, tl.min(tl.where(holds, ends, 2**30)))
         length += tl.sum(tl.where(holds, lengths, 0))
-    return request.to(tl.int64), end, length
+    return tl.cast(request, tl.int64), end, length

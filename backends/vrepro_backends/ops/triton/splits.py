@@ -70,7 +70,7 @@ class Splits(NamedTuple):
         return self.masses.shape[1]
 
     def merge_into(self, out: torch.Tensor) -> None:
-        """With nothing to merge the grid is empty, but the kernel is compiled: not at the first small batch."""
+        """With nothing to merge the grid is empty. That still compiles the kernel, ahead of any capture."""
         dims = min(triton.next_power_of_2(out.shape[2]), _MERGE_DIMS)
         _merge[len(self.values), triton.cdiv(out.shape[2], dims)](
             *self,
