@@ -36,7 +36,7 @@ NOT_BREAKABLE = "env.VLLM_USE_BREAKABLE_CUDAGRAPH=0"
 EAGER = (f"{MODE}NONE", "expect.graphs_captured=null")
 MUTATION = "patches=patches/workspace-regrowth.patch"
 DSA = "model=mini/glm-dsa"
-# AITER's quantized kernels have no stand-in, so vLLM's Triton ones take the weights.
+# vLLM's Triton kernels take the weights, where AITER's would only be stand-ins.
 FP8 = (
     "flags.quantization=fp8_per_block",
     "flags.kv-cache-dtype=fp8",

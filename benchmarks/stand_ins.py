@@ -15,6 +15,7 @@ from collections.abc import Callable
 from functools import partial
 from types import ModuleType
 from typing import Any
+from unittest import mock
 
 os.environ.setdefault("VREPRO_DESCRIBE", "MI355X")
 
@@ -22,8 +23,16 @@ import torch
 import triton
 from nvidia_peers import fit_aiter_to_nvidia
 
-from vrepro_backends.described.stand_ins import FP8, aiter_attention, aiter_indexer, aiter_moe
+from vrepro_backends.described.stand_ins import (
+    FP8,
+    aiter_attention,
+    aiter_gemm,
+    aiter_indexer,
+    aiter_moe,
+    aiter_quant,
+)
 from vrepro_backends.ops import index_cache
+from vrepro_backends.ops.quantization import dequantize, dequantize_mxfp4, quantize_fp8, quantize_mxfp4
 
 LARGEST_DIFFERENCE = 1e-2
 
@@ -117,6 +126,107 @@ def routing(*, biased: bool) -> Pair:
     return table.scatter(1, ids.long(), weights), table.scatter(1, their_ids.long(), their_weights)
 
 
+def both(
+    stand_ins: ModuleType,
+    name: str,
+    *inputs: Any,
+    read: Callable[[Any], torch.Tensor] = torch.Tensor.float,
+    only_theirs: dict[str, Any] | None = None,
+    **options: Any,
+) -> Pair:
+    """Calls the function `name` of both sides alike, AITER's with its tile sizes for gfx950."""
+    module, _, function = name.rpartition(".")
+    theirs = getattr(aiter(module), function)
+    with mock.patch.object(aiter("utils._triton.arch_info"), "_CACHED_ARCH", "gfx950"):
+        their_output = theirs(*inputs, **options, **only_theirs or {})
+    return read(getattr(stand_ins, function)(*inputs, **options)), read(their_output)
+
+
+def uneven(*shape: int) -> torch.Tensor:
+    """Rows and columns of many sizes, so that a scale in the wrong place shows."""
+    return (noise(*shape) * torch.randn(shape[-1]).exp() * torch.randn(*shape[:-1], 1).exp()).bfloat16()
+
+
+def fp8_product(name: str, x_block: tuple[int, int], w_block: tuple[int, int], **theirs: Any) -> Pair:
+    x, x_scales = quantize_fp8(uneven(70, 512), x_block, FP8)
+    w, w_scales = quantize_fp8(uneven(384, 512), w_block, FP8)
+    return both(aiter_gemm, f"gemm.basic.{name}.{name}", x, w, x_scales, w_scales, only_theirs=theirs)
+
+
+def fp4_product() -> Pair:
+    (x, x_scales), (w, w_scales) = quantize_mxfp4(uneven(70, 512)), quantize_mxfp4(uneven(384, 512))
+    return both(aiter_gemm, "gemm.basic.gemm_afp4wfp4.gemm_afp4wfp4", x, w, x_scales, w_scales)
+
+
+def batched_fp8_product() -> Pair:
+    name = "batched_gemm_a8w8_a_per_token_group_prequant_w_per_batched_tensor_quant"
+    inputs = uneven(16, 20, 512), noise(16, 128, 512).to(FP8), torch.tensor(0.3)
+    return both(aiter_gemm, f"gemm.batched.{name}.{name}", *inputs, transpose_bm=True)
+
+
+def batched_fp4_product() -> Pair:
+    inputs = uneven(16, 20, 512), *quantize_mxfp4(uneven(16, 128, 512))
+    return both(aiter_gemm, "gemm.batched.batched_gemm_a16wfp4.batched_gemm_a16wfp4", *inputs)
+
+
+def fp4_quantizer() -> Pair:
+    name = "quant.quant.dynamic_mxfp4_quant"
+    return both(aiter_quant, name, uneven(70, 512), read=lambda packed: dequantize_mxfp4(*packed))
+
+
+def fp8_quantizer(ours: str, theirs: str, scales: int) -> Pair:
+    x, outputs = uneven(70, 512), []
+    for quantize in (getattr(aiter_quant, ours), getattr(aiter("quant.quant"), theirs)):
+        out, scale = (
+            torch.empty_like(x, dtype=FP8),
+            torch.full((scales, 1), 0.0 if "dynamic" in ours else 1.5),
+        )
+        quantize(out, x, scale)
+        outputs.append(dequantize(out, scale))
+    return outputs[0], outputs[1]
+
+
+def norm_with_residual() -> Pair:
+    x, residual, weight = uneven(70, 512), uneven(70, 512), noise(512)
+    outputs = noise(2, 2, 70, 512)
+    for module, (out, total) in zip((aiter_quant, aiter("normalization.rmsnorm")), outputs, strict=True):
+        module.rmsnorm2d_fwd_with_add(out, x, residual, total, weight, 1e-5)
+    return outputs[0], outputs[1]
+
+
+def fused_norm(name: str, read: Callable[[Any], torch.Tensor], *scale: torch.Tensor, **options: Any) -> Pair:
+    return both(aiter_quant, name, uneven(70, 512), noise(512), 1e-5, *scale, read=read, **options)
+
+
+def in_groups(quantized: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor:
+    return dequantize(*quantized, (1, 128))
+
+
+def fused_activation() -> Pair:
+    name = "activation.act_mul_and_fp8_group_quant"
+    return both(aiter_quant, name, uneven(70, 1024), "silu", 128, FP8, read=in_groups)
+
+
+def paged_attention(queries: tuple[int, ...], window: int = 0, *, sinks: bool = False) -> Pair:
+    starts, lengths = integers(0, *queries).cumsum(0).int(), integers(90, 200, 700)
+    inputs = noise(sum(queries), 8, 64), noise(144, 16, 2, 64), noise(144, 16, 2, 64)
+    options = {
+        "max_seqlen_q": max(queries),
+        "seqused_k": lengths,
+        "max_seqlen_k": 700,
+        "softmax_scale": 0.125,
+        "causal": True,
+        "window_size": (window - 1, 0 if window else -1),
+        "block_table": torch.randperm(144, dtype=torch.int32).view(3, -1),
+        "softcap": 0,
+        "sinks": torch.randn(8) + 4 if sinks else None,
+    } | dict.fromkeys(("q_descale", "k_descale", "v_descale"))
+    outputs = noise(2, *inputs[0].shape)
+    for module, out in zip((aiter_attention, aiter("attention.unified_attention")), outputs, strict=True):
+        module.unified_attention(*inputs, out, starts, **options)
+    return outputs[0], outputs[1]
+
+
 CASES: dict[str, Callable[[], Pair]] = {
     "fp8_mqa_logits": prefill_logits,
     "deepgemm_fp8_paged_mqa_logits, blocks of 1": partial(paged_logits, 1, 1),
@@ -130,6 +240,47 @@ CASES: dict[str, Callable[[], Pair]] = {
     "mla_decode_fwd": sparse_attention,
     "biased_grouped_topk": partial(routing, biased=True),
     "grouped_topk": partial(routing, biased=False),
+    "gemm_a8w8": partial(fp8_product, "gemm_a8w8", (1, 512), (1, 512)),
+    "gemm_a8w8_blockscale": partial(
+        fp8_product, "gemm_a8w8_blockscale", (1, 128), (128, 128), backend="triton"
+    ),
+    "gemm_afp4wfp4": fp4_product,
+    "batched_gemm_a8w8": batched_fp8_product,
+    "batched_gemm_a16wfp4": batched_fp4_product,
+    "dynamic_mxfp4_quant": fp4_quantizer,
+    "static_per_tensor_quant": partial(
+        fp8_quantizer, "static_per_tensor_quant", "static_per_tensor_quant_fp8_i8", 1
+    ),
+    "dynamic_per_tensor_quant": partial(
+        fp8_quantizer, "dynamic_per_tensor_quant", "dynamic_per_tensor_quant_fp8_i8", 1
+    ),
+    "dynamic_per_token_scaled_quant": partial(
+        fp8_quantizer, "dynamic_per_token_scaled_quant", "dynamic_per_token_quant_fp8_i8", 70
+    ),
+    "rms_norm": partial(fused_norm, "normalization.rmsnorm.rms_norm", torch.Tensor.float),
+    "rmsnorm2d_fwd_with_add": norm_with_residual,
+    "fused_add_rmsnorm_pad": partial(
+        fused_norm,
+        "normalization.fused_add_rmsnorm_pad.fused_add_rmsnorm_pad",
+        torch.Tensor.float,
+        x_pad_to_multiple=384,
+    ),
+    "fused_rms_fp8_group_quant": partial(
+        fused_norm,
+        "quant.fused_fp8_quant.fused_rms_fp8_group_quant",
+        lambda out: in_groups(out[0]),
+        dtype_quant=FP8,
+    ),
+    "fused_rms_fp8_per_tensor_static_quant": lambda: fused_norm(
+        "quant.fused_fp8_quant.fused_rms_fp8_per_tensor_static_quant",
+        lambda out: out[0].float(),
+        torch.tensor([0.1]),
+        dtype_quant=FP8,
+    ),
+    "act_mul_and_fp8_group_quant": fused_activation,
+    "unified_attention, decode": partial(paged_attention, (1, 1, 1)),
+    "unified_attention, decode with sinks": partial(paged_attention, (1, 1, 1), sinks=True),
+    "unified_attention, a window and sinks": partial(paged_attention, (1, 30, 70), 16, sinks=True),
 }
 
 
