@@ -147,6 +147,11 @@ def uneven(*shape: int) -> torch.Tensor:
     return (noise(*shape) * torch.randn(shape[-1]).exp() * torch.randn(*shape[:-1], 1).exp()).bfloat16()
 
 
+def large(*shape: int) -> torch.Tensor:
+    """AITER's MXFP4 quantizer casts a negative exponent to a byte, which wraps on AMD but not on NVIDIA."""
+    return uneven(*shape) * 4096
+
+
 def fp8_product(name: str, x_block: tuple[int, int], w_block: tuple[int, int], **theirs: Any) -> Pair:
     x, x_scales = quantize_fp8(uneven(70, 512), x_block, FP8)
     w, w_scales = quantize_fp8(uneven(384, 512), w_block, FP8)
@@ -165,13 +170,13 @@ def batched_fp8_product() -> Pair:
 
 
 def batched_fp4_product() -> Pair:
-    inputs = uneven(16, 20, 512), *quantize_mxfp4(uneven(16, 128, 512))
+    inputs = large(16, 20, 512), *quantize_mxfp4(uneven(16, 128, 512))
     return both(aiter_gemm, "gemm.batched.batched_gemm_a16wfp4.batched_gemm_a16wfp4", *inputs)
 
 
 def fp4_quantizer() -> Pair:
     name = "quant.quant.dynamic_mxfp4_quant"
-    return both(aiter_quant, name, uneven(70, 512), read=lambda packed: dequantize_mxfp4(*packed))
+    return both(aiter_quant, name, large(70, 512), read=lambda packed: dequantize_mxfp4(*packed))
 
 
 def fp8_quantizer(ours: str, theirs: str, scales: int) -> Pair:

@@ -146,7 +146,6 @@ def _attend(
     TILE_KEYS: tl.constexpr,
     DOT: tl.constexpr,
     AHEAD: tl.constexpr,
-    CARRY: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
     """`table` has a row of slots for each query, or with `seq_lens` a row of blocks for each request."""
@@ -187,13 +186,9 @@ def _attend(
 
     peak = tl.full([TILE_HEADS], FLOOR, tl.float32)
     masses = tl.zeros([TILE_KEYS, TILE_HEADS], tl.float32)  # summed over keys once, after the loop
-    # Two things are fetched by hand a step early. With the table's entries in registers, Triton spends all
-    # its stages on the keys. The rotary part waits in registers too, and leaves shared memory to the latent.
+    # With the table's entries fetched by hand a step early, Triton spends all its stages on the keys.
     columns = first + tl.arange(0, TILE_KEYS)
     upcoming = tl.load(table + columns // keys_an_entry, mask=columns < stop, other=-1)
-    if CARRY and ROPE:
-        offsets, seen = _locate(upcoming, columns, stop, block_stride, row_stride, BLOCK_SIZE, paged)
-        rope = _load_pieces(cache + offsets + VALUE, seen, ROPE, ROPE)[0]
     for start in range(first, stop, TILE_KEYS):
         columns = start + tl.arange(0, TILE_KEYS)
         later = columns + TILE_KEYS
@@ -205,18 +200,13 @@ def _attend(
         offsets, seen = _locate(entries, columns, stop, block_stride, row_stride, BLOCK_SIZE, paged)
         rows = (cache + offsets).to(tl.pointer_type(tl.int16)) if STEP == 2 else cache + offsets
         latent = _load_pieces(rows, seen, VALUE // STEP, PIECE)
-        if ROPE and not CARRY:
+        if ROPE:
             rope = _load_pieces(cache + offsets + VALUE, seen, ROPE, ROPE)[0]
         keys, scores = _widen(latent, False, STEP, DOT), tl.zeros([TILE_KEYS, TILE_HEADS], tl.float32)
         for piece in tl.static_range(len(keys)):
             scores = tl.dot(keys[piece], q_columns[piece], scores, input_precision="ieee")
         if ROPE:
             scores = tl.dot(rope.to(DOT), q_columns[len(keys)], scores, input_precision="ieee")
-            if CARRY:
-                later_offsets, later_seen = _locate(
-                    upcoming, later, stop, block_stride, row_stride, BLOCK_SIZE, paged
-                )
-                rope = _load_pieces(cache + later_offsets + VALUE, later_seen, ROPE, ROPE)[0]
 
         scores = tl.where(seen[:, None], scores * head_scales, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, axis=0))
@@ -267,7 +257,7 @@ def attend(
         tile = tuning().latent_fp8 if is_fp8 else tuning().latent
     dtype = q.dtype if q.element_size() > 1 else torch.bfloat16
     if torch.float32 in (dtype, cache.dtype):  # twice the bytes, in the same shared memory
-        tile = replace(tile, keys=16, stages=1, carry=0, step=1)
+        tile = replace(tile, keys=16, stages=1, step=1)
     programs = tokens * triton.cdiv(heads, _HEADS)
     splits = Splits.to_fill_gpu(out, programs, tile.resident, triton.cdiv(width, tile.keys))
 
@@ -297,7 +287,6 @@ def attend(
         # fp8 widens to fp16 in one instruction, and to bf16 in several.
         DOT=dot_type(torch.float16 if is_fp8 and dtype.itemsize == 2 else dtype),
         AHEAD=tile.ahead,
-        CARRY=tile.carry,
         STEP=tile.step,
         num_warps=tile.warps,
         num_stages=tile.stages,

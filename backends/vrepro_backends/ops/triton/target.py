@@ -29,7 +29,6 @@ class LatentTile(Tile):
     piece: int  # dims of the latent in one load
     resident: int  # programs that a compute unit runs at once
     ahead: int = 0
-    carry: int = 0
     step: int = 1
 
 
