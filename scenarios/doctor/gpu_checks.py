@@ -105,13 +105,26 @@ def compare_routing(ours, reference) -> None:
     torch.testing.assert_close(*by_expert, atol=1e-3, rtol=1e-3)
 
 
+def compare_paged_attention(ours, reference) -> None:
+    """Dense and plain MLA, each over a decode and a prefill."""
+    batch = torch.randperm(16).view(2, 8).int(), torch.tensor([0, 1, 21]).int(), torch.tensor([100, 70]).int()
+    dense = torch.randn(21, 8, 128).bfloat16(), *torch.randn(2, 16, 16, 1, 128).bfloat16()
+    latent = torch.randn(21, 16, 576).bfloat16(), torch.randn(16, 16, 576).bfloat16()
+    for name, inputs in (("paged_attention", dense), ("paged_mla", latent)):
+        answers = (
+            getattr(module, name)(*inputs, *batch, 0.04, decode_tokens=1) for module in (ours, reference)
+        )
+        torch.testing.assert_close(*answers, atol=0.02, rtol=0.02)
+
+
 def check_kernels() -> str:
     torch.set_default_device(DEVICES[0])
     comparisons = {"sparse_mla": compare_attention, "indexer": compare_indexer, "routing": compare_routing}
-    modules = {"Triton": "triton.{}"} | ({"AITER": "aiter_calls"} if HAS_AITER else {})
+    modules = {"Triton": ("triton.{}", comparisons | {"attention": compare_paged_attention})}
+    modules |= {"AITER": ("aiter_calls", comparisons)} if HAS_AITER else {}
     wrong = []
-    for implementation, module in modules.items():
-        for op, compare in comparisons.items():
+    for implementation, (module, ops) in modules.items():
+        for op, compare in ops.items():
             torch.manual_seed(0)
             try:
                 compare(
@@ -124,7 +137,8 @@ def check_kernels() -> str:
                 print(f"{implementation}'s {op}: {error}")
                 wrong.append(f"{implementation}'s {op}")
     assert not wrong, f"not as the torch reference: {', '.join(wrong)}"
-    return f"{', '.join(comparisons)} agree with their references in {' and '.join(modules)}"
+    agreeing = (f"{', '.join(ops)} in {implementation}" for implementation, (_, ops) in modules.items())
+    return f"these agree with their references: {'; '.join(agreeing)}"
 
 
 if __name__ == "__main__":

@@ -82,15 +82,9 @@ def _widen(pieces: tl.tuple, TRANSPOSE: tl.constexpr, STEP: tl.constexpr, DOT: t
         piece = tl.trans(pieces[index]) if TRANSPOSE else pieces[index]
         if STEP == 1:
             wide += (piece.to(DOT),)
-        elif tl.float16 == DOT:
+        else:
             even = tl.inline_asm_elementwise(_EVEN, "=r,r", [piece], tl.float16, True, 2)
             wide += (even, tl.inline_asm_elementwise(_ODD, "=r,r", [piece], tl.float16, True, 2))
-        else:
-            even, odd = piece.to(tl.int8), (piece >> 8).to(tl.int8)
-            wide += (
-                even.to(tl.float8e4nv, bitcast=True).to(DOT),
-                odd.to(tl.float8e4nv, bitcast=True).to(DOT),
-            )
     return wide
 
 
@@ -251,10 +245,14 @@ def attend(
     value_dim, is_fp8 = out.shape[2], cache.element_size() == 1
     if isinstance(keys, Sequences):
         tables, requests, width = keys, keys.requests, keys.block_table.shape[1] * cache.shape[1]
-        tile = tuning().latent_fp8 if is_fp8 else tuning().mla_decode
+        tile = tuning().mla_decode
     else:
         tables, requests, width = (keys, None, None), 0, keys.shape[1]
-        tile = tuning().latent_fp8 if is_fp8 else tuning().latent
+        tile = tuning().latent if dim > value_dim else tuning().latent_without_rope
+    if is_fp8:
+        is_even = all(number % 2 == 0 for number in (*cache.stride()[:2], cache.storage_offset()))
+        has_pairs = cache.dtype == torch.float8_e4m3fn and is_even and value_dim >= 32
+        tile = tuning().latent_fp8 if has_pairs else replace(tuning().latent_fp8, keys=32, step=1)
     dtype = q.dtype if q.element_size() > 1 else torch.bfloat16
     if torch.float32 in (dtype, cache.dtype):  # twice the bytes, in the same shared memory
         tile = replace(tile, keys=16, stages=1, step=1)

@@ -28,8 +28,8 @@ class Tile:
 class LatentTile(Tile):
     piece: int  # dims of the latent in one load
     resident: int  # programs that a compute unit runs at once
-    ahead: int = 0
-    step: int = 1
+    ahead: bool = False  # read the table's next entries a step early
+    step: int = 1  # 2 reads fp8 values in pairs, with NVIDIA's instructions
 
 
 @dataclass(frozen=True)
@@ -37,12 +37,13 @@ class DenseTile(Tile):
     rows: int  # tokens × heads that share each key
     row_bytes: int  # the widest head that fits; for wider ones the tile shrinks
     resident: int = 1
-    ahead: int = 0
+    ahead: bool = False
 
 
 @dataclass(frozen=True)
 class Tuning:
     latent: LatentTile
+    latent_without_rope: LatentTile
     latent_fp8: LatentTile
     mla_decode: LatentTile
     mla_prefill: DenseTile
@@ -56,20 +57,22 @@ class Tuning:
 
 # Timed on an H200. Never pair 64 keys or more with one stage: the ptxas in Triton 3.6 miscompiles that.
 _HOPPER = Tuning(
-    latent=LatentTile(keys=64, warps=4, stages=2, piece=128, resident=1),
-    latent_fp8=LatentTile(keys=32, warps=4, stages=2, piece=512, resident=2),
-    mla_decode=LatentTile(keys=64, warps=4, stages=2, piece=128, resident=1),
-    mla_prefill=DenseTile(keys=32, warps=8, stages=2, rows=64, row_bytes=1024),
-    dense_decode=DenseTile(keys=64, warps=4, stages=3, rows=16, row_bytes=256, resident=2),
-    dense_prefill=DenseTile(keys=64, warps=8, stages=3, rows=128, row_bytes=256),
+    latent=LatentTile(keys=64, warps=4, stages=2, piece=128, resident=1, ahead=True),
+    latent_without_rope=LatentTile(keys=64, warps=4, stages=3, piece=128, resident=1, ahead=True),
+    latent_fp8=LatentTile(keys=64, warps=4, stages=3, piece=128, resident=2, step=2),
+    mla_decode=LatentTile(keys=32, warps=4, stages=3, piece=128, resident=2, ahead=True),
+    mla_prefill=DenseTile(keys=64, warps=8, stages=2, rows=64, row_bytes=1024),
+    dense_decode=DenseTile(keys=64, warps=4, stages=3, rows=16, row_bytes=256, resident=2, ahead=True),
+    dense_prefill=DenseTile(keys=64, warps=4, stages=2, rows=128, row_bytes=256),
     logits=Tile(keys=64, warps=4, stages=3),
     logits_columns=256,
     topk=Tile(keys=1024, warps=4, stages=1),
-    split_topk=Tile(keys=2048, warps=8, stages=1),
+    split_topk=Tile(keys=2048, warps=4, stages=1),
 )
 # Chosen to fit gfx942's 64 KiB of shared memory without spilling registers. Not timed on an AMD GPU.
 _PORTABLE = Tuning(
     latent=LatentTile(keys=32, warps=4, stages=2, piece=128, resident=1),
+    latent_without_rope=LatentTile(keys=32, warps=4, stages=2, piece=128, resident=1),
     latent_fp8=LatentTile(keys=32, warps=4, stages=2, piece=128, resident=1),
     mla_decode=LatentTile(keys=32, warps=4, stages=2, piece=128, resident=1),
     mla_prefill=DenseTile(keys=16, warps=4, stages=1, rows=32, row_bytes=1024),
