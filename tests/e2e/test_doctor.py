@@ -52,6 +52,6 @@ def test_without_a_gpu_what_applies_is_run(tmp_path):
 @pytest.mark.extended
 def test_the_checks_pass_on_a_cpu_and_notice_a_wrong_kernel():
     done = vrepro("python", "--build=0.35.0", "--describe=MI355X", "-c", RUN_CHECKS, CHECKS)
-    assert "are right" in done.stdout and "agree with their references in Triton" in done.stdout, done.stderr
+    assert "are right" in done.stdout and "routing, attention in Triton" in done.stdout, done.stderr
     assert "not as the torch reference: Triton's routing" in done.stderr
     assert "right on 2 of 2 ranks" in vrepro("python", "--build=0.35.0", CHECKS, "collective").stdout

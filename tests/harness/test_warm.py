@@ -35,7 +35,10 @@ class Search:
 
     def parent(self, **variables):
         with self.start("import time; time.sleep(60)", **variables) as tree:
-            return psutil.Process(tree.pid).parent().parent()
+            parent = psutil.Process(tree.pid).parent().parent()
+            # Tests end this process, so it must be the one that they started.
+            assert "vrepro_backends.warm.parent" in parent.cmdline()
+            return parent
 
 
 @pytest.fixture
