@@ -335,3 +335,21 @@ def test_prune_names_a_store_that_it_cannot_write(night, bench, monkeypatch):
     monkeypatch.setattr("os.unlink", refuse)
     with pytest.raises(InputError, match="Read-only file system; make the store writable"):
         remove(folder)
+
+
+def test_our_own_weights_start_a_new_baseline_and_are_no_regression(night):
+    night(kv(100, fixtures="old"))
+    upgrade = night(kv(50, fixtures="new"))
+    assert (upgrade.outcome, kinds(upgrade), len(upgrade.accepted)) == ("no_worse", [], 1)
+    assert "a new baseline starts" in upgrade.notices[0].title
+    after = night(kv(40, fixtures="new"))
+    assert (kinds(after), after.changes[0].before, after.notices) == (["regressed"], 50, [])
+    crash = night("the bug")
+    assert (kinds(crash), crash.notices) == (["new_failure"], [])
+
+
+def test_the_kv_cache_of_a_result_without_a_digest_is_still_compared(night):
+    night(kv(100, command=["vllm"]))
+    upgrade = night(kv(50, command=["vllm"], fixtures="new"))
+    assert (kinds(upgrade), upgrade.accepted) == (["regressed"], [])
+    assert upgrade.notices[0].title.endswith("failures, KV cache")

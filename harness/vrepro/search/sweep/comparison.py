@@ -9,7 +9,7 @@ from vrepro.records import Result
 from vrepro.redaction import redact
 from vrepro.search.sweep.cells import SweepCell, SweepSelection, without_patch_options
 from vrepro.search.sweep.durations import usual_runs
-from vrepro.search.sweep.gaps import lost_gpus, not_compared
+from vrepro.search.sweep.gaps import lost_gpus, new_fixtures, not_compared
 from vrepro.search.sweep.lineage import Lineage
 from vrepro.search.sweep.past import Past, PastOf, SweepHistory, observe
 from vrepro.search.sweep.summary import Remark
@@ -43,10 +43,10 @@ class WithNights:
         build = result.build.model_copy(update={"patches": result.build.patches[:own_patches]})
         aiter, beside = selection.options.get("aiter"), list(map(redact, selection.builds))
         lineage = Lineage(redact(cell.build), build, aiter and redact(aiter), beside)
-        past_of = cache(partial(self.history.past_of, cell.plan, result.hardware.key, lineage))
+        past_of = cache(partial(self.history.past_of, cell.plan, result, lineage))
         nights = lineage.nights(self.history.runs_of(cell.plan))
         last = self.history.observed(nights[-1][-1]) if nights else None
-        notice = not_compared(result, last, past_of) if last else None
+        notice = (not_compared(result, last, past_of) if last else None) or new_fixtures(result, past_of)
         return Reference(past_of, [notice] if notice else [])
 
     def shortfall(self, cell: SweepCell, results: list[Result]) -> str | None:

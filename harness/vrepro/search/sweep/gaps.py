@@ -28,6 +28,15 @@ def not_compared(tonight: Result, last: StoredRun, past_of: PastOf) -> Remark | 
     return remark_on(tonight, f"{why}, so a new history starts here{still}", kind=NOT_COMPARED)
 
 
+def new_fixtures(tonight: Result, past_of: PastOf) -> Remark | None:
+    # A run that failed early has no digest, and no metric to compare either.
+    if not past_of(WHOLE).has_other_fixtures or (tonight.failure and not tonight.fixtures):
+        return None
+    why = "the miniature's weights, or the variables that the described GPU sets, changed"
+    still = "failures, KV cache" if tonight.command and past_of(SERVER).baseline else "failures"
+    return remark_on(tonight, f"{why}, so a new baseline starts; still compared: {still}", kind=NOT_COMPARED)
+
+
 def lost_gpus(plan: Plan, tonight: Sequence[Result], earlier: Sequence[Entry]) -> str | None:
     """Why tonight falls short of earlier nights on real GPUs, if it does."""
     tested = [result for result in tonight if result.verdict != "untestable"]

@@ -11,7 +11,7 @@ from vrepro.errors import InputError
 from vrepro.judge.gates import StoredRun
 from vrepro.records import Result
 from vrepro.runs import Plan
-from vrepro.scenario.identity import conduct_of, content_of
+from vrepro.scenario.identity import SERVER, conduct_of, content_of
 from vrepro.search.sweep.lineage import Lineage, by_night
 from vrepro.search.sweep.summary import reported_runs
 from vrepro.store.folders import read_records, read_result, read_scenario
@@ -33,6 +33,8 @@ class Past:
     last_pass: StoredRun | None
     has_own_baseline: bool = True
     """A new line of builds borrows another's."""
+    has_other_fixtures: bool = False
+    """The baseline is set aside, since our own weights or forced variables have changed."""
 
 
 PastOf = Callable[[str], Past]
@@ -85,8 +87,12 @@ class SweepHistory:
         accepted = self._accepted[plan.scenario.name, plan.scenario.backend]
         return list(filter(is_alike, self.runs_of(plan))), list(filter(is_alike, accepted))
 
-    def past_of(self, plan: Plan, hardware: str, lineage: Lineage, part: str) -> Past:
-        runs, accepted = self._alike(plan, hardware, part)
+    def past_of(self, plan: Plan, tonight: Result, lineage: Lineage, part: str) -> Past:
+        def is_comparable(run: StoredRun) -> bool:
+            # Older results have no digest. Their miniatures had today's sizes, and so today's KV cache.
+            return run.result.fixtures == tonight.fixtures or (part == SERVER and not run.result.fixtures)
+
+        runs, accepted = self._alike(plan, tonight.hardware.key, part)
         nights = lineage.nights(runs)
         own = lineage.baseline(accepted, nights)
         baseline = own or _of_the_main_line(accepted, runs)
@@ -95,12 +101,16 @@ class SweepHistory:
             for night in nights[-_NIGHTS_REMEMBERED:]
         ]
         passes = [night[-1] for night in nights if all(entry.verdict == "pass" for entry in night)]
+        since = (night for first, night in recent if not own or _follows(first, own))
+        observed = self.observed(baseline)
+        is_set_aside = bool(observed and not is_comparable(observed))
         return Past(
-            baseline=self.observed(baseline),
+            baseline=None if is_set_aside else observed,
             nights=[night for _, night in recent if night],
-            since_baseline=[night for first, night in recent if night and (not own or _follows(first, own))],
+            since_baseline=[alike for night in since if (alike := list(filter(is_comparable, night)))],
             last_pass=self.observed(passes[-1] if passes else baseline),
-            has_own_baseline=bool(own),
+            has_own_baseline=bool(own) and not is_set_aside,
+            has_other_fixtures=is_set_aside,
         )
 
     def baseline_answers(self, plan: Plan) -> dict[str, dict[str, dict[str, bool]]]:
