@@ -54,6 +54,14 @@ def test_one_layer_of_each_kind_stays_with_its_exceptions_to_quantization():
     assert config["head_dim"] == 128
 
 
+def test_a_checkpoint_of_whole_blocks_stays_one():
+    real = configs.DEEPSEEK_R1 | {"moe_intermediate_size": 1536}
+    (one, notes), (two, notes_of_two) = shrink(real, 8, 1), shrink(real, 8, 2)
+    assert (one["moe_intermediate_size"], two["moe_intermediate_size"]) == (256, 384)
+    assert "split blocks of scales along moe_intermediate_size" in notes[2]
+    assert "split blocks" not in " ".join(notes_of_two)
+
+
 def test_heads_that_do_not_split_are_left_to_a_dry_run():
     with pytest.raises(UnsupportedModelError, match="does not split over 3 ranks; --profile dry"):
         shrink(configs.LLAMA_8B, 3, 1)

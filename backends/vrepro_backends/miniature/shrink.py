@@ -4,7 +4,15 @@ import copy
 import re
 from typing import Any
 
-from .config import EXPERT_KEYS, LONGEST_CONTEXT, Config, UnsupportedModelError, text_part, towers
+from .config import (
+    EXPERT_KEYS,
+    LONGEST_CONTEXT,
+    Config,
+    UnsupportedModelError,
+    quantization_of,
+    text_part,
+    towers,
+)
 from .layers import with_one_layer_of_each_kind
 
 _VOCABULARY = 512
@@ -40,13 +48,22 @@ def _narrowed(size: int, target: int) -> int:
     return min(size, target + size % _TILE)
 
 
-def _sizes(text: Config, real_ranks: int, ranks: int) -> Config:
+def _scale_block(config: Config) -> int:
+    """The rows of a matrix that share a scale, if the checkpoint has scales in blocks."""
+    settings = quantization_of(config)
+    groups = (group.get("weights") or {} for group in (settings.get("config_groups") or {}).values())
+    blocks = [settings.get("weight_block_size"), *(weights.get("block_structure") for weights in groups)]
+    return max((block[0] for block in blocks if block), default=0)
+
+
+def _sizes(text: Config, real_ranks: int, ranks: int, block: int) -> Config:
     real = {key: value for key, value in text.items() if isinstance(value, int) and value > 0}
     sizes = {key: _narrowed(real[key], 2 * _TILE) for key in _WIDTHS if key in real}
     for key in real.keys() & _SPLIT_WIDTHS:
-        # A multiple of 32 holds whole groups of every 4-bit format.
+        # A multiple of 32 holds whole groups of every 4-bit format. A checkpoint of whole blocks stays one.
+        unit = block if block and real[key] % block == 0 else 32
         whole = _narrowed(-(-real[key] // real_ranks), _TILE) * ranks
-        sizes[key] = min(real[key], -(-whole // 32) * 32)
+        sizes[key] = min(real[key], -(-whole // unit) * unit)
     for key in real.keys() & _HEADS:
         is_copied = key == "num_key_value_heads" and real_ranks % real[key] == 0
         if real[key] % real_ranks and not is_copied:
@@ -100,7 +117,8 @@ def shrink(real: Config, real_ranks: int = 1, ranks: int = 1) -> tuple[Config, l
     text, real_text = text_part(config), text_part(real)
     depth = text["num_hidden_layers"]
     layers, kept = with_one_layer_of_each_kind(text)
-    sizes = _sizes(text, real_ranks, ranks)
+    block = _scale_block(config)
+    sizes = _sizes(text, real_ranks, ranks, block)
     text.update(layers | sizes)
     drafts = range(text.get("num_nextn_predict_layers") or 0)
     numbers = {old: new for new, old in enumerate([*kept, *(depth + draft for draft in drafts)])}
@@ -111,6 +129,11 @@ def shrink(real: Config, real_ranks: int = 1, ranks: int = 1) -> tuple[Config, l
         if real_text.get(key) not in (size, None)
     ]
     notes += [f"The miniature has {', '.join(changes)}."] if changes else []
+    notes += [
+        f"The model's ranks split blocks of scales along {key}, and the miniature's do not."
+        for key in _SPLIT_WIDTHS
+        if block and key in sizes and real_text[key] // real_ranks % block and not sizes[key] // ranks % block
+    ]
     if "auto_map" in config:
         notes.append("The model's remote code did not run: vLLM's own config classes were used.")
     for section in [config] if text is config else [config, text]:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from statistics import median
 from typing import Any
@@ -63,15 +63,22 @@ class Distances:
 
 
 def _add_logprobs(
-    head: Distances, greedy: Distances, sequence: Sequence, logits: torch.Tensor, limit: float
+    head: Distances,
+    greedy: Distances,
+    sequence: Sequence,
+    logits: torch.Tensor,
+    limit: float,
+    left_out: Container[int] = (),
 ) -> None:
     logprobs, sizes = logits.log_softmax(dim=1), logits.square().mean(dim=1).sqrt()
     for position, said in sequence.logprobs.items():
-        apart = torch.tensor(list(said.values())) - logprobs[position, list(said)]
-        head.add(sequence, position, float(apart.abs().mean() / sizes[position]), limit)
+        if position not in left_out:
+            apart = torch.tensor(list(said.values())) - logprobs[position, list(said)]
+            head.add(sequence, position, float(apart.abs().mean() / sizes[position]), limit)
     for position, token in enumerate(sequence.output, len(sequence.prompt) - 1):
-        shortfall = logprobs[position].max() - logprobs[position, token]
-        greedy.add(sequence, position, float(shortfall / sizes[position]), 2 * limit)
+        if position not in left_out:
+            shortfall = logprobs[position].max() - logprobs[position, token]
+            greedy.add(sequence, position, float(shortfall / sizes[position]), 2 * limit)
 
 
 def layer_by_layer(model: Any, sequences: list[Sequence], trace: Trace, sparse_from: int) -> list[Distances]:
@@ -87,7 +94,10 @@ def layer_by_layer(model: Any, sequences: list[Sequence], trace: Trace, sparse_f
             for position in one.errors.keys() - one.ties:
                 is_sparse = part == "attention" and 0 < sparse_from <= position
                 distances.add(sequence, position, one.errors[position], limit + is_sparse * _SPARSE_LIMIT)
-        _add_logprobs(head, greedy, sequence, logits, _BLOCK_LIMITS[16] + _DRIFT * math.sqrt(len(found)))
+        # There the reference may have followed another request, whose token took another expert.
+        ambiguous = {position for one in found.values() for position in one.ambiguous}
+        limit = _BLOCK_LIMITS[16] + _DRIFT * math.sqrt(len(found))
+        _add_logprobs(head, greedy, sequence, logits, limit, ambiguous)
     return [*blocks.values(), head, greedy]
 
 

@@ -16,6 +16,7 @@ from vrepro_backends.miniature.config import Config, UnsupportedModelError
 from .protocol import block_of
 from .trace import Block, Trace
 
+_ALIKE = 0.025  # as a share of a block's output
 _NEAR_TIE = 0.05  # of the spread of a token's routing scores
 
 
@@ -75,13 +76,15 @@ class BlockErrors:
     errors: dict[int, float]
     """By position: the distance between the two outputs, as a share of the reference's size."""
     ties: set[int]
+    ambiguous: set[int]
+    """The server computed these more than once and differently, and the trace does not say for whom."""
 
 
 def _follow(
     block: Block, ours: torch.Tensor, tokens: list[int], trace: Trace
-) -> tuple[torch.Tensor, dict[int, float]]:
-    """The server's output in place of `ours`, and each token's error."""
-    theirs, errors = ours.clone(), {}
+) -> tuple[torch.Tensor, dict[int, float], set[int]]:
+    """The server's output in place of `ours`, each token's error, and the ambiguous positions."""
+    theirs, errors, ambiguous = ours.clone(), {}, set()
     sizes = ours.norm(dim=1)
     sizes = sizes.clamp(min=max(float(sizes.median()), 1e-20))
     for position, token in enumerate(tokens):
@@ -89,7 +92,9 @@ def _follow(
             outputs = trace.outputs[block][rows, : ours.shape[1]]
             distance, nearest = (outputs - ours[position]).norm(dim=1).nan_to_num(torch.inf).min(dim=0)
             theirs[position], errors[position] = outputs[nearest], float(distance / sizes[position])
-    return theirs, errors
+            if (outputs - outputs[nearest]).norm(dim=1).max() > _ALIKE * sizes[position]:
+                ambiguous.add(position)
+    return theirs, errors, ambiguous
 
 
 @torch.inference_mode()
@@ -103,8 +108,8 @@ def run(model: Any, tokens: list[int], trace: Trace | None) -> tuple[torch.Tenso
         assert trace
         if trace.outputs[block].shape[1] < ours.shape[-1] or ours.numel() != len(tokens) * ours.shape[-1]:
             return output
-        theirs, errors = _follow(block, ours.reshape(len(tokens), -1), tokens, trace)
-        found[block] = BlockErrors(errors, set(ties.tokens.nonzero()[:, 0].tolist()))
+        theirs, errors, ambiguous = _follow(block, ours.reshape(len(tokens), -1), tokens, trace)
+        found[block] = BlockErrors(errors, set(ties.tokens.nonzero()[:, 0].tolist()), ambiguous)
         ties.tokens.zero_()
         theirs = theirs.view(ours.shape)
         return (theirs, *output[1:]) if isinstance(output, tuple) else theirs

@@ -32,7 +32,7 @@ class ScenarioFile:
     @property
     def profiles(self) -> list[str]:
         """The top level's name comes first. A stored scenario keeps that of the profile that it was."""
-        top_level = self.document.get("profile") or FULL
+        top_level = str(self.document.get("profile") or FULL)
         return list(dict.fromkeys([top_level, *sections(self.document, "profiles")]))
 
     @property

@@ -5,8 +5,9 @@ import torch
 from safetensors.torch import save_file
 
 from vrepro_backends.miniature.checkpoint import quantized, read_weights
-from vrepro_backends.reference import check
+from vrepro_backends.reference import check, model
 from vrepro_backends.reference.compare import Distances
+from vrepro_backends.reference.trace import Trace
 from vrepro_backends.reference.traffic import Sequence
 
 MATRIX = "model.layers.0.mlp.down_proj"
@@ -51,6 +52,12 @@ def test_a_phase_that_is_wrong_is_not_hidden_by_a_longer_one_that_is_right():
 def test_one_far_token_fails_unless_routing_may_explain_it():
     errors = [0.01] * 49 + [1.0]
     assert score(errors, strays=2) < 1 < score(errors)
+
+
+def test_a_token_that_two_requests_computed_differently_is_ambiguous():
+    block, outputs = (0, "MLP"), torch.tensor([[1.0, 0], [1, 0], [0, 1], [0.5, 1]])
+    trace = Trace({(0, 7): [0, 1], (1, 8): [2, 3]}, {block: outputs}, {block: 16}, 2)
+    assert model._follow(block, torch.eye(2), [7, 8], trace)[1:] == ({0: 0, 1: 0}, {1})
 
 
 def test_nan_is_wrong():
