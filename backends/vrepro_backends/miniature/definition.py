@@ -1,7 +1,10 @@
 """A model as transformers defines it. No remote code is run."""
 
+import contextlib
 import copy
+import sys
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
@@ -83,10 +86,19 @@ def is_in_tower(name: str) -> bool:
     return any(word in name for word in ("vision", "visual", "audio", "projector"))
 
 
+def published_layout() -> contextlib.AbstractContextManager[object]:
+    """Some experts are published transposed. transformers goes by shapes, and so saves them otherwise."""
+    if not (conversions := sys.modules.get("transformers.core_model_loading")):
+        return contextlib.nullcontext()
+    never = property(lambda _: False, lambda *_: None)
+    return mock.patch.object(conversions.Transpose, "check_dims", never, create=True)
+
+
 def published(model: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """The language model's tensors, named and split as in the published checkpoints."""
     try:
         from transformers.core_model_loading import revert_weight_conversion
     except ImportError:  # Before version 5, a model had the layout of its checkpoint.
         return tensors
-    return revert_weight_conversion(model, tensors)
+    with published_layout():
+        return revert_weight_conversion(model, tensors)

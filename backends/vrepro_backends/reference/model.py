@@ -37,14 +37,15 @@ def load(folder: Path, config: Config) -> Any:
         weights = checkpoint.read_weights(folder, checkpoint.settings_of(folder, config), wanted)
     except UnsupportedModelError as error:
         raise CannotLoadError(str(error)) from error
-    model, report = type(skeleton).from_pretrained(
-        None,
-        config=definition.parsed(config),
-        state_dict=weights,
-        dtype=torch.float32,
-        attn_implementation="eager",
-        output_loading_info=True,
-    )
+    with definition.published_layout():
+        model, report = type(skeleton).from_pretrained(
+            None,
+            config=definition.parsed(config),
+            state_dict=weights,
+            dtype=torch.float32,
+            attn_implementation="eager",
+            output_loading_info=True,
+        )
     if missing := sorted(name for name in report["missing_keys"] if not definition.is_in_tower(name)):
         raise CannotLoadError(f"transformers finds no {missing[0]} in the model's safetensors files")
     return model.eval()

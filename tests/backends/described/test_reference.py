@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import save_file
 
 from vrepro_backends.miniature.checkpoint import quantized, read_weights
+from vrepro_backends.miniature.weights import random_weights
 from vrepro_backends.reference import check, model
 from vrepro_backends.reference.compare import Distances
 from vrepro_backends.reference.trace import Trace
@@ -35,6 +36,17 @@ def test_a_checkpoint_has_the_published_layout_and_reads_back(tmp_path, settings
     read = read_weights(tmp_path, settings, [f"{MATRIX}.weight"])[f"{MATRIX}.weight"]
     # Each block was given a size of its own, so only the directions within a block are the same.
     assert torch.cosine_similarity(read.view(-1, 32), matrix.float().view(-1, 32)).min() > 0.97
+
+
+def test_experts_that_are_published_transposed_read_back_although_they_are_square(tmp_path):
+    sizes = {"hidden_size": 64, "moe_intermediate_size": 32, "num_experts": 2, "num_hidden_layers": 1}
+    sizes |= {"vocab_size": 512, "num_attention_heads": 2, "num_key_value_heads": 2, "num_experts_per_tok": 1}
+    config = {"model_type": "qwen3_vl_moe", "text_config": sizes, "vision_config": {"depth": 1}}
+    stored, experts = random_weights(config, 0), "model.language_model.layers.0.mlp.experts"
+    assert stored[f"{experts}.down_proj"].shape == (2, 32, 64)
+    save_file(stored, tmp_path / "model.safetensors")
+    read = model.load(tmp_path, config).get_parameter(f"{experts}.gate_up_proj")
+    assert torch.equal(read, stored[f"{experts}.gate_up_proj"].float().mT)
 
 
 def score(errors, strays=0):
