@@ -18,6 +18,7 @@ flags:
   max-model-len: 1048576
   max-num-seqs: 16
   max-num-batched-tokens: 8192
+  gpu-memory-utilization: 0.92  # the default at the time of the report
   attention-config: {indexer_kv_dtype: mxfp4}
 steps:
   - name: completions
@@ -31,6 +32,7 @@ profiles:
     describe: MI355X
     flags:
       load-format: null
+      gpu-memory-utilization: null
       tensor-parallel-size: 1
       attention-config: null
       hf-overrides: {max_position_embeddings: 1048576}

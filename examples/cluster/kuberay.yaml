@@ -1,3 +1,4 @@
+# For KubeRay 1.5 or later.
 # Workers run in vLLM's ROCm image with Ray and git added, so the build is `current`. Make the image and the token:
 #   FROM vllm/vllm-openai-rocm:v0.35.0
 #   RUN pip install 'ray[default]==2.61.0' && apt-get update && apt-get install -y git wget
@@ -24,7 +25,8 @@ spec:
       replicas: 2
       minReplicas: 2
       maxReplicas: 2
-      rayStartParams: {num-gpus: "8", labels: ray.io/accelerator-type=AMD-Instinct-MI355X-OAM}
+      rayStartParams: {num-gpus: "8"}
+      labels: {ray.io/accelerator-type: AMD-Instinct-MI355X-OAM}
       template:
         spec:
           containers:

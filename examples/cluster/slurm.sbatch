@@ -5,6 +5,7 @@
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8
 #SBATCH --exclusive
+#SBATCH --mem=0
 #SBATCH --time=07:00:00
 set -euo pipefail
 export PATH="$PWD/.venv/bin:$PATH"
@@ -27,5 +28,6 @@ for _ in $(seq 60); do
   up=$(vrepro jobs --address "$address" --json | grep -c '"free_gpus"' || true)
   if [ "$up" = "${#nodes[@]}" ]; then break; fi
 done
+if [ "$up" != "${#nodes[@]}" ]; then echo "only $up of ${#nodes[@]} nodes joined Ray" >&2; exit 125; fi
 vrepro doctor --address "$address"
 vrepro sweep --address "$address" --max-time 6h

@@ -26,6 +26,7 @@ class Phase(StrEnum):
     """The parts of a run, in order."""
 
     CLUSTER = "cluster"
+    DOWNLOAD = "download"
     CHECKS = "checks"
     BUILD = "build"
     BOOT = "boot"

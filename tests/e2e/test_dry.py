@@ -184,7 +184,7 @@ def test_a_reported_bug_fails_and_its_fix_passes(dry, config, flags, keys, bad, 
 @extended
 def test_the_kv_cache_is_near_the_reported_size(run):
     config = shared_data("data/configs/derived--DeepSeek-V4.1-Flash")
-    settings = ("--set", "flags.gpu-memory-utilization=0.92", "--set", "steps.0.requests.count=1")
+    settings = ("--set", "steps.0.requests.count=1")
     result = passed(run("indexer-kv-size", "--profile", "dry", "--hf-config", config, *settings))
     assert result["metrics"]["kv_cache_gib"] == pytest.approx(206.92, rel=0.05)
 

@@ -71,5 +71,28 @@ def test_ray_takes_what_the_cluster_examples_give_it(tmp_path):
     subprocess.run(["bash", "-n", EXAMPLES / "cluster/slurm.sbatch"], check=True)
     spec = yaml.safe_load((EXAMPLES / "cluster/kuberay.yaml").read_text())["spec"]
     for group in (spec["headGroupSpec"], *spec["workerGroupSpecs"]):
-        given = group["rayStartParams"].items()
+        assert "labels" not in group["rayStartParams"]  # KubeRay refuses it, and fills it from the group's.
+        labels = {"labels": ",".join(map("=".join, group.get("labels", {}).items()))}
+        given = (group["rayStartParams"] | labels).items()
         parse_ray_start([f"--{name}" if value == "true" else f"--{name}={value}" for name, value in given])
+    assert "ray.io/accelerator-type" in spec["workerGroupSpecs"][0]["labels"]
+
+
+@pytest.mark.parametrize(("joined", "code"), [(2, 0), (1, 125)])
+def test_the_slurm_script_sweeps_only_once_every_node_has_joined(joined, code, tmp_path):
+    programs = {
+        "scontrol": "echo localhost; echo other",
+        "srun": 'echo "$@" >>srun.log',
+        "sleep": "",
+        "openssl": "echo token",
+        "vrepro": f"""echo "$1" >>vrepro.log; yes '"free_gpus"' | head -{joined}""",
+    }
+    for name, text in programs.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{text}\n")
+        (tmp_path / name).chmod(0o755)
+    env = {"PATH": f"{tmp_path}:{os.defpath}", "SLURM_JOB_NODELIST": "n[1-2]"}
+    command = ["bash", EXAMPLES / "cluster/slurm.sbatch"]
+    assert subprocess.run(command, cwd=tmp_path, env=env, capture_output=True).returncode == code
+    assert ("sweep" in (tmp_path / "vrepro.log").read_text()) == (code == 0)
+    started = sorted(line.split()[-2:] for line in (tmp_path / "srun.log").read_text().splitlines())
+    assert started == [["head", "127.0.0.1"], ["worker", "127.0.0.1"]]

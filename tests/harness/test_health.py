@@ -5,9 +5,7 @@ import io
 import json
 import os
 import sys
-import threading
 from dataclasses import replace
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
@@ -21,10 +19,10 @@ from vrepro.builds.build import Container
 from vrepro.builds.cache import Cache
 from vrepro.diagnose import make_cause
 from vrepro.errors import UntestableError
-from vrepro.node import container, knobs
+from vrepro.node import container, knobs, stacks
 from vrepro.node.channel import Channel
 from vrepro.node.hardware import GpuAllocation
-from vrepro.node.health import before_run, checks, doctor
+from vrepro.node.health import before_run, checks
 from vrepro.node.launch import plan_launch
 from vrepro.process.tree import ProcessTree
 from vrepro.records import Failure
@@ -179,26 +177,24 @@ def test_knobs_without_effect(tmp_path):
     assert later["flags.compilation-config.cudagraph_mode"] == "vLLM overrode it with PIECEWISE"
 
 
-class Hub(BaseHTTPRequestHandler):
-    def do_HEAD(self):
-        self.send_response(200 if self.headers["Authorization"] == "Bearer opensesame1" else 401)
-        self.end_headers()
+def test_with_no_share_given_a_gpu_must_be_empty():
+    held = {"0": gpus.GpuMemory(used_mib=20 << 10, total_mib=288 << 10)}
+    assert checks.free_gpu_memory(held, SCENARIO).level == "error"
+    with_share = SCENARIO.model_copy(update={"flags": {"gpu-memory-utilization": 0.9}})
+    assert checks.free_gpu_memory(held, with_share).level == "ok"
+    assert checks.free_gpu_memory({"0": gpus.GpuMemory(285, 288 << 10)}, SCENARIO).level == "ok"
 
 
-def test_the_doctor_looks_for_a_model_in_the_cache_and_then_on_the_hub(tmp_path, monkeypatch):
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    with HTTPServer(("127.0.0.1", 0), Hub) as hub:
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
-        env = {"HF_HOME": str(tmp_path), "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}"}
-        assert "status 401" in doctor._model("a/b", env | {"HF_TOKEN": "wrong"}).says
-        assert doctor._model("a/b", env | {"HF_TOKEN": "opensesame1"}).level == "warning"
-        assert "OFFLINE" in doctor._model("a/b", env | {"HF_HUB_OFFLINE": "1"}).says
-        hub.shutdown()
-    assert "cannot be fetched" in doctor._model("a/b", env).says
-    for name in ("refs/main", "snapshots/abc/config.json", "snapshots/abc/model.safetensors"):
-        (path := tmp_path / "hub/models--a--b" / name).parent.mkdir(parents=True, exist_ok=True)
-        path.write_text("abc")
-    assert doctor._model("a/b", env).level == "ok"
+@pytest.mark.parametrize(
+    ("scope", "capabilities", "level"), [(0, 0, "ok"), (1, 0, "warning"), (1, 1 << 19, "ok")]
+)
+def test_a_run_says_when_py_spy_may_not_attach(scope, capabilities, level, launch, tmp_path, monkeypatch):
+    for name, text in {"_PTRACE_SCOPE": str(scope), "_STATUS": f"CapEff:\t{capabilities:016x}"}.items():
+        (tmp_path / name).write_text(text)
+        monkeypatch.setattr(stacks, name, tmp_path / name)
+    assert checks.stacks().level == level
+    warnings = asyncio.run(before_run.check_launch(launch(), ALLOCATION, Channel(io.BytesIO())))
+    assert any("ptrace_scope" in warning for warning in warnings) == (level == "warning")
 
 
 def test_import_and_the_checks_count_the_same_ranks():

@@ -128,6 +128,7 @@ def bisect(
     metric: str | None = None,
     any_failure: bool = False,
     hold_tests: bool = False,
+    dry_first: bool = False,
     confidence: float = 0.99,
     min_rate: float = 0.25,
     max_runs: PositiveInt = 300,
@@ -156,6 +157,7 @@ def bisect(
             find=find,
             target=target,
             hold_tests=hold_tests,
+            dry_first=dry_first,
             **options,
         )
         width = parallel or default_width(runner.cluster, plan.base)

@@ -23,10 +23,12 @@ def has_compiler(settings: Mapping[str, str]) -> bool:
 
 
 def architectures(settings: Mapping[str, str]) -> str:
-    """Only this node's, which is many times quicker than all."""
+    """Only this node's, which is many times quicker than the nine that vLLM's image lists."""
     versions = {card["gfx_target_version"] for card in amd_gpu_properties() if "gfx_target_version" in card}
     names = sorted(f"gfx{number // 10000}{number // 100 % 100:x}{number % 100:x}" for number in versions)
-    if not (chosen := settings.get("PYTORCH_ROCM_ARCH") or ";".join(names)):
+    listed = settings.get("PYTORCH_ROCM_ARCH", "").replace(";", " ").split()
+    own = [name for name in listed if name.partition(":")[0] in names]  # with their features, such as xnack
+    if not (chosen := ";".join(own or listed or names)):
         raise UntestableError("cannot tell this node's GPU architecture; set PYTORCH_ROCM_ARCH, as in gfx950")
     return chosen
 

@@ -7,19 +7,27 @@ from pathlib import Path
 
 from packaging.version import Version
 
+from vrepro.builds.borrowing import content_at, lenders
 from vrepro.builds.cache import Cache
 from vrepro.builds.compile import architectures, compile_commit, has_compiler
 from vrepro.builds.installed import Identity, identify
 from vrepro.builds.patches import Patch
 from vrepro.builds.repositories import Source, find_commit
-from vrepro.builds.trees import BUILD_INPUTS, NATIVE_SOURCES
-from vrepro.builds.wheels import INDEX_VARIABLE, VARIANT_VARIABLE, find_wheel, install_wheel
+from vrepro.builds.trees import BUILD_INPUTS, NATIVE_SOURCES, is_unused, uses_rust
+from vrepro.builds.wheels import (
+    INDEX_VARIABLE,
+    VARIANT_VARIABLE,
+    UnreadableIndexError,
+    find_wheel,
+    index_of,
+    install_wheel,
+)
 from vrepro.digests import digest
 from vrepro.errors import UntestableError
 from vrepro.process.tools import git
+from vrepro.redaction import redact
 
 IMAGE = "vllm/vllm-openai-rocm"
-_MOST_WHEELS_TRIED = 20
 _ORIGIN_FILE = "origin"
 
 Installed = tuple[Path, Identity]
@@ -36,24 +44,20 @@ class Native:
     """False when it was built at another commit, from the same native sources."""
 
 
-def _no_wheel(settings: Mapping[str, str]) -> str:
-    if settings.get(INDEX_VARIABLE):
-        return f"{INDEX_VARIABLE} has no wheel for it"
-    return f"{INDEX_VARIABLE} is not set, so no ROCm wheel was looked for"
-
-
 class NoRocmBuildError(UntestableError):
     """No install, wheel or compiler gives the compiled code. An image still may."""
 
 
 class _NoWheelError(Exception):
-    pass
+    """Its text says why there is none."""
 
 
 def _from_wheel(
     key: str, names: Callable[[], Sequence[str]], settings: Mapping[str, str], cache: Cache
-) -> tuple[Path, str] | None:
+) -> tuple[Path, str]:
     """The Python of an environment with the first of `names` that has a wheel, and that name."""
+    if not (index := index_of(settings)):
+        raise _NoWheelError(f"{INDEX_VARIABLE} is empty, so no ROCm wheel was looked for")
 
     def install(folder: Path) -> None:
         for name in names():
@@ -62,13 +66,15 @@ def _from_wheel(
                 install_wheel(wheel, folder, sys.executable)
                 (folder / _ORIGIN_FILE).write_text(name)
                 return
-        raise _NoWheelError
+        raise _NoWheelError(f"{redact(index)} has no wheel for it")
 
-    source = digest([settings.get(INDEX_VARIABLE, ""), settings.get(VARIANT_VARIABLE, "")])
+    source = digest([index, settings.get(VARIANT_VARIABLE, "")])
     try:
         folder = cache.entry("environments", f"rocm-{key}-{source}", install)
-    except _NoWheelError:
-        return None
+    except UnreadableIndexError as error:
+        if INDEX_VARIABLE in settings:
+            raise
+        raise _NoWheelError(str(error)) from error  # A node with no network can still compile.
     return folder / "bin" / "python", (folder / _ORIGIN_FILE).read_text()
 
 
@@ -77,32 +83,24 @@ def native_of_release(
 ) -> Native:
     if installed and installed[1].rocm and Version(installed[1].version or "0").public == version:
         return Native(*installed, "the installed vLLM")
-    if found := _from_wheel(version, lambda: [version], settings, cache):
-        return Native(found[0], identify(found[0]), f"the ROCm wheel of {version}")
-    raise NoRocmBuildError(
-        f"the package index has only a CUDA build of {version}, and {_no_wheel(settings)}; "
-        f"install its ROCm wheel, or Docker or Podman for the image {IMAGE}:v{version}"
-    )
+    try:
+        python, _ = _from_wheel(version, lambda: [version], settings, cache)
+    except _NoWheelError as why:
+        raise NoRocmBuildError(
+            f"the package index has only a CUDA build of {version}, and {why}; "
+            f"install its ROCm wheel, or Docker or Podman for the image {IMAGE}:v{version}"
+        ) from None
+    return Native(python, identify(python), f"the ROCm wheel of {version}")
 
 
-def _content(repository: Path, commit: str, paths: Sequence[str]) -> str:
-    return digest([git(repository, "ls-tree", commit, "--", *paths)])
-
-
-def _same_build(repository: Path, commit: str) -> list[str]:
-    """The commit, and those before it that differ from it only in Python."""
-    recent = git(
-        repository, "rev-list", "--first-parent", f"--max-count={_MOST_WHEELS_TRIED}", commit
-    ).split()
-    own = _content(repository, commit, BUILD_INPUTS)
-    return [other for other in recent if _content(repository, other, BUILD_INPUTS) == own]
-
-
-def _why_not_installed(repository: Path, commit: str, identity: Identity, paths: Sequence[str]) -> str | None:
+def _why_not_installed(
+    repository: Path, commit: str, identity: Identity, paths: Sequence[str], settings: Mapping[str, str]
+) -> str | None:
     """vLLM does not check this on ROCm, and would run one commit's Python on another's kernels."""
     if not (identity.commit and find_commit(repository, identity.commit)):
         return f"the installed vLLM's commit ({identity.commit or 'unknown'}) is not in this repository"
     changed = git(repository, "diff", "--name-only", identity.commit, commit, "--", *paths).splitlines()
+    changed = [path for path in changed if not is_unused(path, with_rust=uses_rust(settings))]
     return f"native code differs from the installed vLLM's ({', '.join(changed[:3])})" if changed else None
 
 
@@ -117,7 +115,9 @@ def _compiled(
         (folder / _ORIGIN_FILE).write_text(commit)
 
     toolchain = [str(python), str(identity.torch), str(identity.rocm), architectures(settings)]
-    key = digest([_content(repository, commit, (*NATIVE_SOURCES, "setup.py")), *diffs, *toolchain])
+    key = digest(
+        [content_at(repository, commit, (*NATIVE_SOURCES, "setup.py"), settings), *diffs, *toolchain]
+    )
     folder = cache.entry("trees", f"compiled-{key}", build)
     built = (folder / _ORIGIN_FILE).read_text()
     origin = f"a source build of {built[:9]}"
@@ -148,21 +148,23 @@ def native_of_source(
     if not diffs:
 
         def over_installed(paths: Sequence[str]) -> Native | None:
-            if not installed or _why_not_installed(repository, commit, installed[1], paths):
+            if not installed or _why_not_installed(repository, commit, installed[1], paths, settings):
                 return None
             built = installed[1].commit or ""
             return Native(*installed, f"the installed vLLM ({built})", is_own=commit.startswith(built))
 
         if native := over_installed(BUILD_INPUTS):
             return native
-        key = _content(repository, commit, BUILD_INPUTS)
-        if found := _from_wheel(key, lambda: _same_build(repository, commit), settings, cache):
-            python, built = found
+        key = content_at(repository, commit, BUILD_INPUTS, settings)
+        try:
+            python, built = _from_wheel(key, lambda: lenders(repository, commit, settings), settings, cache)
             return Native(python, identify(python), f"the ROCm wheel of {built[:9]}", is_own=built == commit)
+        except _NoWheelError as error:
+            no_wheel = str(error)
         if native := over_installed(NATIVE_SOURCES):  # its dependencies differ, as a source build's would
             return native
-        why = installed and _why_not_installed(repository, commit, installed[1], NATIVE_SOURCES)
-        reasons = [*([why] if why else []), _no_wheel(settings)]
+        why = installed and _why_not_installed(repository, commit, installed[1], NATIVE_SOURCES, settings)
+        reasons = [*([why] if why else []), no_wheel]
     if installed and has_compiler(settings):
         return _compiled(source, diffs, installed, settings, cache)
     reasons.append("compiling needs hipcc" if installed else "compiling needs an installed ROCm vLLM's torch")

@@ -55,7 +55,9 @@ def prepare_build(
     patches = [Patch.read(path) for path in patch_files]
     installed = find_installed() if on_amd or spec in (None, Current()) else None
     spec = spec or (Current() if installed else Release(PINNED_RELEASE))
-    name, settings = redact(str(spec)), {**os.environ, **(env or {})}
+    # vLLM's image sets MAX_JOBS to 16. Without it, a compile takes the node's cores.
+    inherited = {name: value for name, value in os.environ.items() if name != "MAX_JOBS"}
+    name, settings = redact(str(spec)), {**inherited, **(env or {})}
     source = None
     if isinstance(spec, Checkout | Commit):
         source = checkout_source(spec, cache) if isinstance(spec, Checkout) else commit_source(spec, cache)
@@ -168,7 +170,10 @@ def _over_native(
     tree = over_compiled_code(tree, native.identity, cache)
     unchecked = []
     if not native.is_own:
-        unchecked.append(f"The compiled code is that of {native.origin}, which has the same native sources.")
+        unchecked.append(
+            f"The compiled code is that of {native.origin}, which has the same native sources, "
+            "apart from the CPU backend's and, unless it is on, the Rust frontend's."
+        )
     pin, present = pin_of(source), native.identity.aiter
     if pin and not has_own_aiter and not _is_pinned(present or "", pin):
         unchecked.append(

@@ -3,20 +3,12 @@
 import re
 import shutil
 import tomllib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 BASE_DOCKERFILE = "docker/Dockerfile.rocm_base"
 """Pins torch, Triton and AITER."""
-NATIVE_SOURCES = (
-    "csrc",
-    "cmake",
-    "rust",
-    "CMakeLists.txt",
-    "pyproject.toml",
-    "vllm/_custom_ops.py",
-    "vllm/_cpu_ops.py",
-)
+NATIVE_SOURCES = ("csrc", "cmake", "rust", "CMakeLists.txt", "pyproject.toml")
 BUILD_INPUTS = (
     *NATIVE_SOURCES,
     "setup.py",
@@ -24,6 +16,7 @@ BUILD_INPUTS = (
     "requirements/rocm.txt",
     BASE_DOCKERFILE,
 )
+_ONLY_FOR_CPUS = ("csrc/cpu", "cmake/cpu_extension.cmake")
 _COMPILED_FILES = re.compile(r"\.(so|so\.[\d.]+|pyc)$|^vllm/vllm-rs$|^vllm/third_party/.*\.(h|hpp|cuh|inl)$")
 
 
@@ -36,9 +29,20 @@ def changes_native_code(path: str) -> bool:
     return _is_among(path, NATIVE_SOURCES)
 
 
-def needs_own_build(path: str) -> bool:
+def uses_rust(settings: Mapping[str, str]) -> bool:
+    return any(
+        name.startswith("VLLM_USE_RUST") and value not in ("", "0") for name, value in settings.items()
+    )
+
+
+def is_unused(path: str, *, with_rust: bool) -> bool:
+    """Whether a run on an AMD GPU executes nothing that is compiled from this file or folder."""
+    return _is_among(path, _ONLY_FOR_CPUS if with_rust else (*_ONLY_FOR_CPUS, "rust"))
+
+
+def needs_own_build(path: str, *, with_rust: bool = False) -> bool:
     """Whether a change to this file makes for another ROCm install: by a compile, or by its dependencies."""
-    return _is_among(path, BUILD_INPUTS)
+    return _is_among(path, BUILD_INPUTS) and not is_unused(path, with_rust=with_rust)
 
 
 def is_python_side(path: str) -> bool:

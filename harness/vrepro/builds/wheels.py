@@ -17,6 +17,11 @@ from vrepro.redaction import redact
 
 INDEX_VARIABLE = "VREPRO_ROCM_INDEX"
 VARIANT_VARIABLE = "VREPRO_ROCM_VARIANT"
+OFFICIAL_INDEX = "https://wheels.vllm.ai/rocm"
+
+
+class UnreadableIndexError(UntestableError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,11 @@ class Wheel:
     index: str
     """Holds the torch, Triton and AITER that it was built with."""
     python: str | None
+
+
+def index_of(settings: Mapping[str, str]) -> str:
+    """Empty if the user wants no wheel looked for."""
+    return settings.get(INDEX_VARIABLE, OFFICIAL_INDEX)
 
 
 def _links(url: str) -> list[str]:
@@ -36,7 +46,7 @@ def _links(url: str) -> list[str]:
             return []
         response.raise_for_status()
     except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
-        raise UntestableError(redact(f"cannot read {url} ({error}); check {INDEX_VARIABLE}")) from error
+        raise UnreadableIndexError(redact(f"cannot read {url} ({error}); check {INDEX_VARIABLE}")) from error
     return [urljoin(url, link) for link in re.findall(r"""href=["']([^"']+)""", response.text)]
 
 
@@ -51,7 +61,7 @@ def _is_of(version: str, name: str) -> bool:
 
 def find_wheel(name: str, settings: Mapping[str, str]) -> Wheel | None:
     """`name` is a full hash or a release. Takes the newest ROCm version, unless the settings name one."""
-    if not (root := settings.get(INDEX_VARIABLE)):
+    if not (root := index_of(settings)):
         return None
     folder = f"{root.rstrip('/')}/{name}/"
     variants = {match[1] for link in _links(folder) if (match := re.search(r"/(rocm\d+)/?$", link))}

@@ -39,6 +39,9 @@ def bisect(
     hold_tests: Annotated[
         bool, typer.Option("--hold-tests", help="Run the bad end's pytest tests on every build.")
     ] = False,
+    dry_first: Annotated[
+        bool, typer.Option("--dry-first", help="Search with dry runs; the GPUs only confirm the answer.")
+    ] = False,
     confidence: Annotated[float, typer.Option(metavar="P", help="Stop when this sure.")] = 0.99,
     min_rate: Annotated[
         float, typer.Option(metavar="P", help="Give up if the bad end fails more rarely than this.")
@@ -67,6 +70,7 @@ def bisect(
         metric=metric,
         any_failure=any_failure,
         hold_tests=hold_tests,
+        dry_first=dry_first,
         confidence=confidence,
         min_rate=min_rate,
         max_runs=max_runs,

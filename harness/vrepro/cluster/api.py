@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import httpx
+from packaging.version import Version
 
 from vrepro.errors import ClusterError, InputError
 from vrepro.process.tools import run_tool
@@ -18,6 +19,7 @@ _FIND_DASHBOARD = (
     "import sys, ray.dashboard.utils as u; print(u.get_address_for_submission_client(sys.argv[1]))"
 )
 _DASHBOARD_PORT = "8265"
+_FIRST_WITH_LABEL_SELECTORS = "2.54"
 
 
 class RayError(ClusterError):
@@ -95,6 +97,15 @@ class RayApi:
             raise RayError(
                 f"what answers at {redact(self.url)} is not Ray's dashboard; check the port"
             ) from error
+
+    def require_label_selectors(self) -> None:
+        """An older Ray answers a job that names its node with a bare status 400."""
+        version = self._get("/api/version")["ray_version"]
+        if Version(version) < Version(_FIRST_WITH_LABEL_SELECTORS):
+            raise RayError(
+                f"the cluster has Ray {version}, which cannot place a job on a given node; "
+                f"upgrade it to {_FIRST_WITH_LABEL_SELECTORS} or later"
+            )
 
     def live_nodes(self) -> list[dict[str, Any]]:
         nodes = self._get("/api/v0/nodes", detail=1, limit=10_000)["data"]["result"]["result"]

@@ -39,6 +39,8 @@ class Cluster:
         self.grace = None if self.is_embedded else lease_grace()
         """How long a job's lease lasts. An embedded Ray needs no lease, since it ends with us."""
         self.bad_nodes = BadNodes()
+        self.downloaded: set[tuple[str, str]] = set()
+        """The nodes, each with a set of files that it is known to have."""
         self.queue = Queue(self.survey, self.bad_nodes.holds)
 
     @property
@@ -90,11 +92,13 @@ class Cluster:
     def submit(
         self, job_id: str, scenario: Scenario, job_spec: JobSpec, node: Node, lease: Lease | None = None
     ) -> None:
+        if not self.is_embedded:
+            self.api.require_label_selectors()
         scenario, secrets = split_secrets(scenario)
         bundle = self.api.upload(pack(scenario, job_spec, shares_disk=self.is_embedded))
         variables = self._job_variables(secrets) | ({LEASE_VARIABLE: str(lease)} if lease else {})
         request = job_request(job_id, scenario, bundle, variables, node.id)
-        if job_spec.task == "doctor":  # it must get onto a node that is full
+        if job_spec.task != "run":  # it must get onto a node that is full
             request |= {"entrypoint_num_cpus": 0, "entrypoint_num_gpus": 0}
             request["entrypoint_label_selector"] = {NODE_LABEL: node.id}
         self.api.submit(request)

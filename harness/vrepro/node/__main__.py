@@ -7,10 +7,12 @@ import resource
 import signal
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from vrepro.errors import ClusterError
 from vrepro.node.channel import Channel
+from vrepro.node.downloads import download
 from vrepro.node.health.doctor import examine
 from vrepro.node.job_spec import (
     JOB_SPEC_FILE,
@@ -50,6 +52,16 @@ def _channel_for(scenario: Scenario) -> Channel:
     return Channel(sys.stdout.buffer, [secret for source in sources for secret in secret_values(source)])
 
 
+def _watch_lease(on_end: Callable[[], object]) -> LeaseWatch | None:
+    key, _, grace = os.environ.get(LEASE_VARIABLE, "").partition(" ")
+    return LeaseWatch(key, float(grace), on_end) if key else None
+
+
+def _end_at_once() -> None:
+    is_leader = os.getpgrp() == os.getpid()  # of the group that Ray made, which holds the build's tools
+    os.kill(0 if is_leader else os.getpid(), signal.SIGKILL)
+
+
 async def _run(scenario: Scenario, job_spec: JobSpec, channel: Channel) -> None:
     node_run, loop = NodeRun(scenario, job_spec, channel), asyncio.get_running_loop()
     run = asyncio.ensure_future(node_run.run())
@@ -63,11 +75,9 @@ async def _run(scenario: Scenario, job_spec: JobSpec, channel: Channel) -> None:
         evidence = blank_evidence(scenario)
         evidence.failure = Failure.untestable(node_run.why_stopped, Phase.BUILD)
         channel.finish(evidence.model_dump(mode="json"))
-        is_leader = os.getpgrp() == os.getpid()  # of the group that Ray made, which holds the build's tools
-        os.kill(0 if is_leader else os.getpid(), signal.SIGKILL)
+        _end_at_once()
 
-    key, _, grace = os.environ.get(LEASE_VARIABLE, "").partition(" ")
-    lease = LeaseWatch(key, float(grace), end_with_the_lease) if key else None
+    lease = _watch_lease(end_with_the_lease)
     evidence = await run
     if lease and lease.is_unreadable:
         evidence.hardware.unchecked.append(
@@ -85,6 +95,9 @@ def main(order: Path) -> None:
         for name in ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"):
             os.environ.pop(name, None)  # Ray hides the GPUs from a job that asks for none
         channel.finish(examine(scenario).model_dump(mode="json"))
+    elif job_spec.task == "download":
+        _watch_lease(_end_at_once)
+        channel.finish(download(scenario, channel).model_dump(mode="json"))
     else:
         asyncio.run(_run(scenario, job_spec, channel))
 

@@ -30,7 +30,7 @@ class SearchHints(Record):
 class JobSpec(Record):
     """What a job is told besides its scenario."""
 
-    task: Literal["run", "doctor"] = "run"
+    task: Literal["run", "doctor", "download"] = "run"
     baselines: dict[str, dict[str, dict[str, bool]]] = {}
     """By hardware key and step: which questions a sweep's baseline had right."""
     hints: SearchHints = SearchHints()

@@ -15,11 +15,11 @@ from vrepro.search.bisect.bisection import Bisection
 from vrepro.search.bisect.build_range import BuildRange, short
 from vrepro.search.bisect.result import BisectResult, RangeResult, RunRecord
 from vrepro.search.bisect.symptoms import measures
-from vrepro.search.driver import Strategy, Trial
+from vrepro.search.driver import How, Strategy, Trial
 from vrepro.text import printable
 
 _TONES = {"found": "good", "range": "note", "inconclusive": "note"}
-_STAGES = {"search": "", "revert": "without ", "aiter": "AITER "}
+_STAGES = {"dry": "dry ", "search": "", "revert": "without ", "aiter": "AITER "}
 _CONFIRMATIONS = {
     ("confirmed", "culprit"): "confirmed: the bad end is good with this commit reverted",
     ("confirmed", "fix"): "confirmed: the good end is bad with this commit reverted",
@@ -47,6 +47,18 @@ class BisectProgress(SearchProgress):
     def __init__(self, width: int, *, quiet: bool = False) -> None:
         super().__init__(short, quiet=quiet)
         self._width = width
+        self._has_offered = False
+
+    def took(self, trial: Trial, strategy: Strategy, how: How) -> None:
+        super().took(trial, strategy, how)
+        lead = strategy.dry_lead if isinstance(strategy, Bisection) else None
+        if lead and not lead.was_searched and not self._has_offered:
+            self._has_offered = True
+            self._console.print(
+                "This failure also shows in a dry run. To search there, so that the GPUs only confirm the "
+                "answer, stop and add --dry-first; the runs so far are kept.",
+                style="bold",
+            )
 
     def _remaining(self, search: Bisection) -> str:
         if search.is_settled():

@@ -18,6 +18,7 @@ from vrepro.cluster.nodes import Node
 from vrepro.cluster.queue import PlacementRequest
 from vrepro.errors import ClusterError, RunCancelledError, UntestableError
 from vrepro.judge.verdict import judge
+from vrepro.node.downloads import downloads_of
 from vrepro.node.job_spec import JobSpec, blank_evidence
 from vrepro.records import Evidence, Failure, Phase, PhaseTime, Result
 from vrepro.redaction import redact
@@ -69,16 +70,36 @@ class Job:
         if cluster.is_embedded:
             self._progress("ray", "embedded", time.time())
             cluster.connect(cancel)
+        files = downloads_of(plan.scenario)
         for tries in itertools.count():
             # Ray takes each id only once.
             job_id = f"vrepro-{self.folder.id}-{tries}" if tries else f"vrepro-{self.folder.id}"
             with cluster.queue.place(
                 job_id, PlacementRequest(plan.scenario.needs, among), self._note_wait, cancel
             ) as node:
-                self._submit(job_id, node, None if detach else cluster.grace)
-                if self._starts(cancel):
-                    return None if detach else self.follow(cancel)
+                if not files or (node.id, files) in cluster.downloaded:
+                    self._submit(job_id, node, None if detach else cluster.grace)
+                    if self._starts(cancel):
+                        return None if detach else self.follow(cancel)
+                    continue
+            self._submit_download(job_id, node)  # Others may use the node's GPUs meanwhile.
+            if not self._starts(cancel):
+                continue
+            self.follow(cancel)
+            if self._evidence and self._evidence.failure:
+                if detach:
+                    raise UntestableError(self._evidence.failure.title)
+                return None
+            self._evidence, self._ended, self._at = None, None, Phase.CLUSTER
+            cluster.downloaded.add((node.id, files))
         return None
+
+    def _submit_download(self, job_id: str, node: Node) -> None:
+        cluster = self._cluster
+        lease = Lease(cluster.api, job_id, cluster.grace) if cluster.grace else None
+        self._node = None if cluster.is_embedded else node.name
+        self._id, self._follower = job_id, Follower(cluster.api, job_id, self._take, lease)
+        cluster.submit(job_id, self._plan.scenario, JobSpec(task="download"), node, lease)
 
     def _note_wait(self, detail: str) -> None:
         self._progress(QUEUED, detail, time.time())

@@ -101,6 +101,15 @@ class Action(ABC, Generic[M]):
     def needs_server(self) -> bool:
         return self.sends_traffic
 
+    @property
+    def data_set(self) -> str | None:
+        """Names what `download` fetches, if the step reads something from the network."""
+        return None
+
+    def download(self, host_env: Mapping[str, str], env: Mapping[str, str]) -> None:
+        """Runs on the node before the GPUs are taken, if there is a `data_set`."""
+        raise NotImplementedError
+
     @abstractmethod
     async def run(self, context: StepContext[M]) -> None:
         """Passes by returning. Raises `FailedError` or `UntestableError` otherwise."""

@@ -4,7 +4,7 @@ import contextlib
 import json
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, ClassVar
@@ -25,6 +25,13 @@ from vrepro.text import suggestion
 
 _HTTP_ERROR = re.compile(r"(?:ClientResponseError|HTTPError): ([45]\d\d)\b.*/v1/(?:chat/)?completions")
 _FIND_TASK = "import sys, pathlib, lm_eval; print(next(pathlib.Path(lm_eval.__path__[0]).rglob(sys.argv[1])))"
+_LOAD_TASK = "import sys, lm_eval.tasks; lm_eval.tasks.TaskManager().load(sys.argv[1].split(','))"
+_NO_DATA_FIX = "with no access to the data set, point 'data' at a local copy"
+
+
+def _lm_eval_env(host_env: Mapping[str, str], env: Mapping[str, str]) -> dict[str, str]:
+    ours = {name: value for name, value in host_env.items() if name != "PYTHONDONTWRITEBYTECODE"}
+    return ours | {name: value for name, value in env.items() if name.startswith("HF_")}
 
 
 class Eval(Section, Action[EvalMetrics]):
@@ -50,15 +57,20 @@ class Eval(Section, Action[EvalMetrics]):
     file_fields: ClassVar = ("data",)
     sends_traffic: ClassVar = True
 
+    @property
+    def data_set(self) -> str | None:
+        return None if self.data else self.task
+
+    def download(self, host_env: Mapping[str, str], env: Mapping[str, str]) -> None:
+        command = [sys.executable, "-P", "-c", _LOAD_TASK, self.task]
+        run_tool(command, f"get the data of {self.task}; {_NO_DATA_FIX}", env=_lm_eval_env(host_env, env))
+
     async def run(self, context: StepContext[EvalMetrics]) -> None:
         server, folder, task = context.server, context.scratch / f"eval-{context.name}", self.task
         folder.mkdir()
-        env = context.host_env | {
-            name: value for name, value in context.env.items() if name.startswith("HF_")
-        }
+        env = _lm_eval_env(context.host_env, context.env)
         env["OPENAI_API_KEY"] = server.api_key
         env["no_proxy"] = f"{env.get('no_proxy', '')},{server.client.base_url.host}"
-        env.pop("PYTHONDONTWRITEBYTECODE", None)
         if self.data:
             task = str(_write_task_file(self, Path(self.data), folder))
             env |= {
@@ -84,8 +96,7 @@ class Eval(Section, Action[EvalMetrics]):
             kind: Kind = "invalid_config" if refusal[1].startswith("4") else "python_exception"
             title = f"the server answered lm-eval with HTTP status {refusal[1]}"
             raise FailedError(make_cause(kind, title, excerpt=done.last_lines))
-        fix = "with no access to the data set, point 'data' at a local copy"
-        raise UntestableError(f"lm-eval failed ({last_line[:200]}); {fix}\n{done.last_lines}")
+        raise UntestableError(f"lm-eval failed ({last_line[:200]}); {_NO_DATA_FIX}\n{done.last_lines}")
 
     def export(self, context: ExportContext) -> Iterator[str]:
         task, output, python = self.task, f"eval-{context.record.name}", '"${LM_EVAL_PYTHON:-python3}"'
@@ -209,6 +220,8 @@ def _answers_as_they_come(live: Path, questions: Questions, server: ServerHandle
             return list(map(json.loads, lines))
 
         def poll() -> None:
+            if not live.with_suffix(".asking").exists():  # Until lm-eval has its data, the server is idle.
+                server.note_progress()
             for line in new_lines():
                 server.note_progress()
                 questions.take(**line)

@@ -1,7 +1,8 @@
 """lm-eval's own command line, but each generated answer is also scored and written down as it comes.
 
 lm-eval itself gives nothing until the last answer, and nothing at all if the server dies. Run as a file:
-`live_lm_eval.py SAMPLES_FILE ARGUMENTS...`. The lines have the fields of lm-eval's `--log_samples`.
+`live_lm_eval.py SAMPLES_FILE ARGUMENTS...`. The lines have the fields of lm-eval's `--log_samples`. An empty
+file beside it, with the suffix `.asking`, says that lm-eval has its data.
 """
 
 import copy
@@ -22,6 +23,7 @@ def score_as_they_come(output: TextIO) -> None:
 
     def build_and_remember(task: Any, **options: Any) -> None:
         build_all_requests(task, **options)
+        Path(output.name).with_suffix(".asking").touch()
         for instance in task.instances:
             # Other kinds of question take several requests, and are scored at the end.
             if instance.request_type == "generate_until" and instance.repeats == 1:

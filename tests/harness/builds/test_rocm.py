@@ -1,6 +1,7 @@
 """Builds for a real AMD GPU, from a loopback index of made-up wheels and from tiny repositories."""
 
 import os
+import socket
 import subprocess
 import sys
 import threading
@@ -11,7 +12,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from tests.support.repositories import commit
-from vrepro.builds import prepare, prepare_build
+from vrepro.builds import prepare, prepare_build, wheels
 from vrepro.builds.cache import Cache
 from vrepro.builds.compile import architectures
 from vrepro.builds.installed import identify
@@ -24,6 +25,7 @@ ABI = f"cp3{sys.version_info.minor}"
 SETUP = """\
 import os, pathlib, zipfile
 told = [os.environ.get(name) for name in ("PYTORCH_ROCM_ARCH", "VLLM_TARGET_DEVICE", "VLLM_USE_PRECOMPILED")]
+assert "MAX_JOBS" not in os.environ
 kernel = pathlib.Path("csrc/k.cu").read_text()
 assert "broken" not in kernel, "k.cu:1: error"
 os.makedirs(os.environ["CCACHE_DIR"], exist_ok=True)
@@ -55,11 +57,12 @@ class Quiet(SimpleHTTPRequestHandler):
 
 @pytest.fixture
 def publish(tmp_path, monkeypatch):
-    """Puts a wheel whose binary holds `kernel` in the index, under a hash or a release."""
+    """Puts a wheel whose binary holds `kernel` in the default index, under a hash or a release."""
     server = ThreadingHTTPServer(("127.0.0.1", 0), partial(Quiet, directory=tmp_path / "index"))
     threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
     url = f"http://127.0.0.1:{server.server_port}"
-    monkeypatch.setenv("VREPRO_ROCM_INDEX", f"{url}/rocm")
+    monkeypatch.delenv("VREPRO_ROCM_INDEX", raising=False)
+    monkeypatch.setattr(wheels, "OFFICIAL_INDEX", f"{url}/rocm")
     monkeypatch.setenv("UV_DEFAULT_INDEX", f"{url}/empty")
     monkeypatch.setenv("UV_CACHE_DIR", str(tmp_path / "uv"))
 
@@ -108,7 +111,7 @@ def installed(publish, build, commits, monkeypatch):
     python = build(commits[0]).python
     found = python, identify(python)
     monkeypatch.setattr(prepare, "find_installed", lambda: found)
-    monkeypatch.delenv("VREPRO_ROCM_INDEX")
+    monkeypatch.setenv("VREPRO_ROCM_INDEX", "")
 
 
 @pytest.fixture
@@ -117,6 +120,7 @@ def compiler(tmp_path, monkeypatch):
     (tmp_path / "rocm" / "bin" / "hipcc").touch(0o755)
     monkeypatch.setenv("PYTORCH_ROCM_ARCH", "gfx950")
     monkeypatch.setenv("VLLM_USE_PRECOMPILED", "1")
+    monkeypatch.setenv("MAX_JOBS", "16")
 
 
 def contents(build):
@@ -131,6 +135,33 @@ def test_a_wheel_serves_its_commit_and_those_with_the_same_native_code(publish, 
     assert contents(own) == ("a = 1", "k1") and own.python == later.python and not own.unchecked
     with pytest.raises(UntestableError, match=f"has no wheel for it.*rocm:nightly-{commits[2]}"):
         build(commits[2])
+
+
+def test_a_later_commits_wheel_serves_too_whatever_it_changes_that_is_not_run(
+    publish, build, commits, tmp_path
+):
+    files = {"vllm/a.py": "a = 3\n", "rust/main.rs": "r", "csrc/cpu/k.cpp": "c", "vllm/_custom_ops.py": ""}
+    publish(nightly := commit(tmp_path / "repo", files), "k2")
+    borrowed = build(commits[2])
+    assert contents(borrowed) == ("a = 2", "k2") and nightly[:9] in borrowed.unchecked[0]
+    with pytest.raises(UntestableError, match="has no wheel for it"):
+        build(commits[2], env={"VLLM_USE_RUST_FRONTEND": "1"})
+    with pytest.raises(UntestableError, match="has no wheel for it"):
+        build(commits[1])
+
+
+def test_a_node_that_cannot_reach_the_default_index_compiles(
+    installed, compiler, build, commits, monkeypatch
+):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{closed.getsockname()[1]}/rocm"
+        monkeypatch.setenv("VREPRO_ROCM_INDEX", url)
+        with pytest.raises(UntestableError, match="check VREPRO_ROCM_INDEX"):
+            build(commits[2])
+        monkeypatch.delenv("VREPRO_ROCM_INDEX")
+        monkeypatch.setattr(wheels, "OFFICIAL_INDEX", url)
+        assert contents(build(commits[2]))[1].startswith("k2")
 
 
 def test_a_release_is_its_rocm_wheel_or_a_refusal(publish, build):
@@ -200,3 +231,5 @@ def test_the_architecture_comes_from_the_driver(monkeypatch):
     cards = [{"gfx_target_version": number} for number in (90500, 90010, 90500)]
     monkeypatch.setattr("vrepro.builds.compile.amd_gpu_properties", lambda: cards)
     assert architectures({}) == "gfx90a;gfx950"
+    assert architectures({"PYTORCH_ROCM_ARCH": "gfx942;gfx950:xnack+;gfx1100"}) == "gfx950:xnack+"
+    assert architectures({"PYTORCH_ROCM_ARCH": "gfx942"}) == "gfx942"

@@ -71,13 +71,13 @@ async def check_node(scenario: Scenario, allocation: GpuAllocation, scratch: Pat
 async def check_launch(launch: Launch, allocation: GpuAllocation, channel: Channel) -> list[str]:
     """Returns warnings."""
     _require(*(checks.writable("JIT cache", Path(launch.env[name]), name) for name in JIT_CACHES))
-    locks = checks.build_locks(checks.build_folders(launch.env)) if allocation.ids else None
+    doubts = [checks.build_locks(checks.build_folders(launch.env)), checks.stacks()] if allocation.ids else []
     if doubted := [doubted_gpus() / name for name in allocation.ids if (doubted_gpus() / name).exists()]:
         channel.phase(Phase.CHECKS, "asking the GPUs, whose last run ended in a fault")
         await _ask_gpus(launch)
         for path in doubted:
             path.unlink(missing_ok=True)
-    return [f"{locks.says}; {locks.fix}"] if locks and locks.fix else []
+    return [f"{doubt.says}; {doubt.fix}" for doubt in doubts if doubt.fix]
 
 
 async def _ask_gpus(launch: Launch) -> None:

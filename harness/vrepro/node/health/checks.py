@@ -11,6 +11,7 @@ from typing import Literal
 import psutil
 
 from vrepro.gpus import GpuMemory
+from vrepro.node.stacks import NO_STACKS_FIX, may_read_stacks
 from vrepro.records import Record
 from vrepro.scenario import Scenario
 from vrepro.syntax.flags import world_size
@@ -18,7 +19,8 @@ from vrepro.syntax.flags import world_size
 _GIB = 1 << 30
 _LEAST_DISK, _ENOUGH_DISK = 0.1 * _GIB, 20 * _GIB
 _LEAST_SHM, _ENOUGH_SHM = 0.25 * _GIB, 2 * _GIB
-_USUAL_SHARE = 0.9  # of a GPU's memory, which vLLM wants free at start-up
+_SHARE_FOR_A_SCRIPT = 0.9
+_IDLE_MIB = 1024  # An idle GPU's driver holds a few hundred.
 # AITER and torch build under a file that they remove afterwards, and wait for ever for one that is left.
 _BUILD_LOCKS = ("lock_*", "build/lock_*", "build/*/build/lock", "*/*/lock")
 
@@ -47,12 +49,15 @@ def free_gpu_memory(memory: Mapping[str, GpuMemory], scenario: Scenario) -> Heal
     if not memory:
         fix = "make /sys/class/drm readable, or busy GPUs will be noticed only by vLLM"
         return HealthCheck(check="GPU memory", level="warning", says="it cannot be read", fix=fix)
-    wanted = _USUAL_SHARE
+    # With no share given, vLLM takes whatever is free, so what others hold would read as lost KV cache.
+    wanted = 1.0 if scenario.needs_server else _SHARE_FOR_A_SCRIPT
     with contextlib.suppress(ValueError, TypeError):  # a wrong value is for vLLM to refuse
-        wanted = min(float(scenario.flags.get("gpu-memory-utilization", wanted)), 0.98)
-    if busy := [name for name, one in memory.items() if one.used_mib > (1 - wanted) * one.total_mib]:
+        wanted = float(scenario.flags.get("gpu-memory-utilization", wanted))
+    if busy := [
+        name for name, one in memory.items() if one.used_mib > max((1 - wanted) * one.total_mib, _IDLE_MIB)
+    ]:
         says = ", ".join(f"GPU {name} has {memory[name].used_mib / 1024:.1f} GiB in use" for name in busy)
-        fix = "find the owner with `amd-smi process` or `nvidia-smi`; vrepro ends no process but its own"
+        fix = "find the owner with `amd-smi process` or `nvidia-smi`, or lower gpu-memory-utilization"
         return HealthCheck(check="GPU memory", level="error", says=says, fix=fix)
     least = min(one.total_mib - one.used_mib for one in memory.values())
     return HealthCheck(check="GPU memory", says=f"at least {least / 1024:.0f} GiB free on each GPU")
@@ -83,6 +88,13 @@ def writable(check: str, folder: Path, variable: str) -> HealthCheck:
         finding.level = "error" if free < _LEAST_DISK else "warning"
         finding.fix = f"free some space (`vrepro clean` drops old builds), or point {variable} elsewhere"
     return finding
+
+
+def stacks() -> HealthCheck:
+    if may_read_stacks():
+        return HealthCheck(check="stacks", says="py-spy may read those of a stalled server")
+    says = "py-spy may not read a server's stacks, so only vLLM's own time limit finds a rank that spins"
+    return HealthCheck(check="stacks", level="warning", says=says, fix=NO_STACKS_FIX)
 
 
 def _open_files() -> Iterator[str]:

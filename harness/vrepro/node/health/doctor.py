@@ -6,8 +6,6 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-import huggingface_hub as hub
-
 from vrepro.builds.images import NoEngineError, find_engine
 from vrepro.builds.installed import find_installed
 from vrepro.gpus import (
@@ -22,8 +20,9 @@ from vrepro.gpus import (
 from vrepro.node.health import checks
 from vrepro.node.health.before_run import doubted_gpus
 from vrepro.node.health.checks import HealthCheck
+from vrepro.node.hub import DownloadError, hub_models, missing_files
 from vrepro.node.launch import JIT_CACHES
-from vrepro.paths import cache_root, model_cache
+from vrepro.paths import cache_root
 from vrepro.process.scratch import LONGEST_FOR_VLLM, temp_root
 from vrepro.process.tools import ToolError, run_tool
 from vrepro.records import Record
@@ -55,37 +54,28 @@ def _gpus(scenario: Scenario) -> Iterator[HealthCheck]:
         )
 
 
-def _model(model: str, env: dict[str, str]) -> HealthCheck:
+def _model(scenario: Scenario, env: dict[str, str]) -> Iterator[HealthCheck]:
+    model = scenario.model or ""
     if model == AUTO:
-        return HealthCheck(check="model", says=f"{model} is made here, from the real model's config")
-    if miniature_folder(model) or Path(model, "config.json").is_file():
-        return HealthCheck(check="model", says=f"{model} is here")
-    if model.startswith(("/", ".")):
-        return HealthCheck(
-            check="model", level="error", says=f"{model} has no config.json", fix="copy or mount it"
-        )
-    folder, fix = (
-        env.get("HF_HUB_CACHE") or model_cache(env) / "hub",
-        f"run `hf download {model}` on this node",
-    )
-    try:
-        config = hub.try_to_load_from_cache(model, "config.json", cache_dir=folder)
-        if isinstance(config, str) and any(Path(config).parent.glob("*.safetensors")):
-            return HealthCheck(check="model", says=f"{model} is in {folder}")
-        if env.get("HF_HUB_OFFLINE", "0") not in ("", "0"):  # The library sees only the node's variables.
-            raise hub.errors.OfflineModeIsEnabled("HF_HUB_OFFLINE is set")
-        url = hub.hf_hub_url(model, "config.json", endpoint=env.get("HF_ENDPOINT"))
-        hub.get_hf_file_metadata(url, token=env.get("HF_TOKEN"), timeout=10)
-    except hub.errors.HfHubHTTPError as error:
-        says, fix = (
-            f"the hub refuses {model} with status {error.response.status_code}",
-            "check its name and licence, and HF_TOKEN",
-        )
-        return HealthCheck(check="model", level="error", says=says, fix=fix)
-    except (hub.errors.HTTPError, OSError, ValueError) as error:
-        says = f"{model} is not cached, and cannot be fetched ({error})"
-        return HealthCheck(check="model", level="error", says=says, fix=fix)
-    return HealthCheck(check="model", level="warning", says=f"the first run would download {model}", fix=fix)
+        yield HealthCheck(check="model", says=f"{model} is made here, from the real model's config")
+    elif miniature_folder(model) or Path(model, "config.json").is_file():
+        yield HealthCheck(check="model", says=f"{model} is here")
+    elif model.startswith(("/", ".")):
+        says = f"{model} has no config.json"
+        yield HealthCheck(check="model", level="error", says=says, fix="copy or mount it")
+    for wanted in hub_models(scenario):
+        try:
+            missing = missing_files(wanted, env)
+        except DownloadError as error:
+            yield HealthCheck(check="model", level="error", says=error.says, fix=error.fix)
+            continue
+        if missing:
+            says = f"the first run would download {sum(missing.values()) / 1e9:.1f} GB of {wanted.name}"
+            yield HealthCheck(
+                check="model", level="warning", says=says, fix="none: it takes no GPU until then"
+            )
+        else:
+            yield HealthCheck(check="model", says=f"{wanted.name} is in {wanted.cache(env)}")
 
 
 def _software(scenario: Scenario) -> Iterator[HealthCheck]:
@@ -131,7 +121,8 @@ def examine(scenario: Scenario) -> NodeReport:
         *(checks.writable(name, Path(env[name]), name) for name in own_caches),
         checks.writable("temporary files", Path(temp_root(LONGEST_FOR_VLLM)), "TMPDIR"),
         checks.build_locks(builds),
-        *([_model(scenario.model, env)] if scenario.model else []),
+        checks.stacks(),
+        *_model(scenario, env),
         *_software(scenario),
     ]
     return NodeReport(node=platform.node(), gpus=local_gpus().count, findings=findings)

@@ -10,8 +10,10 @@ from vrepro.errors import InputError
 from vrepro.records import Result
 from vrepro.runs import Plan
 from vrepro.search.bisect import priors
+from vrepro.search.bisect.belief import Floats
 from vrepro.search.bisect.build_range import BuildRange
 from vrepro.search.bisect.chooser import BisectVerdict, Chooser, Conclusion
+from vrepro.search.bisect.dry_lead import DryLead
 from vrepro.search.bisect.executed import Executed, Reach
 from vrepro.search.bisect.symptoms import (
     LEAST_MEASURES,
@@ -26,6 +28,7 @@ from vrepro.search.bisect.symptoms import (
 Symptom = SameFailure | Threshold
 
 _TRIES_AT_AN_END = 2
+_ODDS_OF_THE_DRY_CULPRIT = 1000  # The real GPUs must still show the failure at it, and not before it.
 _ENOUGH_TO_CALL_SWAPPED = 3
 _SAME_ON_ANY_DAY = ("kv_cache_tokens", "kv_cache_gib", "accuracy", "graphs_captured", "memory_faults")
 
@@ -62,15 +65,17 @@ class Bisection:
         build_range: BuildRange,
         plan: Callable[[str], Plan],
         target: BisectTarget,
-        native_cost: float = 0.0,
+        native_cost: Floats | float = 0.0,
         symptom: Symptom | None = None,
         store: Path | None = None,
+        dry_lead: DryLead | None = None,
     ) -> None:
         """Without a `symptom`, it is learned from the ends.
 
         With the `store` of its results, commits of vLLM are weighed by the code that a bad run executed.
         """
         self._store = store if build_range.clone and not target.is_timing else None
+        self._dry_lead = dry_lead
         self.reach: list[Reach] | None = None
         self.build_range, self.target, self.symptom = build_range, target, symptom
         self._plan, self._native_cost, self._given = plan, native_cost, symptom
@@ -79,11 +84,23 @@ class Bisection:
         self._results: list[tuple[int, Result]] = []
         self.chooser = self._new_chooser()
 
+    @property
+    def dry_lead(self) -> DryLead | None:
+        """None unless a dry run showed the very failure that this search follows."""
+        lead = self._dry_lead
+        return lead if lead and BisectVerdict.BAD in map(self.classify, lead.failures) else None
+
     def _new_chooser(self) -> Chooser:
         files = set(self.symptom.failure.files) if isinstance(self.symptom, SameFailure) else set()
         weights = [priors.weight(change, files) for change in self.build_range.changes]
         if self.reach:
             weights = [weight * reach for weight, reach in zip(weights, self.reach, strict=True)]
+        if lead := self.dry_lead:
+            favoured = _ODDS_OF_THE_DRY_CULPRIT * sum(weights)
+            names = [change.name for change in self.build_range.changes]
+            weights = [
+                favoured if name == lead.culprit else own for name, own in zip(names, weights, strict=True)
+            ]
         chooser = Chooser(weights, self.target.confidence, self.target.min_rate)
         for position, result in self._results:
             chooser.observe(position, self.classify(result))

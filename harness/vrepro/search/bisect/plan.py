@@ -1,16 +1,21 @@
 """The plan of a bisect, which is made and checked before anything runs."""
 
+import contextlib
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Unpack
 
+import numpy as np
+
 from vrepro.builds import PINNED_RELEASE
 from vrepro.builds.aiter import PINNED, UPSTREAM_AITER, parse_aiter, pin_at
 from vrepro.builds.cache import Cache
 from vrepro.builds.spec import parse_release
-from vrepro.builds.trees import BASE_DOCKERFILE
+from vrepro.builds.trees import BASE_DOCKERFILE, needs_own_build, uses_rust
+from vrepro.builds.wheels import UnreadableIndexError, index_of
 from vrepro.cluster.cluster import Cluster
 from vrepro.digests import digest
 from vrepro.errors import InputError, UntestableError
@@ -18,18 +23,20 @@ from vrepro.gpus import is_amd
 from vrepro.options import Options
 from vrepro.records import Result
 from vrepro.redaction import redact
-from vrepro.runs import Plan
+from vrepro.runs import Plan, plan_run
 from vrepro.scenario import ScenarioFile
 from vrepro.search.backends import plan_with_fallback
+from vrepro.search.bisect.belief import Floats
 from vrepro.search.bisect.bisection import BisectTarget
 from vrepro.search.bisect.build_range import BuildRange, Find, Revision
 from vrepro.search.bisect.history import range_between
 from vrepro.search.bisect.patching import patch_applies
 from vrepro.search.bisect.priors import changes_tests, changes_what_runs
+from vrepro.search.bisect.wheels import builds_with_wheels
 from vrepro.search.earlier import fingerprint
 
-# What a build with other compiled code costs, in runs: a wheel to install or a compile; a release's download.
-_NATIVE_BUILD_COST, _DOWNLOAD_COST = 3.0, 0.3
+# What a build with other compiled code costs, in runs. A compile waits until the wheels tell little more.
+_WHEEL_COST, _COMPILE_COST, _UNKNOWN_COST, _DOWNLOAD_COST = 0.5, 20.0, 3.0, 0.3
 _SAME_FAILURE = BisectTarget()
 
 
@@ -44,14 +51,23 @@ class BisectPlan:
     """The --patch files. A commit to which one does not apply runs without it."""
     upstream: "BisectPlan | None" = None
     """The same under the upstream backend, to go on with if the bundled one gives no answer."""
+    with_wheels: frozenset[str] | None = None
+    """The commits that have a ROCm wheel or can borrow one, if the index was asked."""
+    dry: "BisectPlan | None" = None
+    """The same as dry runs, for a search on AMD GPUs."""
+    searches_dry_first: bool = False
 
     @property
     def compiled(self) -> bool:
         return any(map(is_amd, self.devices))
 
     @property
-    def native_cost(self) -> float:
-        return _NATIVE_BUILD_COST if self.compiled else 0.0 if self.build_range.repo else _DOWNLOAD_COST
+    def native_cost(self) -> Floats | float:
+        if (with_wheels := self.with_wheels) is not None:
+            return np.where(
+                [build in with_wheels for build in self.build_range.builds], _WHEEL_COST, _COMPILE_COST
+            )
+        return _UNKNOWN_COST if self.compiled else 0.0 if self.build_range.repo else _DOWNLOAD_COST
 
     @property
     def aiter_repo(self) -> str | None:
@@ -111,12 +127,22 @@ def _devices(plan: Plan, cluster: Cluster) -> frozenset[str]:
     return frozenset(names & set(needs.accelerator or names))
 
 
+def _settings(plan: Plan) -> dict[str, str]:
+    return {**os.environ, **plan.scenario.env}
+
+
 def _with_only_what_runs(bisect_plan: BisectPlan) -> BisectPlan:
     build_range, base = bisect_plan.build_range, bisect_plan.base
     if not build_range.repo:
         if bisect_plan.aiter_repo:
             raise InputError("a release does not say which AITER it pins; add --repo, or give --aiter")
         return bisect_plan
+    if bisect_plan.compiled and uses_rust(_settings(base)):
+        changes = (
+            replace(change, native=any(needs_own_build(path, with_rust=True) for path in change.files))
+            for change in build_range.changes
+        )
+        build_range = replace(build_range, changes=tuple(changes))
     bumps = {change.name for change in build_range.changes if moved_pin(build_range.clone, change)}
     if bumps and bisect_plan.compiled and not base.scenario.aiter:
         pinned = base.scenario.model_copy(update={"aiter": f"{UPSTREAM_AITER}@{PINNED}"})
@@ -136,6 +162,21 @@ def _with_only_what_runs(bisect_plan: BisectPlan) -> BisectPlan:
     return replace(bisect_plan, build_range=build_range)
 
 
+def _knowing_wheels(plan: BisectPlan, cache: Cache) -> BisectPlan:
+    build_range, settings = plan.build_range, _settings(plan.base)
+    if not (plan.compiled and build_range.clone and index_of(settings)):
+        return plan
+    cache.announce("looking for ROCm wheels")
+    try:
+        found = builds_with_wheels(build_range, settings)
+        note = f"{len(found)} of the {len(build_range.builds)} builds have a ROCm wheel or can borrow one."
+    except UnreadableIndexError as error:  # The nodes may reach it all the same.
+        found, note = None, f"Commits with a ROCm wheel are not preferred: {error}."
+    return replace(
+        plan, with_wheels=found, build_range=replace(build_range, notes=(*build_range.notes, note))
+    )
+
+
 def plan_bisect(
     file: ScenarioFile,
     cluster: Cluster,
@@ -147,6 +188,7 @@ def plan_bisect(
     find: Find = "culprit",
     target: BisectTarget = _SAME_FAILURE,
     hold_tests: bool = False,
+    dry_first: bool = False,
     **options: Unpack[Options],
 ) -> BisectPlan:
     """`cache` holds a clone of a repository given by URL, and must stay open during the search."""
@@ -161,6 +203,15 @@ def plan_bisect(
         if hold_tests:
             held = {"tests_from": build_range.spec(build_range.builds[-1])}
             plan = replace(plan, scenario=plan.scenario.model_copy(update=held))
-        return _with_only_what_runs(BisectPlan(plan, build_range, target, devices, carried, fallback))
+        whole = BisectPlan(plan, build_range, target, devices, carried, fallback, None, dry, dry_first)
+        return _knowing_wheels(_with_only_what_runs(whole), cache)
 
+    dry = None
+    if any(map(is_amd, devices)) and base.scenario.needs_server and not target.metric:
+        with contextlib.suppress(*() if dry_first else (InputError,)):
+            as_dry = options | {"build": PINNED_RELEASE, "profile": "dry", "backend": "upstream"}
+            dry_run = plan_run(file, cluster, **as_dry)
+            dry = _with_only_what_runs(BisectPlan(dry_run, build_range, target, carried=carried))
+    elif dry_first:
+        raise InputError("--dry-first is for a server's failure on AMD GPUs; with no GPU, use --profile dry")
     return of(base, of(upstream) if upstream else None)

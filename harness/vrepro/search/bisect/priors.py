@@ -5,7 +5,6 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from vrepro.builds.trees import needs_own_build
 from vrepro.records import Result
 from vrepro.search.bisect.belief import Floats
 from vrepro.search.bisect.build_range import Revision
@@ -17,10 +16,8 @@ _IN_TRACEBACK, _ABOUT_ROCM = 6.0, 3.0
 
 def changes_what_runs(change: Revision, *, compiled: bool) -> bool:
     """Without a real AMD GPU nothing is compiled or installed, so only the package and its metadata count."""
-    return any(
-        (path.startswith("vllm/") and not path.endswith(".md"))
-        or path == "pyproject.toml"
-        or (compiled and needs_own_build(path))
+    return (compiled and change.native) or any(
+        (path.startswith("vllm/") and not path.endswith(".md")) or path == "pyproject.toml"
         for path in change.files
     )
 
@@ -50,7 +47,7 @@ def weight(change: Revision, traceback_files: Collection[str]) -> float:
     return (_IN_TRACEBACK if in_traceback else 1.0) * (_ABOUT_ROCM if about_rocm else 1.0)
 
 
-def costs(changes: Sequence[Revision], built: Collection[int], native_cost: float) -> Floats:
+def costs(changes: Sequence[Revision], built: Collection[int], native_cost: Floats | float) -> Floats:
     """The cost of each position, in runs. Builds share compiled code up to the next native change."""
     group = np.cumsum([0, *(change.native for change in changes)])
     return 1.0 + native_cost * ~np.isin(group, group[list(built)])

@@ -13,6 +13,7 @@ from vrepro.redaction import redact
 from vrepro.search.bisect.bisection import Bisection
 from vrepro.search.bisect.build_range import BuildRange, Revision
 from vrepro.search.bisect.chooser import BisectVerdict
+from vrepro.search.bisect.dry_lead import DryLead, RunOnce
 from vrepro.search.bisect.findings import range_result
 from vrepro.search.bisect.history import commit_range
 from vrepro.search.bisect.patching import reverting_patch
@@ -79,6 +80,18 @@ def _into_aiter(
     return finding
 
 
+def _dry_lead(plan: BisectPlan, driver: Driver) -> DryLead | None:
+    if not (dry := plan.dry):
+        return None
+    if not plan.searches_dry_first:
+        once = RunOnce(bad_end := dry.build_range.builds[-1], dry.plan(bad_end))
+        driver.drive("dry", once)
+        return DryLead(once.results)
+    search = Bisection(dry.build_range, dry.plan, dry.target, store=driver.store)
+    driver.drive("dry", search)
+    return DryLead(search.at(len(dry.build_range.changes)), True, range_result(search).culprit)
+
+
 def _record(trial: Trial, search: Bisection) -> RunRecord:
     result, failure = trial.result, trial.result.failure
     return RunRecord(
@@ -99,7 +112,10 @@ def _record(trial: Trial, search: Bisection) -> RunRecord:
 def _answer(plan: BisectPlan, driver: Driver, earlier: Earlier, cache: Cache) -> BisectResult:
     """Runs the whole search under one backend."""
     build_range, scenario, first_trial = (plan.build_range, plan.base.scenario, len(driver.trials))
-    search = Bisection(build_range, plan.plan, plan.target, plan.native_cost, store=driver.store)
+    lead = _dry_lead(plan, driver)
+    search = Bisection(
+        build_range, plan.plan, plan.target, plan.native_cost, store=driver.store, dry_lead=lead
+    )
     known = [build for build in build_range.builds if redact(build_range.spec(build)) in earlier.builds]
     driver.drive("search", search, known)
     symptom = search.symptom
@@ -113,7 +129,11 @@ def _answer(plan: BisectPlan, driver: Driver, earlier: Earlier, cache: Cache) ->
         threshold=symptom.value if isinstance(symptom, Threshold) else None,
         journal=str(driver.journal.path),
     )
-    tried = {trial.key for trial in driver.trials[first_trial:]}
+    if search.dry_lead:
+        answer.notes.append("The failure also shows in a dry run, which needs no GPU.")
+    elif plan.searches_dry_first:
+        answer.notes.append("No dry run showed this failure, so the GPUs made the whole search.")
+    tried = {trial.key for trial in driver.trials[first_trial:] if trial.stage != "dry"}
     for patch in plan.carried if build_range.clone else ():
         count = sum(patch in plan.plan(build).scenario.patches for build in tried)
         answer.notes.append(f"{Path(patch).name} applied to {count} of the {len(tried)} commits run.")
