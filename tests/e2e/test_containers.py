@@ -119,6 +119,16 @@ def test_an_image_serves_takes_a_patch_and_is_recorded(run, image, tmp_path):
 
 
 @pytest.mark.extended
+def test_a_second_run_finds_what_aiter_built_in_the_first(run, image, tmp_path):
+    probe = "import os, pathlib\nmodule = pathlib.Path(os.environ['AITER_JIT_DIR'], 'module_moe.so')\n"
+    (tmp_path / "probe.py").write_text(probe + "print('found', module.exists(), os.getuid())\nmodule.touch()")
+    scenario = {"name": "s", "build": f"image:{image}", "steps": [{"name": "jit", "script": "probe.py"}]}
+    for is_second in (False, True):
+        done = run(scenario, VREPRO_CACHE=str(tmp_path / "cache"), embedded=True)
+        assert f"found {is_second} {os.getuid()}" in (done.folder / "step-jit.log").read_text()
+
+
+@pytest.mark.extended
 def test_pytest_is_provided_inside_an_image(run, image, tmp_path):
     test = "import importlib.util, vllm._version\n"
     test += "def test_inside():\n    assert not importlib.util.find_spec('ray')\n"

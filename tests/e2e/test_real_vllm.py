@@ -158,3 +158,20 @@ def test_gsm8k_answers_are_those_of_lm_eval_run_by_hand(run, tmp_path):
     by_hand = {sample["doc_id"]: sample["resps"][0][0] for sample in samples}
     assert len(by_hand) == 10 and len(set(by_hand.values())) >= 5  # to some, this model replies nothing
     assert {question["index"]: question["reply"] for question in done.records("questions.jsonl")} == by_hand
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(("model", "op"), [("mini/llama", "dense_attention"), ("mini/deepseek", "mla")])
+def test_the_bundled_backend_agrees_with_transformers_under_torch_compile(run, model, op):
+    scenario = {
+        "name": "compiled",
+        "model": model,
+        "describe": "MI355X",
+        "backend": "bundled",
+        "env": {"VREPRO_TORCH_COMPILE": 1, "VLLM_ROCM_USE_AITER": 1},
+        "flags": {"max-model-len": 1024, "max-num-batched-tokens": 256, "max-num-seqs": 4},
+        "steps": [{"logprobs": {"reference": "transformers"}}],
+    }
+    done = run(scenario)
+    assert done.failure is None and done.result["ops"][op] == ["bundled/torch"]
+    assert "torch.compile took" in (done.folder / "server.log").read_text()

@@ -15,6 +15,7 @@ Floats = NDArray[np.float64]
 _BAD_RATES = {1.0: 0.61, 0.75: 0.015, 0.5: 0.17, 0.3: 0.18, 0.15: 0.025}
 _GOOD_RATES_IF_STEADY = {0.0: 0.97, 0.05: 0.03}
 _GOOD_RATES_IF_FLAKY = {0.0: 0.87, 0.05: 0.115, 0.15: 0.015}
+_IF_IT_LOOKS_STEADY = 8  # A steady failure is then so many times likelier.
 _NO_CULPRIT = 0.01
 _MOST_BRANCHES = 16
 
@@ -26,6 +27,7 @@ _P, _Q, _RATE_PRIOR = np.array(
         if q < p / 2
     ]
 ).T
+_IS_STEADY = (_P == 1) & (_Q == 0)
 
 
 def _entropy(chance: Floats) -> Floats:
@@ -54,11 +56,13 @@ def _information(joint: Floats) -> Floats:
 
 
 class Belief:
-    def __init__(self, weights: Sequence[float]) -> None:
+    def __init__(self, weights: Sequence[float], *, looks_steady: bool = False) -> None:
         """`weights` says how likely each of the n changes is to be the culprit, on any scale."""
         culprits = np.asarray(weights, dtype=float)
         prior = np.concatenate([[_NO_CULPRIT], culprits / culprits.sum(), [_NO_CULPRIT]])
-        self._joint = np.outer(prior, _RATE_PRIOR)
+        self._joint = np.outer(
+            prior, _RATE_PRIOR * np.where(looks_steady & _IS_STEADY, _IF_IT_LOOKS_STEADY, 1)
+        )
         self._joint /= self._joint.sum()
 
     def observe(self, position: int, failed: bool) -> None:

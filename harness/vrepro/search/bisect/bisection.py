@@ -101,7 +101,9 @@ class Bisection:
             weights = [
                 favoured if name == lead.culprit else own for name, own in zip(names, weights, strict=True)
             ]
-        chooser = Chooser(weights, self.target.confidence, self.target.min_rate)
+        failed = [result for result in self.at(self._last) if self.classify(result) == BisectVerdict.BAD]
+        is_steady = any(map(priors.looks_steady, failed))
+        chooser = Chooser(weights, self.target.confidence, self.target.min_rate, looks_steady=is_steady)
         for position, result in self._results:
             chooser.observe(position, self.classify(result))
         return chooser

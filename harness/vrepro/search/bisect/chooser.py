@@ -33,9 +33,16 @@ class Conclusion:
 
 
 class Chooser:
-    def __init__(self, weights: Sequence[float], confidence: float = 0.99, min_rate: float = 0.25) -> None:
+    def __init__(
+        self,
+        weights: Sequence[float],
+        confidence: float = 0.99,
+        min_rate: float = 0.25,
+        *,
+        looks_steady: bool = False,
+    ) -> None:
         """The search gives up on a failure that the bad end shows more rarely than `min_rate`."""
-        self.belief = Belief(weights)
+        self.belief = Belief(weights, looks_steady=looks_steady)
         self.last = len(weights)
         self._confidence = confidence
         self._min_rate = min_rate

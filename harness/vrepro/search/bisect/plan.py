@@ -36,7 +36,7 @@ from vrepro.search.bisect.wheels import builds_with_wheels
 from vrepro.search.earlier import fingerprint
 
 # What a build with other compiled code costs, in runs. A compile waits until the wheels tell little more.
-_WHEEL_COST, _COMPILE_COST, _UNKNOWN_COST, _DOWNLOAD_COST = 0.5, 20.0, 3.0, 0.3
+WHEEL_COST, COMPILE_COST, UNKNOWN_COST, _DOWNLOAD_COST = 0.5, 20.0, 3.0, 0.3
 _SAME_FAILURE = BisectTarget()
 
 
@@ -65,9 +65,9 @@ class BisectPlan:
     def native_cost(self) -> Floats | float:
         if (with_wheels := self.with_wheels) is not None:
             return np.where(
-                [build in with_wheels for build in self.build_range.builds], _WHEEL_COST, _COMPILE_COST
+                [build in with_wheels for build in self.build_range.builds], WHEEL_COST, COMPILE_COST
             )
-        return _UNKNOWN_COST if self.compiled else 0.0 if self.build_range.repo else _DOWNLOAD_COST
+        return UNKNOWN_COST if self.compiled else 0.0 if self.build_range.repo else _DOWNLOAD_COST
 
     @property
     def aiter_repo(self) -> str | None:

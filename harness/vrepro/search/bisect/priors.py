@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from vrepro.records import Result
+from vrepro.records import Phase, Result
 from vrepro.search.bisect.belief import Floats
 from vrepro.search.bisect.build_range import Revision
 
@@ -34,6 +34,15 @@ def runs_unseen(change: Revision, result: Result) -> bool:
     return (uses_native and change.native) or (
         uses_tests and any(path.startswith("tests/") for path in change.files)
     )
+
+
+def looks_steady(result: Result) -> bool:
+    """Whether it failed where timing plays little part: in Python, on a CPU, and before any traffic."""
+    failure, hardware = result.failure, result.hardware
+    if not failure or failure.kind not in ("python_exception", "invalid_config"):
+        return False
+    is_before_traffic = failure.phase is Phase.BOOT or result.metrics.boot_seconds is None
+    return is_before_traffic and hardware.gpu == "described" and not hardware.gpus
 
 
 def changes_aiter(change: Revision, *, compiled: bool) -> bool:
