@@ -72,6 +72,7 @@ def test_a_crash_that_hides_the_culprit_is_never_blamed(history, bisect):
     assert [run["sign"] for run in answer["runs"] if "NameError" in (run["title"] or "")] == ["skip"]
 
 
+@pytest.mark.extended
 def test_unbuildable_commits_give_a_range_and_a_patch_narrows_it(history, bisect, tmp_path):
     needs_library = (
         "import sys\nLIBRARY = 'libmissing.so'\nif not LIBRARY.endswith('.6'):\n    sys.exit(125)\n"
@@ -88,12 +89,14 @@ def test_unbuildable_commits_give_a_range_and_a_patch_narrows_it(history, bisect
     assert (code, answer["culprit"]) == (0, commits[2])
 
 
+@pytest.mark.extended
 def test_of_two_culprits_the_first_is_named_and_the_revert_tells_of_the_second(history, bisect):
     commits = history(BUG, {"vllm/scale.py": "FACTOR = 0.5\n"})
     code, answer = bisect(commits[0], commits[-1])
     assert (code, answer["culprit"], answer["confirmation"]) == (0, commits[1], "refuted")
 
 
+@pytest.mark.extended
 def test_swapped_ends(history, bisect, tmp_path):
     _, broken, fixed = history(BUG, SOUND)
     code, answer = bisect(fixed, broken)

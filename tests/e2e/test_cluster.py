@@ -69,6 +69,7 @@ def test_a_sweep_is_placed_by_accelerator_and_no_gpu_is_granted_twice(client):
         assert gpu != other or end <= start
 
 
+@pytest.mark.extended
 def test_a_parallel_bisect_sets_a_bad_node_aside(client, lab):
     files = [
         {"vllm/__init__.py": f"broken = {number >= 3}", "vllm/other.py": f"n = {number - (number >= 3)}"}

@@ -170,6 +170,7 @@ def test_the_command_on_a_failed_runs_page_fails_the_same_way(ray_address, tmp_p
     assert any("inputs/" in link for link in shown.links) == (name == "probe")
 
 
+@pytest.mark.extended
 def test_a_collapse_on_real_vllm_stops_early_and_shows_the_flips(sweep, tmp_path):
     words = ["deepseek-gsm8k", "--profile=mini", "--backend=upstream", "--retries=0"]
     words += ["--set=steps.0.eval.limit=30", "--set=steps.0.eval.concurrency=15"]
