@@ -42,7 +42,7 @@ def main() -> int:
             continue
         started, log = time.monotonic(), logs / f"{name}.log"
         report = compare(options.configs, case, log)
-        if case.mutation:
+        if case.mutation and case.mutation.shows_in:
             is_right = (report.failure or "").endswith(case.mutation.shows_in)
         else:
             is_right = bool(report.reference and not report.failure)

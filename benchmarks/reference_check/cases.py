@@ -6,11 +6,17 @@ from forked_servers import Case, Mutation
 
 _MTP = {"speculative-config": {"method": "mtp", "num_speculative_tokens": 1}}
 _UNIFIED = {"attention-backend": "ROCM_AITER_UNIFIED_ATTN"}
+# 0.35.0 weighs an expert's input by its routing weight, and then has AITER's kernel do so again.
+_WEIGHED_ONCE = Mutation(
+    "vllm.model_executor.layers.fused_moe.experts.rocm_aiter_moe:AiterFp8ChannelExperts.apply",
+    "topk_weights.to(torch.float32)",
+    "torch.ones_like(topk_weights, dtype=torch.float32)",
+)
 
 HEALTHY = {
     "llama": Case("unsloth--Llama-3.3-70B-Instruct", {"attention-backend": "ROCM_AITER_FA"}),
     "llama-fp8": Case("nvidia--Llama-3.1-70B-Instruct-FP8", _UNIFIED),
-    "llama-4": Case("RedHatAI--Llama-4-Scout-17B-16E-Instruct-FP8-dynamic"),
+    "llama-4": Case("RedHatAI--Llama-4-Scout-17B-16E-Instruct-FP8-dynamic", mutation=_WEIGHED_ONCE),
     "qwen3": Case("Qwen--Qwen3-32B-FP8"),
     "qwen3-moe": Case("Qwen--Qwen3-235B-A22B-FP8"),
     "qwen3-vl": Case("Qwen--Qwen3-VL-235B-A22B-Instruct"),
@@ -74,11 +80,11 @@ MUTATED = {
         "shuffled_w2_scale = (lambda scales, *rest: scales)(",
     ),
     "rotary, the other pairing": _mutated(
-        "llama",
+        "minimax",
         "0's attention",
-        f"{_MODELS}.llama:LlamaAttention._init_rotary_emb",
-        "is_neox_style = True",
-        "is_neox_style = False",
+        f"{_LAYERS}.rotary_embedding.base:RotaryEmbeddingBase.__init__",
+        "self.is_neox_style = is_neox_style",
+        "self.is_neox_style = not is_neox_style",
     ),
     "rotary, YaRN's ramp reversed": _mutated(
         "deepseek-r1",

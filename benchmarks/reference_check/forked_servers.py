@@ -37,8 +37,8 @@ class Mutation:
     """As `module:Class.method`."""
     old: str
     new: str
-    shows_in: str
-    """The first part of the model whose output it changes."""
+    shows_in: str | None = None
+    """The first part of the model whose output it changes. None for a fix."""
 
     def apply(self) -> None:
         function = inspect.unwrap(pkgutil.resolve_name(self.function))

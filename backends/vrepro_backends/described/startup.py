@@ -46,7 +46,8 @@ def _start_sooner() -> None:
 def describe_gpu() -> None:
     _start_sooner()
     unset = {name: value for name, value in WAY.DEFAULTS.items() if name not in os.environ}
-    set_environment(unset | WAY.REQUIRED)
+    no_rust = {name: "0" for name in os.environ if name.startswith("VLLM_USE_RUST")}  # It is compiled code.
+    set_environment(unset | WAY.REQUIRED | no_rust)
     # Patches are written with torch, and nothing that they change runs without it.
     when_imported("torch", lambda _: import_module(f"{WAY.__name__}.patches").install())
     sys.modules.update({name: module_from_spec(ModuleSpec(name, None)) for name in _NATIVE_MODULES})

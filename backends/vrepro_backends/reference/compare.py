@@ -14,7 +14,7 @@ from .trace import Block, Trace
 from .traffic import Sequence
 
 # What rounding to so many bits may do to a block's output, as a share of its size.
-_BLOCK_LIMITS = {16: 0.025, 8: 0.14, 4: 0.45}
+_BLOCK_LIMITS = {16: 0.025, 8: 0.12, 4: 0.45}
 # The same for the logits of a reference that ran freely, where errors build up from layer to layer.
 _WHOLE_LIMITS = {16: 0.1, 8: 0.25, 4: 0.6}
 # An indexer scores keys in fp8, so it and the reference disagree on a few of the keys that it keeps.

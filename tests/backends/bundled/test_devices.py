@@ -80,8 +80,10 @@ def one_prefill(config, backend, tokens):
         block_table_tensor=torch.ones(1, 1, dtype=torch.int32),
         slot_mapping=torch.arange(16, 16 + tokens),
     )
-    with only_on("cpu"):
-        return backend.get_builder_cls()(None, [], config, starts.device).build(0, common)
+    with Devices() as devices:
+        batch = backend.get_builder_cls()(None, [], config, starts.device).build(0, common)
+    assert devices.seen <= {"cpu"}  # Dense attention and plain MLA make no tensor at all.
+    return batch
 
 
 @pytest.mark.parametrize("model", ["deepseek", "glm-dsa"])

@@ -14,13 +14,14 @@ from vrepro_backends.described.dry.model import folder
 PRELUDE = """
 import resource, torch, vllm.platforms.rocm
 from vrepro_backends.described.dry import operations, worker
+from vrepro_backends.described.dry.aiter import communication, experts
 from vrepro_backends.described.dry.aiter.rows import ROWS
 def raised(call):
     try:
         call()
     except Exception as error:
         return f"{type(error).__name__}: {error}"
-operations.DryOperations(worker.run_custom_op).__enter__()
+operations.DryOperations(worker.run_custom_op).__enter__().most_indices = operations.MOST_INDICES
 """
 CASES = """
 weight = torch.empty(1 << 17, 1 << 18, dtype=torch.bfloat16, device="cuda").uniform_()
@@ -33,6 +34,11 @@ assert torch.arange(100_000, device="cuda").cumsum(0)[-1].item() == 99_999 * 50_
 assert raised(lambda: weight[torch.tensor([1 << 17], device="cuda")])
 small = torch.zeros(2, 8, 512, dtype=torch.bfloat16, device="cuda")
 assert "requires gfx950" in raised(lambda: ROWS["mla_gluon"](small, small, small, small, small, small, 1.0))
+ids = torch.zeros(3, 2, dtype=torch.int32, device="cuda")
+sizes = [len(one) for one in ROWS["moe_sorting"](ids, ids.float(), 4, 64, torch.half, 16)]
+assert sizes == [68, 68, 5, 2, 3]
+parts = ROWS["custom_fused_qknorm_ar"](None, small[0], small[0, 0, :256], small[0, 0, :128], 1e-6)
+assert [part.shape for part in parts] == [(8, 256), (8, 128), (8, 128)]
 import aiter
 assert "Untestable" in raised(aiter.ops.triton.gemm_a8w8_blockscale.gemm_a8w8_blockscale)
 """
@@ -48,7 +54,7 @@ def events(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_large_tensors_get_shapes_and_indices_get_values(events, tmp_path):
     (tmp_path / "csrc").mkdir()
-    (tmp_path / "csrc/torch_bindings.cpp").touch()
+    (tmp_path / "csrc/torch_bindings.cpp").write_text('ops.def("scale(Tensor! out) -> ()");')
     variables = {"VREPRO_DRY": "{}", "VREPRO_DESCRIBE": "MI300X", "VREPRO_OP_SOURCES": str(tmp_path)}
     done = subprocess.run(
         [sys.executable, "-c", PRELUDE + CASES], env=os.environ | variables, capture_output=True, text=True

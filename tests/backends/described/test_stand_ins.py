@@ -219,3 +219,6 @@ def test_the_quantized_activation_is_the_plain_one_within_fp8():
     compiled.silu_and_mul_per_block_quant(out, gate_up, scales, 128, None, True)
     restored = out.float() * scales.repeat_interleave(128, dim=1)
     torch.testing.assert_close(restored, plain, rtol=2**-4, atol=scales.max().item() * 2**-9)
+    scale = plain.abs().max() / 448
+    compiled.silu_and_mul_quant(out, gate_up, scale)
+    torch.testing.assert_close(out.float() * scale, plain, rtol=2**-4, atol=scale.item() * 2**-9)

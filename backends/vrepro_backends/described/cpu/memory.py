@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils._device import _device_constructors
 
 from vrepro_backends.gpus import GIB
 from vrepro_backends.patching import PatchSet
@@ -32,6 +33,8 @@ def keep_freed_memory() -> None:
 @PATCHES.wrap("torch", "zeros", "the KV cache is larger than the host's memory.")
 def counted(allocate: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     """Wrap `torch.empty` or `torch.zeros`, by which vLLM makes its weights, workspaces and KV cache."""
+    # torch lists, once, the functions that `with torch.device(...)` applies to. It must list its own.
+    _device_constructors()
 
     @functools.wraps(allocate)
     def allocate_counted(*sizes: Any, **options: Any) -> torch.Tensor:

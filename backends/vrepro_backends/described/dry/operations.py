@@ -276,5 +276,7 @@ def _check_rows(name: str, args: Any) -> None:
     """A lookup that is skipped must still name rows that are there."""
     if name == "embedding":
         indices.inside(name, "row", args[1], len(args[0]), args[0])
+    elif name == "index" and (rows := args[1][0]) is not None and rows.dtype in (torch.int32, torch.int64):
+        indices.inside(name, "row", rows.where(rows >= 0, rows + len(args[0])), len(args[0]), args[0])
     elif name == "index_select" and args[0].dim():
         indices.inside(name, "row", args[2], args[0].shape[args[1]], args[0])

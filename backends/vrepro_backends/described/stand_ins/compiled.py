@@ -94,6 +94,11 @@ def per_token_group_fp8_quant(
         out_scales[rows] = scales
 
 
+@compiled_op("_C", writes=["out"])
+def silu_and_mul_quant(out: torch.Tensor, gate_up: torch.Tensor, scale: torch.Tensor) -> None:
+    aiter_quant.static_per_tensor_quant(out, swiglu(*gate_up.float().chunk(2, dim=-1)), scale)
+
+
 @compiled_op("_C", writes=["out", "out_scales"])
 def silu_and_mul_per_block_quant(
     out: torch.Tensor,

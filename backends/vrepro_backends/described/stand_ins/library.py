@@ -17,7 +17,6 @@ _ONLY_NAMED = (
     "rms_norm_dynamic_per_token_quant",
     "rms_norm_per_block_quant",
     "rms_norm_static_fp8_quant",
-    "silu_and_mul_quant",
 )
 _declared: list[tuple[str, Callable[..., Any], Sequence[str]]] = []
 

@@ -16,6 +16,14 @@ def custom_all_reduce(communicator: Any, own: torch.Tensor, *args: Any, **kwargs
     return like(own)
 
 
+@row()
+def custom_fused_qknorm_ar(
+    communicator: Any, qkv: torch.Tensor, q_weight: torch.Tensor, k_weight: torch.Tensor, epsilon: float
+) -> tuple[torch.Tensor, ...]:
+    widths = q_weight.shape[-1], k_weight.shape[-1]
+    return tuple(like(qkv, len(qkv), width) for width in (*widths, qkv.shape[1] - sum(widths)))
+
+
 class CustomAllreduce:
     fully_connected = True
 
@@ -34,6 +42,7 @@ class CustomAllreduce:
 
     should_custom_rs = should_custom_ar
     custom_all_reduce = ROWS["custom_all_reduce"]
+    custom_fused_qknorm_ar = ROWS["custom_fused_qknorm_ar"]
 
     def custom_all_gather(self, own: torch.Tensor, dim: int = 0) -> torch.Tensor:
         return torch.cat([own] * self.world_size, dim)

@@ -12,7 +12,7 @@ from .rows import in_place, like, row
 _SCALE_TILE = (256, 8)
 
 in_place("topk_softmax", takes="num_shared_experts shared_expert_scoring_func")
-in_place("topk_gating")
+in_place("topk_gating flydsl_a16w4_gemm1 flydsl_a16w4_gemm2")
 
 
 @row()
@@ -25,6 +25,16 @@ def biased_grouped_topk(
 @row()
 def grouped_topk(logits: Tensor, weights: Tensor, ids: Tensor, groups: int, chosen: int, *rest: Any) -> None:
     refusals.expert_groups("grouped_topk", logits, groups, chosen)
+
+
+@row()
+def moe_sorting(
+    ids: Tensor, weights: Tensor, experts: int, width: int, dtype: torch.dtype, block: int = 32, *rest: Any
+) -> tuple[Tensor, ...]:
+    """Each expert's tokens are padded to whole blocks."""
+    padded = ids.numel() + experts * block - ids.shape[1]
+    blocks, output = like(ids, -(-padded // block)), like(weights, len(ids), width, dtype=dtype)
+    return like(ids, padded), like(weights, padded), blocks, like(ids, 2), output
 
 
 @row(takes="gate_mode quant_dtype_a swiglu_limit")

@@ -31,6 +31,7 @@ ROWS["AITER_CONFIGS"] = SimpleNamespace(
         )
     }
 )
+guessed("supports_dsv4_i384_fhmoe", False, _UNTUNED)
 guessed("get_gemm_config", ({}, False), _UNTUNED)
 for _name in (
     "get_GEMM_config",
