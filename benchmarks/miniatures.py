@@ -16,16 +16,16 @@ from typing import Any
 import psutil
 from runs import VREPRO, memory_of
 
-from vrepro_backends.miniature.config import DRAFT_KEYS, first_of
+from vrepro_backends.miniature.config import first_of
 
 MOST_SECONDS, MOST_BYTES = 120, 4e9
 
 
 def scenario_for(config: Path) -> dict[str, Any]:
-    """One of eight ranks, with AITER, and with MTP where the model has it."""
+    """One of eight ranks, with AITER, and with MTP where vLLM has it for the model."""
     flags: dict[str, Any] = {"tensor-parallel-size": 1, "max-model-len": 4096, "max-num-seqs": 8}
     flags["max-num-batched-tokens"] = 1024
-    if first_of(json.loads(config.read_bytes()), *DRAFT_KEYS):
+    if first_of(json.loads(config.read_bytes()), "num_nextn_predict_layers", "mtp_num_hidden_layers"):
         flags["speculative-config"] = {"method": "mtp", "num_speculative_tokens": 1}
     return {
         "name": "miniature",

@@ -11,6 +11,7 @@ from typing import Any
 from vrepro.errors import Origin, UntestableError
 from vrepro.paths import model_cache
 from vrepro.scenario import Scenario
+from vrepro.scenario.miniature import as_mapping
 
 _NAME = re.compile(r"(?!mini/)\w[\w.-]*/[\w.-]+")
 _SMALL_FILES = (".json", ".py", ".txt", ".model", ".tiktoken", ".jinja")
@@ -55,7 +56,7 @@ def hub_models(scenario: Scenario) -> list[HubModel]:
     if scenario.dry or not scenario.needs_server or scenario.env.get("VLLM_USE_MODELSCOPE"):
         return []
     named = [(scenario.model, flags.get("revision"))]
-    if isinstance(draft := flags.get("speculative-config"), dict):
+    if draft := as_mapping(flags.get("speculative-config")):
         named.append((draft.get("model"), draft.get("revision")))
     load_format, folder = str(flags.get("load-format", "auto")), flags.get("download-dir")
     return [
