@@ -119,6 +119,6 @@ def test_files_and_subjects_weigh_commits():
     ]
     weights = [priors.weight(change, {"vllm/x.py"}) for change in (plain, *about_rocm, in_traceback)]
     assert weights[0] < weights[1] == weights[2] < weights[3]
-    kernel = Revision("e", "", ("csrc/rocm/attention.cu", "docs/index.md"))
+    kernel = Revision("e", "", ("csrc/rocm/attention.cu", "docs/index.md"), native=True)
     assert priors.changes_what_runs(kernel, compiled=True)
     assert not priors.changes_what_runs(kernel, compiled=False)
