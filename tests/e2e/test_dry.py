@@ -211,6 +211,11 @@ def test_a_model_that_does_not_fit_runs_out_of_memory(dry):
 
 
 @extended
+def test_a_release_that_declares_the_quick_all_reduce_serves(dry):
+    assert passed(dry(shallow(configs.DEEPSEEK_R1, 4), TP2, build="0.36.0"))["build"]["version"] == "0.36.0"
+
+
+@extended
 def test_an_architecture_that_the_build_lacks_is_untestable(dry):
     done = dry(configs.GLM_5_3_FLASH, build="0.29.0")
     assert done.exit_code == 125 and "--hf-config" in done.failure["title"]

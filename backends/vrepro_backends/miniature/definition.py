@@ -100,5 +100,11 @@ def published(model: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torch.T
         from transformers.core_model_loading import revert_weight_conversion
     except ImportError:  # Before version 5, a model had the layout of its checkpoint.
         return tensors
+    prefix = f"{model.base_model_prefix}."
+    bare = {name.removeprefix(prefix): one for name, one in tensors.items() if name.startswith(prefix)}
     with published_layout():
-        return revert_weight_conversion(model, tensors)
+        converted, without_prefix = (revert_weight_conversion(model, one) for one in (tensors, bare))
+    # A renaming that matches only without the prefix was not undone, and vLLM would be blamed for our names.
+    if missed := [name for name in bare if prefix + name in converted and name not in without_prefix]:
+        raise UnsupportedModelError(f"transformers does not give the published name of {missed[0]}")
+    return converted

@@ -22,7 +22,7 @@ from vrepro.process.tools import git
 from vrepro.redaction import redact
 
 _INDEX_VARIABLES = ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "PIP_INDEX_URL")
-_BINDINGS = "torch_bindings.cpp"
+_BINDINGS = "*torch_bindings*.cpp"
 
 
 class NoSourceArchiveError(UntestableError):
@@ -71,7 +71,7 @@ def op_declarations(build: Build, cache: Cache) -> tuple[Path, str | None]:
         return spec.path, None
     if (repository := build.repository) and (commit := build.commit):
         listed = git(repository, "ls-tree", "-r", "--name-only", commit, "--", "csrc").splitlines()
-        if paths := [path for path in listed if path.endswith(_BINDINGS)]:
+        if paths := [path for path in listed if Path(path).match(_BINDINGS)]:
             return cache.entry(
                 "trees", f"ops-{commit}", lambda to: unpack(repository, commit, to, *paths)
             ), None

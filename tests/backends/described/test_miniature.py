@@ -48,6 +48,7 @@ def test_transformers_loads_every_tensor_and_the_tokenizer(generate, tmp_path):
         (None, "cannot read"),
         ([], "no mapping"),
         (SIZES | {"architectures": ["UnheardOfForCausalLM"]}, "lacks UnheardOfForCausalLM"),
+        (SIZES | {"model_type": "deepseek_v4"}, "does not give the published name"),
         (SIZES | {"model_type": "llama", "vocab_size": 100}, "at least 258"),
         (SIZES | {"model_type": "llama", "hidden_size": 65536}, "over the limit"),
         (

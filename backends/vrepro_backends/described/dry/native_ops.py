@@ -56,7 +56,7 @@ def for_rocm(source: str) -> str:
 
 def declarations(sources: Path) -> Iterator[tuple[str, str]]:
     """Each op's namespace and schema."""
-    for file in sorted(sources.glob("csrc/**/*torch_bindings.cpp")):
+    for file in sorted(sources.glob("csrc/**/*torch_bindings*.cpp")):
         path = f"/{file.relative_to(sources)}"
         if _OTHER_DEVICES.search(path):
             continue
@@ -104,6 +104,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "wvSplitK": _skinny_gemm,
     "wvSplitKrc": lambda rows, weight, *rest: _skinny_gemm(weight, rows),
     "meta_size": lambda: 0,  # vLLM calls it to see whether it has the custom all-reduce
+    "qr_max_size": lambda: 2**31,  # and this one for the quick all-reduce
     "fused_deepseek_v4_qnorm_rope_kv_rope_quant_insert": lambda q, *rest: q.new_empty(
         len(q), rest[5], q.shape[2]
     ),
