@@ -36,8 +36,8 @@ SERVED = {
     "shared-expert-routing": ("deepseek-ai/DeepSeek-R1 --tensor-parallel-size 8", FUSION),
     "indexer-kv-size": (
         "deepseek-ai/DeepSeek-V4.1-Flash --load-format dummy --tensor-parallel-size 8 "
-        "--max-model-len 1048576 --max-num-seqs 16 --max-num-batched-tokens 8192 --gpu-memory-utilization 0.92 "
-        """--attention-config '{"indexer_kv_dtype": "mxfp4"}'""",
+        "--max-model-len 1048576 --max-num-seqs 16 --max-num-batched-tokens 8192 "
+        """--gpu-memory-utilization 0.92 --attention-config '{"indexer_kv_dtype": "mxfp4"}'""",
         AITER,
     ),
     "attention-backend-throughput": (

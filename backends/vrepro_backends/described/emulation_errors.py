@@ -5,9 +5,11 @@ import os
 import re
 import traceback
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from types import SimpleNamespace
 
 from vrepro_backends.events import untestable
+from vrepro_backends.miniature.config import MANIFEST
 
 # vLLM probes for features by import and by hasattr, so absent names must raise as usual.
 # They count as missing stand-ins only once such an error goes uncaught.
@@ -94,6 +96,15 @@ def uncapturable_stand_in(error: BaseException | None) -> str | None:
                 if frame.f_globals.get("__name__", "").startswith(f"{__package__}.stand_ins."):
                     return f"The stand-in for {frame.f_code.co_name} cannot be captured in a graph."
         error = error.__context__
+    return None
+
+
+def lacks_processor(error: BaseException) -> str | None:
+    """A miniature has none of the real model's processor files, or only made-up ones."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        model = frame.f_locals.get("processor_name")
+        if isinstance(model, str) and isinstance(error, OSError) and Path(model, MANIFEST).is_file():
+            return "This build needs the model's processor, which a miniature lacks; use --profile dry."
     return None
 
 

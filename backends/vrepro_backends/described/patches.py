@@ -12,7 +12,7 @@ import torch
 from vrepro_backends import events
 from vrepro_backends.patching import PatchSet
 
-from .emulation_errors import reported_as_untestable
+from .emulation_errors import lacks_processor, reported_as_untestable
 
 Function = Callable[..., Any]
 
@@ -28,6 +28,13 @@ EVERYWHERE.wrap(
     "loading a worker, its plugins and its extension can need what has no stand-in.",
     optional=True,
 )(reported_as_untestable())
+
+EVERYWHERE.wrap(
+    "vllm.multimodal.registry",
+    "MultiModalRegistry._create_processing_info",
+    "some models load their processor even to serve only text.",
+    optional=True,
+)(reported_as_untestable(lacks_processor))
 
 
 @EVERYWHERE.wrap(

@@ -8,9 +8,19 @@ from pathlib import Path
 from safetensors.torch import save_file
 
 from .checkpoint import quantized, settings_of
-from .config import MANIFEST, MODELOPT_FILE, Config, UnsupportedModelError, first_of, overridden, text_part
+from .config import (
+    MANIFEST,
+    MODELOPT_FILE,
+    Config,
+    UnsupportedModelError,
+    first_of,
+    overridden,
+    text_part,
+    towers,
+)
 from .definition import parsed
 from .layers import keys_about_layers
+from .processor import processor_settings
 from .shrink import SIZES, shrink
 from .tokenizer import VOCABULARY_SIZE, write_tokenizer
 from .weights import random_weights
@@ -50,6 +60,8 @@ def generate(source: Path, dest: Path, seed: int, ranks: list[int] | None, overr
     (dest / MANIFEST).write_text(json.dumps({"leaves_out": notes}, indent=2) + "\n")
     if source != dest and (source / MODELOPT_FILE).is_file():
         shutil.copyfile(source / MODELOPT_FILE, dest / MODELOPT_FILE)
+    if towers(config) and (settings := processor_settings(config.get("model_type", ""))):
+        (dest / "preprocessor_config.json").write_text(json.dumps(settings))
     save_file(weights, dest / "model.safetensors", metadata={"format": "pt"})
     write_tokenizer(dest, first_of(config, "vocab_size"))
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import re
 import sys
 from typing import Any
 from unittest import mock
@@ -107,4 +108,7 @@ def published(model: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torch.T
     # A renaming that matches only without the prefix was not undone, and vLLM would be blamed for our names.
     if missed := [name for name in bare if prefix + name in converted and name not in without_prefix]:
         raise UnsupportedModelError(f"transformers does not give the published name of {missed[0]}")
-    return converted
+    # Undoing the renaming of a vision tower's blocks also hits the language model's layers.
+    return {
+        re.sub(r"(language_model\.\w+)\.blocks\.", r"\1.layers.", name): converted[name] for name in converted
+    }

@@ -6,7 +6,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from vrepro_backends.described.emulation_errors import lacks_processor
 from vrepro_backends.miniature.__main__ import main
+from vrepro_backends.miniature.config import MANIFEST
 
 MINIATURES = Path(__file__).parents[3] / "scenarios" / "mini"
 SIZES = {"vocab_size": 512, "hidden_size": 64, "num_hidden_layers": 1}
@@ -65,3 +67,23 @@ def test_a_bad_config_is_refused_with_its_cause(generate, tmp_path, capsys, conf
         generate(tmp_path, tmp_path / "model")
     assert message in capsys.readouterr().err
     assert not (tmp_path / "model").exists()
+
+
+def test_a_towers_renaming_leaves_the_language_model_alone(generate, tmp_path):
+    text = SIZES | {"model_type": "deepseek_v3", "intermediate_size": 64, "num_attention_heads": 2}
+    config = {"model_type": "kimi_k25", "text_config": text, "vision_config": {}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert "language_model.model.layers.0.input_layernorm.weight" in generate(tmp_path, tmp_path / "model")
+    assert (tmp_path / "model/preprocessor_config.json").is_file()
+
+
+@pytest.mark.parametrize("is_miniature", [True, False])
+def test_a_missing_processor_is_only_excused_in_a_miniature(generate, tmp_path, is_miniature):
+    from vllm.transformers_utils.processor import get_image_processor
+
+    generate(MINIATURES / "llama", tmp_path)
+    if not is_miniature:
+        (tmp_path / MANIFEST).unlink()
+    with pytest.raises(OSError, match="image processor") as caught:
+        get_image_processor(str(tmp_path))
+    assert bool(lacks_processor(caught.value)) == is_miniature

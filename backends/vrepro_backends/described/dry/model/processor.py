@@ -5,8 +5,8 @@ from argparse import Namespace
 from pathlib import Path
 
 from vrepro_backends import events
+from vrepro_backends.miniature.processor import processor_settings
 
-from ..model_specifics import processor_settings
 from . import stand_in_errors
 from .folder import read_config
 
