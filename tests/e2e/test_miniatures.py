@@ -58,3 +58,11 @@ def test_fused_shared_experts_fail_to_load_on_the_release_that_had_it(shrunk):
     bad, good = (shrunk(*settings, "--build", release) for release in ("0.31.0", "0.32.0"))
     assert (bad.exit_code, good.exit_code) == (1, 0)
     assert "KeyError" in bad.failure["title"] and "shared_experts.down_proj" in bad.failure["title"]
+
+
+@extended
+@pytest.mark.parametrize("release", ["0.26.0", "0.36.0"])
+def test_releases_before_and_after_the_pinned_one_agree_with_transformers(shrunk, release):
+    done = shrunk(configs.DEEPSEEK_R1 | {"norm_topk_prob": True}, {}, {}, "--build", release)
+    assert done.failure is None
+    assert 0 < done.result["steps"][0]["metrics"]["score"] < 1

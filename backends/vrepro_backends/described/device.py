@@ -93,6 +93,11 @@ for _name, _value in _STREAMS_AND_MEMORY.items():
 for _name, _value in _OTHERS.items():
     RUNTIME.replace("torch", _name, _RUNTIME_REASON)(_value)
 
+# vLLM's own function relies on its wrapper of `set_stream`, which is replaced above.
+IN_VLLM.replace("vllm.utils.torch_utils", "current_stream", "all work is done when its call returns.")(
+    Finished
+)
+
 
 @IN_VLLM.replace(
     "vllm.v1.worker.gpu_worker",

@@ -41,13 +41,9 @@ IN_MODELS.replace(
     "TileLang would compile for the described GPU, and vLLM has these kernels in torch too.",
     optional=True,
 )(False)
-
-
-@IN_MODELS.replace(
-    _MHC, "_aiter_mhc_supported", "AITER's hyper-connection kernels have no stand-in, and vLLM has its own."
-)
-def never(*args: Any, **kwargs: Any) -> bool:
-    return False
+IN_MODELS.replace(
+    _MHC, "HAS_AITER_MHC", "AITER's hyper-connection kernels have no stand-in, and vLLM has its own."
+)(False)
 
 
 @IN_MODELS.wrap(

@@ -10,7 +10,6 @@ import torch
 
 from vrepro_backends.patching import PatchSet
 
-from ..device import Finished
 from ..ledger import ledger, untouched_pages
 
 GPU, HOST, META = torch.device("cuda", 0), torch.device("cpu"), torch.device("meta")
@@ -112,11 +111,6 @@ def no_driver() -> None:
 @PATCHES.replace("torch", "cuda.current_device", "the rank has one GPU.")
 def current_device() -> int:
     return 0
-
-
-PATCHES.replace("vllm.utils.torch_utils", "current_stream", "all work is done when its call returns.")(
-    Finished
-)
 
 
 @PATCHES.replace(
