@@ -17,7 +17,7 @@ PATCHES.replace(
     "vllm.model_executor.warmup.jit_warmup_tilelang_helper",
     "VllmTileLangJitKernel.compile",
     "warm-up compiles TileLang's kernels even where torch takes their place.",
-)(stand_in_patches.never)
+)(lambda *args, **kwargs: False)
 
 
 @PATCHES.wrap(
