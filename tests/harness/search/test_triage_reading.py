@@ -69,6 +69,32 @@ def test_an_ordinary_recipe_loses_nothing():
     assert read(text).scenario == read(text, trust=True).scenario
 
 
+@pytest.mark.parametrize(
+    ("text", "env"),
+    [
+        (f"- vLLM: main, `VLLM_ROCM_USE_AITER=1`\n```\n{SERVE}\n```", {"VLLM_ROCM_USE_AITER": "1"}),
+        (f"As a workaround, set `VLLM_ROCM_USE_AITER=1`.\n```\n{SERVE}\n```", None),
+        (
+            f"I tried `VLLM_ROCM_USE_AITER=1`.\n```\nVLLM_ROCM_USE_AITER=0 {SERVE}\n```",
+            {"VLLM_ROCM_USE_AITER": "0"},
+        ),
+    ],
+)
+def test_the_aiter_switch_may_stand_apart_from_the_command(text, env):
+    assert read(text).scenario.get("env") == env
+
+
+@pytest.mark.parametrize(("gpus", "is_noted"), [("MI300X", True), ("8x MI300X", False)])
+def test_a_missing_number_of_gpus_is_noted(gpus, is_noted):
+    notes = read(f"deepseek-ai/DeepSeek-R1 dies on {gpus}.").notes
+    assert any("no number of GPUs" in note for note in notes) == is_noted
+
+
+def test_a_variable_that_removes_the_failure_is_not_guessed():
+    text = "org/Model-7B dies with VLLM_A=1.\nSetting VLLM_B=0 eliminates it."
+    assert read(text).scenario["env"] == {"VLLM_A": "1"}
+
+
 def test_a_strangers_commit_is_not_the_saved_build():
     report = read(f"vLLM Version: 0.29.1rc1.dev187+gaf1c01499\n{SERVE}")
     assert (report.reported.commit, report.scenario.get("build")) == ("af1c01499", None)

@@ -157,7 +157,15 @@ def _with_guesses(found: list[Reading], page: Page, choices: Choices) -> list[Re
         notes.append(
             "no command starts a server, so its model, flags and variables are guessed from the text"
         )
+        if not any("parallel-size" in word.text for word in arguments):
+            notes.append(
+                "the text gives no number of GPUs, so one is used; give --set flags.tensor-parallel-size=N"
+            )
         return [read_launch(launch), *(one for one in found if not one.starts_engine)]
+    mentioned = guess_settings(page.lines)[1].get(AITER_SWITCH)
+    if mentioned and engines and not any(AITER_SWITCH in one.launch.environment for one in engines):
+        implied = {AITER_SWITCH: mentioned}
+        notes.append(f"{AITER_SWITCH}={mentioned.text} is taken from the text, since no command sets it")
     for engine in engines:
         engine.launch.environment = implied | engine.launch.environment
         is_hidden = not engine.model or (

@@ -35,7 +35,7 @@ _COMMIT = re.compile(
 _HEALTHY = re.compile(
     r"\b(?:works?|worked|working|fine|good|passe[sd]|fixe[sd]|workaround|downgrad\w+|roll\w* back"
     r"|clean(?! (?:install|build|v?env|checkout|container))|(?:is|are) stable|avoids?|disappears?"
-    r"|go(?:es)? away|(?:not|\w+n't) (?:happen|occur|crash|fail|reproduce))\b",
+    r"|eliminates?|go(?:es)? away|(?:not|\w+n't) (?:happen|occur|crash|fail|reproduce))\b",
     re.IGNORECASE,
 )
 _NEGATED = re.compile(r"(?:\bnot?|n't|\bstop\w*|\blonger) (?:work|pass|fix|go)", re.IGNORECASE)

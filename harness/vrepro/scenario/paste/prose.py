@@ -1,5 +1,6 @@
 """Guess a command from a report that only describes one: "8×MI350X, TP8, serving `org/model`"."""
 
+import functools
 import re
 import shlex
 from collections import Counter
@@ -41,13 +42,17 @@ def guess_model(lines: list[str]) -> str | None:
     return names.most_common(1)[0][0] if names else None
 
 
+@functools.cache
+def _shipped_models() -> list[str]:
+    return sorted({str(load_scenario(str(path)).document.get("model")) for path in shipped_paths().values()})
+
+
 def _known_models(text: str) -> Counter[str]:
     """A report often leaves the organisation out. The shipped scenarios know it for their models."""
-    models = {str(load_scenario(str(path)).document.get("model")) for path in shipped_paths().values()}
     return +Counter(
         {
             model: len(re.findall(rf"(?i)(?<![\w-]){re.escape(model.partition('/')[2])}(?![.-]?\w)", text))
-            for model in sorted(models)
+            for model in _shipped_models()
             if _HUB_NAME.fullmatch(model) and not _NO_MODEL.fullmatch(model)
         }
     )
