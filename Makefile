@@ -47,7 +47,7 @@ test: dev ## run the tests, on real Ray and real vLLM
 	$(PYTEST) $(TWO_AT_ONCE) -m "not extended" $(ARGS)
 	$(PYTEST_IN_VLLM) $(TWO_AT_ONCE) tests/backends -m "not extended" $(ARGS)
 
-test-quick: dev ## run the tests that need neither, in under a minute
+test-quick: dev ## run the fast tests, which need neither, in under a minute
 	$(PYTEST) $(TWO_AT_ONCE) -m "not slow and not extended" $(ARGS)
 
 test-extended: dev ## run the tests that `make test` leaves out for time

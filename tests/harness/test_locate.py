@@ -9,6 +9,8 @@ from vrepro.records import Failure, Hardware
 from vrepro.runs import Plan
 from vrepro.scenario import parse_scenario
 
+pytestmark = pytest.mark.slow
+
 FAULT = Failure.of(make_cause("gpu_memory_fault", "a fault"), "boot")
 
 

@@ -29,6 +29,8 @@ from vrepro.scenario import parse_scenario
 from vrepro.steps.requests import Requests
 from vrepro.steps.traffic import request_bodies
 
+pytestmark = pytest.mark.slow
+
 # Its parent exits; it leaves the session, and ignores SIGTERM.
 ORPHAN = """
 import os, signal, time

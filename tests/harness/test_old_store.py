@@ -16,6 +16,8 @@ from vrepro.scenario import load_scenario
 from vrepro.scenario.identity import content_of
 from vrepro.store.folders import read_result, read_scenario
 
+pytestmark = pytest.mark.slow
+
 OLD = Path(__file__).with_name("old_store")
 RUNS = sorted(path.parent for path in OLD.glob("store/*/result.json"))
 [BASELINE] = (path.parent.name for path in OLD.glob("store/*/accepted.json"))
@@ -57,7 +59,6 @@ def test_the_commands_over_a_store_skip_nothing(command, tmp_path):
     assert "-m lm_eval" in command("export", "every-kind").stdout
 
 
-@pytest.mark.slow
 def test_the_next_sweep_finds_its_baseline(command, tmp_path):
     smaller = {name: text.replace("12.50 GiB", "10.00 GiB") for name, text in STAND_IN_SERVER.items()}
     commit(tmp_path / "vllm", smaller)
@@ -66,14 +67,12 @@ def test_the_next_sweep_finds_its_baseline(command, tmp_path):
     assert (change["change"], change["since"], change["before"]) == ("regressed", BASELINE, 12.5)
 
 
-@pytest.mark.slow
 @pytest.mark.extended
 def test_an_old_nights_failure_is_known_by_its_signature(command):
     night = json.loads(command("sweep", "probed", "--build", "0.35.0", "--json").stdout)
     assert (night["outcome"], len(night["known"])) == ("no_worse", 1)
 
 
-@pytest.mark.slow
 @pytest.mark.extended
 def test_the_unfinished_bisect_goes_on_from_its_journal(command, tmp_path):
     [stored] = OLD.glob("store/searches/bisect-*/bisect.json")

@@ -13,6 +13,8 @@ from vrepro.process.ports import free_ports
 from vrepro.runs import Plan, Runner
 from vrepro.scenario import parse_scenario
 
+pytestmark = pytest.mark.slow
+
 PLAN = Plan(parse_scenario("{name: s, steps: [{idle: 0}]}").resolve(), "full")
 
 
@@ -59,7 +61,6 @@ def test_a_ray_that_never_starts_is_given_up_with_its_output(monkeypatch):
         cluster.connect()
 
 
-@pytest.mark.slow
 def test_a_start_that_times_out_is_tried_again(monkeypatch):
     real, first = embedded._start_command, [[sys.executable, "-c", "exit('timed out during startup')"]]
     monkeypatch.setattr(embedded, "_start_command", lambda *given: first.pop() if first else real(*given))

@@ -8,6 +8,8 @@ import pytest
 
 from vrepro.cluster import setup_worker
 
+pytestmark = pytest.mark.slow
+
 RAYS_OWN = Path(find_spec("ray").origin).parent / "_private/workers/setup_worker.py"
 
 

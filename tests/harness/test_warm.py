@@ -11,6 +11,8 @@ from tests.support.command import still_alive, wait_until
 from vrepro.node.warm import WarmStarts
 from vrepro.process.tree import ProcessTree
 
+pytestmark = pytest.mark.slow
+
 # zoneinfo reads PYTHONTZPATH as it is imported.
 MODULES = ("xml.dom.minidom", "zoneinfo", "tempfile", "random", "unittest.mock")
 

@@ -20,6 +20,8 @@ from vrepro.builds.wheels import find_wheel
 from vrepro.errors import UntestableError
 from vrepro.process.tools import git
 
+pytestmark = pytest.mark.slow
+
 ABI = f"cp3{sys.version_info.minor}"
 # Stands in for vLLM's: the "binary" holds its source and what the build was told.
 SETUP = """\

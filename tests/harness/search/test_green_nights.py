@@ -18,6 +18,8 @@ from vrepro.search.sweep.known import KnownBug
 from vrepro.search.sweep.retention import expired, remove
 from vrepro.store.lines import line_of
 
+pytestmark = pytest.mark.slow
+
 REAL = Hardware(gpu="real", gpus=8, device="MI355X")
 
 

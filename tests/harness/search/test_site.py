@@ -14,6 +14,8 @@ from vrepro.report.site.pages import write_site
 from vrepro.search.bisect.result import BisectResult, RunRecord
 from vrepro.search.triage.result import Reported, Triage, TriageRun
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def page(bench):
