@@ -84,6 +84,12 @@ def test_the_aiter_switch_may_stand_apart_from_the_command(text, env):
     assert read(text).scenario.get("env") == env
 
 
+def test_collect_env_outranks_a_sentence():
+    collected = "Environment Variables\n==============================\nVLLM_ROCM_USE_AITER=1"
+    report = read(f"I also tried `VLLM_ROCM_USE_AITER=0`.\n```\n{collected}\n```\n```\n{SERVE}\n```")
+    assert report.scenario["env"] == {"VLLM_ROCM_USE_AITER": "1"}
+
+
 @pytest.mark.parametrize(("gpus", "is_noted"), [("MI300X", True), ("8x MI300X", False)])
 def test_a_missing_number_of_gpus_is_noted(gpus, is_noted):
     notes = read(f"deepseek-ai/DeepSeek-R1 dies on {gpus}.").notes

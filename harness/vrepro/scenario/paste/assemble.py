@@ -145,10 +145,7 @@ def _import(text: str, choices: Choices, launches: Invocations) -> Imported:
 def _with_guesses(found: list[Reading], page: Page, choices: Choices) -> list[Reading]:
     model, notes = choices.model or guess_model(page.lines) or choices.last_resort, page.launches.notes
     engines = [one for one in found if one.starts_engine and (one.flags or not one.stray)]
-    implied = {}
-    if (page.has_only_a_log or not engines) and shows_aiter(page.lines):
-        implied = {AITER_SWITCH: Word("1")}
-        notes.append(f"the text shows AITER at work, so {AITER_SWITCH}=1 is guessed")
+    implied = _guessed_aiter_switch(page, engines)
     if not engines and (model := next((one.model for one in found if one.steps and one.model), model)):
         arguments, variables = guess_settings(page.lines)
         launch = Invocation(
@@ -159,13 +156,9 @@ def _with_guesses(found: list[Reading], page: Page, choices: Choices) -> list[Re
         )
         if not any("parallel-size" in word.text for word in arguments):
             notes.append(
-                "the text gives no number of GPUs, so one is used; give --set flags.tensor-parallel-size=N"
+                "the text gives no number of GPUs; it is 1 unless --set flags.tensor-parallel-size gives it"
             )
         return [read_launch(launch), *(one for one in found if not one.starts_engine)]
-    mentioned = guess_settings(page.lines)[1].get(AITER_SWITCH)
-    if mentioned and engines and not any(AITER_SWITCH in one.launch.environment for one in engines):
-        implied = {AITER_SWITCH: mentioned}
-        notes.append(f"{AITER_SWITCH}={mentioned.text} is taken from the text, since no command sets it")
     for engine in engines:
         engine.launch.environment = implied | engine.launch.environment
         is_hidden = not engine.model or (
@@ -179,6 +172,22 @@ def _with_guesses(found: list[Reading], page: Page, choices: Choices) -> list[Re
         if model or not is_hidden:
             engine.unknown["arguments"] = engine.unknown.pop("model", [])
     return found
+
+
+def _guessed_aiter_switch(page: Page, engines: list[Reading]) -> dict[str, Word]:
+    """A command and collect_env say what ran, so a sentence counts only where both are silent."""
+    notes = page.launches.notes
+    if (page.has_only_a_log or not engines) and shows_aiter(page.lines):
+        notes.append(f"the text shows AITER at work, so {AITER_SWITCH}=1 is guessed")
+        return {AITER_SWITCH: Word("1")}
+    stated = set(collected_variables("\n".join(page.lines)))
+    stated.update(*(one.launch.environment for one in engines))
+    if not engines or AITER_SWITCH in stated:
+        return {}
+    if not (mentioned := guess_settings(page.lines)[1].get(AITER_SWITCH)):
+        return {}
+    notes.append(f"{AITER_SWITCH}={mentioned.text} is taken from the text, since no command sets it")
+    return {AITER_SWITCH: mentioned}
 
 
 def _check_gaps(server: Reading, found: list[Reading], unknown: list[str], notes: list[str] | None) -> None:
