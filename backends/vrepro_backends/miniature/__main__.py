@@ -57,11 +57,12 @@ def generate(source: Path, dest: Path, seed: int, ranks: list[int] | None, overr
 
     dest.mkdir(parents=True, exist_ok=True)
     (dest / "config.json").write_text(json.dumps(config, indent=2) + "\n")
-    (dest / MANIFEST).write_text(json.dumps({"leaves_out": notes}, indent=2) + "\n")
     if source != dest and (source / MODELOPT_FILE).is_file():
         shutil.copyfile(source / MODELOPT_FILE, dest / MODELOPT_FILE)
     if towers(config) and (settings := processor_settings(config.get("model_type", ""))):
         (dest / "preprocessor_config.json").write_text(json.dumps(settings))
+        notes.append("The settings of the miniature's image processor are made up.")
+    (dest / MANIFEST).write_text(json.dumps({"leaves_out": notes}, indent=2) + "\n")
     save_file(weights, dest / "model.safetensors", metadata={"format": "pt"})
     write_tokenizer(dest, first_of(config, "vocab_size"))
 

@@ -75,6 +75,7 @@ def test_a_towers_renaming_leaves_the_language_model_alone(generate, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert "language_model.model.layers.0.input_layernorm.weight" in generate(tmp_path, tmp_path / "model")
     assert (tmp_path / "model/preprocessor_config.json").is_file()
+    assert "image processor are made up" in (tmp_path / "model" / MANIFEST).read_text()
 
 
 @pytest.mark.parametrize("is_miniature", [True, False])
