@@ -7,13 +7,13 @@ searches.py bisect OTHER ARG...   `vrepro bisect ARG...` by this vrepro and by t
 import argparse
 import json
 import os
-import resource
 import subprocess
 import sys
 import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import mean
 from typing import Any
 
 from dry_runs import scenario_of
@@ -29,38 +29,30 @@ SWEEP_SPEED_UP, BISECT_SPEED_UP, MOST_BISECT_RUNS = 2.0, 2.5, 9
 class Timed:
     answer: dict[str, Any]
     seconds: float
-    cpu_seconds: float
-
-
-def _cpu_seconds() -> float:
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
 
 
 def timed(command: list[str], **variables: str) -> Timed:
     """A whole command, with an empty store and a Ray of its own."""
     with tempfile.TemporaryDirectory() as store:
-        started, used = time.monotonic(), _cpu_seconds()
+        started = time.monotonic()
         done = subprocess.run(
             [*command, "--json", "--results", store],
             stdout=subprocess.PIPE,
             env=os.environ | variables | {"RAY_ADDRESS": ""},
             check=False,
         )
-        seconds, cpu_seconds = time.monotonic() - started, _cpu_seconds() - used
+        seconds = time.monotonic() - started
     if not done.stdout:
         sys.exit(f"{' '.join(command)} gave no answer")
-    return Timed(json.loads(done.stdout), seconds, cpu_seconds)
+    return Timed(json.loads(done.stdout), seconds)
 
 
 def compare(name: str, ours: list[Timed], theirs: list[Timed], **more: object) -> float:
     """Prints the row, and returns the speed-up."""
-    row: dict[str, Any] = {"name": name, "load": round(os.getloadavg()[2], 1), **more}
-    for clock in ("seconds", "cpu_seconds"):
-        new, old = (sum(getattr(one, clock) for one in side) / len(side) for side in (ours, theirs))
-        row[clock] = {"ours": round(new, 1), "theirs": round(old, 1), "speed_up": round(old / new, 2)}
-    print(json.dumps(row), flush=True)
-    return row["seconds"]["speed_up"]
+    new, old = (mean(one.seconds for one in side) for side in (ours, theirs))
+    seconds = {"ours": round(new, 1), "theirs": round(old, 1), "speed_up": round(old / new, 2)}
+    print(json.dumps({"name": name, **more, "seconds": seconds}), flush=True)
+    return old / new
 
 
 def findings(sweep: Timed) -> list[object]:
