@@ -17,7 +17,16 @@ COMMITS = 64
 MAX_RUNS = 300  # the command's default
 NODES = 4
 # How often bad and good commits fail; the share that must be right, and the most runs on average.
-ROWS = [(1.0, 0.0, 1.0, 12), (0.5, 0.0, 0.98, 40), (0.3, 0.0, 0.98, 72), (0.5, 0.05, 0.95, 80)]
+# The shares leave room for the sampling error of 1,000 searches.
+ROWS = [
+    (1.0, 0.0, 1.0, 14),
+    (0.5, 0.0, 0.984, 40),
+    (0.3, 0.0, 0.984, 70),
+    (0.5, 0.05, 0.984, 65),
+    # These rates are not among those that the search expects.
+    (0.8, 0.0, 0.984, 27),
+    (0.3, 0.05, 0.90, 130),
+]
 
 Fails = Callable[[int], bool]
 
@@ -117,7 +126,7 @@ def main() -> int:
         print(f"| {p:g}, {q:g} | {' | '.join(cells)} |", flush=True)
         right, runs = summary(ours)
         if right < least_right or runs > most_runs or cut < 2.5:
-            missed.append(f"{p:g}, {q:g}: wants {least_right:.0%} in {most_runs} runs, and 2.5× fewer rounds")
+            missed.append(f"{p:g}, {q:g}: wants {least_right:.1%} in {most_runs} runs, and 2.5× fewer rounds")
     right, stated = mean(right for right, _ in named), mean(stated for _, stated in named)
     print(f"\nOf {len(named)} culprits named, {right:.1%} were right, at a stated {stated:.1%}.")
     seconds = seconds_to_choose(10_000)

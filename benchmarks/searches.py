@@ -55,16 +55,14 @@ def compare(name: str, ours: list[Timed], theirs: list[Timed], **more: object) -
     return old / new
 
 
-def findings(sweep: Timed) -> list[object]:
+def findings(sweep: Timed) -> dict[str, object]:
     """All that its runs found, less the times."""
-    return [
-        [
-            *(run[key] for key in ("scenario", "verdict", "backends", "kernels", "ops", "patched", "checks")),
-            run["failure"] and run["failure"]["signature"],
-            run["metrics"] | {"boot_seconds": None},
-        ]
-        for run in sorted(sweep.answer["runs"], key=lambda run: run["scenario"])
-    ]
+    found = {}
+    for run in sweep.answer["runs"]:
+        own = {key: run[key] for key in ("verdict", "backends", "kernels", "ops", "patched", "checks")}
+        own |= run["metrics"] | {"signature": run["failure"] and run["failure"]["signature"]}
+        found |= {f"{run['scenario']} {key}": value for key, value in own.items() if key != "boot_seconds"}
+    return found
 
 
 def sweep(options: argparse.Namespace) -> bool:
@@ -75,13 +73,21 @@ def sweep(options: argparse.Namespace) -> bool:
             scenario = scenario_of(model) | {"name": f"dry-{number}"}
             Path(folder, f"{number}.yaml").write_text(json.dumps(scenario))
         for _ in range(options.pairs):
-            command = [VREPRO, "sweep", folder, "--profile", "dry"]
+            command = [VREPRO, "sweep", folder, "--profile", "dry", "--parallel", str(options.parallel)]
             cold.append(timed(command, **{WARM_STARTS_VARIABLE: "0"}))
             warm.append(timed(command, **{WARM_STARTS_VARIABLE: "1"}))
-    is_same = all(findings(one) == findings(cold[0]) for one in (*warm, *cold))
+    first, *others = map(findings, (*cold, *warm))
+    differences = {
+        key: [first.get(key), other.get(key)]
+        for other in others
+        for key in first | other
+        if first.get(key) != other.get(key)
+    }
     passed = sum(run["verdict"] == "pass" for run in warm[0].answer["runs"])
-    speed_up = compare(f"a sweep of {len(models)} dry runs", warm, cold, passed=passed, same_findings=is_same)
-    return is_same and speed_up >= SWEEP_SPEED_UP
+    speed_up = compare(
+        f"a sweep of {len(models)} dry runs", warm, cold, passed=passed, differences=differences
+    )
+    return not differences and speed_up >= SWEEP_SPEED_UP
 
 
 def bisect_with_no_tree_cached(vrepro: str, arguments: list[str]) -> Timed:
@@ -109,6 +115,7 @@ def main() -> int:
     parts = parser.add_subparsers(required=True)
     (part := parts.add_parser("sweep")).set_defaults(measure=sweep)
     part.add_argument("folders", nargs="+", type=Path)
+    part.add_argument("--parallel", type=int, default=1, help="runs at once, on both sides")
     (part := parts.add_parser("bisect")).set_defaults(measure=bisect)
     part.add_argument("other")
     part.add_argument("arguments", nargs=argparse.REMAINDER)

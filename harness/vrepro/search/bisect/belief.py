@@ -11,20 +11,22 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
 
-# Prior chances of each rate. benchmarks/bisect_calibration.py shows what a change here does.
-_BAD_RATES = {1.0: 0.61, 0.75: 0.015, 0.5: 0.17, 0.3: 0.18, 0.15: 0.025}
-_GOOD_RATES_IF_STEADY = {0.0: 0.97, 0.05: 0.03}
-_GOOD_RATES_IF_FLAKY = {0.0: 0.87, 0.05: 0.115, 0.15: 0.015}
-_IF_IT_LOOKS_STEADY = 8  # A steady failure is then so many times likelier.
+# Prior chances of each rate. Most failures are steady, but these lean to flaky ones, so that the stated
+# confidence holds for those too. benchmarks/bisect_calibration.py shows what a change here does.
+_BAD_RATES = {1.0: 0.35, 0.75: 0.03, 0.5: 0.35, 0.3: 0.27, 0.15: 0.02}
+# A good build's rate is a share of a bad one's.
+_SHARES_IF_STEADY = {0.0: 0.97, 0.05: 0.03}
+_SHARES_IF_FLAKY = {0.0: 0.545, 0.1: 0.45, 0.3: 0.005}
+_IF_IT_LOOKS_STEADY = 22  # A steady failure is then so many times likelier.
 _NO_CULPRIT = 0.01
 _MOST_BRANCHES = 16
+_FOR_THE_LIKELIEST = 0.4  # How much a run counts for testing the likeliest hypothesis, beside what it tells.
 
 _P, _Q, _RATE_PRIOR = np.array(
     [
-        (p, q, p_chance * q_chance)
+        (p, p * share, p_chance * q_chance)
         for p, p_chance in _BAD_RATES.items()
-        for q, q_chance in (_GOOD_RATES_IF_STEADY if p == 1 else _GOOD_RATES_IF_FLAKY).items()
-        if q < p / 2
+        for share, q_chance in (_SHARES_IF_STEADY if p == 1 else _SHARES_IF_FLAKY).items()
     ]
 ).T
 _IS_STEADY = (_P == 1) & (_Q == 0)
@@ -46,13 +48,25 @@ def _after(joint: Floats, position: int, failed: bool) -> Floats:
     return after
 
 
+def _bits_of_proof(part: Floats, whole: Floats) -> Floats:
+    """The bits by which all else is ruled out, times the mass of the hypothesis that this speaks for."""
+    return -part * np.log2(np.maximum(1 - part / (whole + 1e-300), 1e-4))
+
+
 def _information(joint: Floats) -> Floats:
-    """The bits that a run at each position tells of hypothesis and rates, times the sum of `joint`."""
+    """The bits that a run at each position is worth, times the sum of `joint`.
+
+    Entropy alone sees little to gain once a hypothesis leads, though proving it takes most of the runs.
+    """
     mass, as_bad, as_good, noise_as_bad, noise_as_good = (joint @ _MOMENTS).T
     total = mass.sum()
     fails = np.cumsum(as_bad - as_good)[:-1] + as_good.sum()
     noise = np.cumsum(noise_as_bad - noise_as_good)[:-1] + noise_as_good.sum()
-    return np.maximum(total * _entropy(fails / (total + 1e-300)) - noise, 0)
+    told = total * _entropy(fails / (total + 1e-300)) - noise
+    best = mass.argmax()
+    best_fails = np.where(np.arange(len(fails)) >= best, as_bad[best], as_good[best])
+    proof = _bits_of_proof(best_fails, fails) + _bits_of_proof(mass[best] - best_fails, total - fails)
+    return np.maximum(told + _FOR_THE_LIKELIEST * (proof - _bits_of_proof(mass[best], total)), 0)
 
 
 class Belief:
