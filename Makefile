@@ -75,6 +75,7 @@ $(UV):
 	@echo "installing vrepro in .venv" >&2
 	@test -x $(BIN)/python || $(UV) venv --quiet --clear --python "$$($(PYTHON) -c 'import sys; print(sys.executable)')" .venv
 	@$(UV) pip install --quiet --python .venv --compile-bytecode --editable .
+	@$(BIN)/python -m compileall -q harness
 	@touch $@
 
 .venv/.dev-installed: .venv/.installed

@@ -1,5 +1,6 @@
 """The `vrepro` command. Commands import what they need when they run, so that `--help` is quick."""
 
+import gc
 import re
 import signal
 import sys
@@ -97,6 +98,9 @@ def _run(streams: Streams) -> None:
 
 
 def main() -> None:
+    # Both shorten the start: imports make little garbage, and httpx would load a command line of its own.
+    gc.set_threshold(50_000)
+    sys.modules["httpx._main"] = None  # type: ignore[assignment]
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, signal.default_int_handler)
