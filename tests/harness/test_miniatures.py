@@ -9,9 +9,11 @@ from tests.support.command import vrepro
 from vrepro.errors import EmulationError
 from vrepro.node.events import apply_events
 from vrepro.node.models import served_model
+from vrepro.paths import shipped_scenarios
 from vrepro.records import BuildRecord, Evidence
 from vrepro.scenario import load_scenario, parse_scenario
 from vrepro.scenario.deviations import deviations
+from vrepro.scenario.files import miniature_folder
 from vrepro.scenario.miniature import fitted, generator_options, misfits
 from vrepro.scenario.paste import import_paste
 from vrepro.scenario.paste.miniature import mini_profile_notes, with_mini_profile
@@ -23,6 +25,10 @@ RECIPE = (
     "vllm serve deepseek-ai/DeepSeek-R1 -tp 8 --enable-expert-parallel --quantization fp8 "
     f"--max-model-len 160k --speculative-config '{json.dumps(MTP)}'"
 )
+
+
+def shipped_config(model):
+    return json.loads((miniature_folder(model) / "config.json").read_text())
 
 
 def imported(miniature):
@@ -125,6 +131,27 @@ def test_the_command_prints_the_notes():
 def test_what_only_the_miniature_lacks_is_untestable(keys, message):
     with pytest.raises(EmulationError, match=message):
         served_model(scenario(model="mini/llama", **keys), None, None, stands_in=True)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"flags": {"max-model-len": 32768, "hf-overrides": {"max_position_embeddings": 32768}}},
+        {"flags": {"tensor-parallel-size": 8, "hf-overrides": '{"num_attention_heads": 8}'}},
+        {"flags": {"max-model-len": 32768}, "env": {"VLLM_ALLOW_LONG_MAX_MODEL_LEN": 1}},
+    ],
+)
+def test_a_scenario_may_lift_a_miniatures_limit(keys):
+    assert not misfits(scenario(model="mini/llama", **keys), shipped_config("mini/llama"), counts_bytes=True)
+
+
+def test_every_shipped_profile_fits_its_miniature():
+    files = [load_scenario(str(path)) for path in shipped_scenarios().glob("*.yaml")]
+    profiles = [file.resolve(profile) for file in files for profile in file.profiles]
+    served = [one for one in profiles if miniature_folder(one.model)]
+    assert len(served) > 5
+    for one in served:
+        assert not misfits(one, shipped_config(one.model), counts_bytes=False), one.name
 
 
 def test_what_the_real_model_lacks_too_is_no_excuse():

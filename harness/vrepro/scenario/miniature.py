@@ -17,6 +17,7 @@ from vrepro_backends.miniature.config import (
     LONGEST_CONTEXT,
     Config,
     first_of,
+    overridden,
     towers,
 )
 
@@ -126,6 +127,7 @@ def misfits(scenario: Scenario, config: Config, *, counts_bytes: bool) -> dict[s
     `counts_bytes` says that the model's tokenizer makes a token of each byte.
     """
     flags, found = scenario.flags, {}
+    config = overridden(config, as_mapping(flags.get("hf-overrides")))
     context, vocabulary = first_of(config, "max_position_embeddings"), first_of(config, "vocab_size")
     ranks = whole_number(flags.get(TENSOR_PARALLEL)) or 1
     if (heads := first_of(config, "num_attention_heads")) % ranks:
@@ -138,7 +140,8 @@ def misfits(scenario: Scenario, config: Config, *, counts_bytes: bool) -> dict[s
         first_of(config, *DRAFT_KEYS) or scenario.model == AUTO
     ):
         found["drafts"] = "has no MTP layer"
-    if context and (context_asked(flags) or 0) > context:
+    allows_longer = scenario.env.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "").strip().lower() in ("1", "true")
+    if context and (context_asked(flags) or 0) > context and not allows_longer:
         found["context"] = f"takes {context:,} tokens, fewer than --max-model-len"
     for name, step in scenario.named_steps.items():
         if counts_bytes and 0 < (longest := context_asked(flags) or context) < _text_bytes(step.action):
