@@ -111,19 +111,19 @@ def _score(
     for start in range(first, stop, TILE_KEYS):
         positions = start + tl.arange(0, TILE_KEYS)
         seen = positions < stop
+        # Shuffled keys are interleaved, so a group of them is loaded whole.
+        loaded = positions // SHUFFLE * SHUFFLE < stop if SHUFFLE else seen
         if block_table is None:
             blocks = positions.to(tl.int64)
         else:
             entries = block_table + first_row * table_stride + positions // BLOCK_SIZE
-            blocks = tl.maximum(tl.load(entries, mask=seen, other=0), 0).to(tl.int64)
+            blocks = tl.maximum(tl.load(entries, mask=loaded, other=0), 0).to(tl.int64)
         inner = positions % BLOCK_SIZE
-        if SHUFFLE:
-            key_offsets = inner // SHUFFLE * (SHUFFLE * stored) + inner % SHUFFLE * SHUFFLE
-            dim_offsets = dims // SHUFFLE * (SHUFFLE * SHUFFLE) + dims % SHUFFLE
-        else:
-            key_offsets, dim_offsets = inner * stored, dims
-        key_rows = values + (blocks * values_stride + key_offsets)
-        keys = tl.load(key_rows[:, None] + dim_offsets[None, :], mask=seen[:, None], other=0.0)
+        key_rows = values + (blocks * values_stride + inner * stored)
+        keys = tl.load(key_rows[:, None] + dims[None, :], mask=loaded[:, None], other=0.0)
+        if SHUFFLE:  # Gathering each key's runs in the load itself wastes memory bandwidth.
+            runs = tl.reshape(keys, [TILE_KEYS // SHUFFLE, stored // SHUFFLE, SHUFFLE, SHUFFLE])
+            keys = tl.reshape(tl.permute(runs, 0, 2, 1, 3), [TILE_KEYS, stored])
         if MXFP4:
             groups = (blocks * scales_stride + inner * (DIM // 32))[:, None] + tl.arange(0, DIM // 32)
             keys = _from_mxfp4(keys, tl.load(scales + groups, mask=seen[:, None], other=0))

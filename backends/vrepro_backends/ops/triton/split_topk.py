@@ -71,7 +71,8 @@ def _select_step(
             values, visible = read(logits, start + tl.arange(0, TILE), first, stop, width)
             leading = ordered(values) >> (24 - 8 * step).to(tl.uint32)
             counted = visible & (values != -float("inf")) & (leading >> 8 == low)
-            own_counts += tl.histogram((leading & 255).to(tl.int32), _BINS, mask=counted)
+            if tl.max(counted.to(tl.int32)) > 0:  # In later steps most tiles have nothing to count.
+                own_counts += tl.histogram((leading & 255).to(tl.int32), _BINS, mask=counted)
         record = records + part * _RECORD
         tl.store(record + bins, own_counts)
         tl.store(record + _BINS, prefix)
