@@ -59,7 +59,8 @@ def findings(sweep: Timed) -> dict[str, object]:
     """All that its runs found, less the times."""
     found = {}
     for run in sweep.answer["runs"]:
-        own = {key: run[key] for key in ("verdict", "backends", "kernels", "ops", "patched", "checks")}
+        # Not `kernels`: which of them ran depends on how concurrent requests happen to be batched.
+        own = {key: run[key] for key in ("verdict", "backends", "ops", "patched", "checks")}
         own |= run["metrics"] | {"signature": run["failure"] and run["failure"]["signature"]}
         found |= {f"{run['scenario']} {key}": value for key, value in own.items() if key != "boot_seconds"}
     return found

@@ -1,6 +1,7 @@
 """Writes the site, and the last sweep as Markdown and JUnit XML beside it. No link leaves its folder."""
 
 import contextlib
+import functools
 import shlex
 from collections import defaultdict
 from pathlib import Path
@@ -39,6 +40,11 @@ def _page_name(name: str) -> str:
     return quote(name, safe="") + ".html"
 
 
+@functools.lru_cache(1 << 16)
+def _page_address(name: str) -> str:
+    return quote(_page_name(name))
+
+
 def _rerun_command(result: Result, scenario: Path | str) -> str:
     build = [] if result.build.spec == DEFAULT_BUILD else ["--build", result.build.spec]
     return shlex.join(["vrepro", "run", str(scenario), *build])
@@ -56,7 +62,7 @@ def _environment() -> jinja2.Environment:
     words = {"sweep_words": sweep, "gate_words": gate, "bisect_words": bisect, "matrix_words": matrix}
     environment.globals |= words | {"figures": figures, "overview": overview, "size": plots}
     environment.globals |= {"rerun_outcome": rerun_outcome, "result_rows": result_rows}
-    environment.filters |= {"page": lambda name: quote(_page_name(name)), "short": short, "shell": shlex.join}
+    environment.filters |= {"page": _page_address, "short": short, "shell": shlex.join}
     environment.filters |= {"number": format_number, "rerun_command": _rerun_command}
     environment.filters["moment"] = lambda time: f"{time:%Y-%m-%d %H:%M} UTC" if time else ""
     environment.tests["link"] = markdown.is_link
