@@ -104,6 +104,12 @@ def test_a_reported_bug_shows_on_its_release_and_not_after_the_fix(scenario, tmp
 
 
 @extended
+def test_the_sparse_indexer_runs_on_the_release_after_the_pinned_one(run):
+    done = run("glm-boot", *MINI, "--backend", "upstream", "--build", "0.36.0")
+    assert (done.failure, done.result["ops"]["indexer"]) == (None, ["aiter-stand-in"])
+
+
+@extended
 @pytest.mark.parametrize(
     "scenario", ["indexer-kv-size", "device-placement", "block-size-validation", "shared-expert-routing"]
 )

@@ -51,7 +51,7 @@ class WithStandIns(DescribedPlatform):
         from vllm.config.kernel import IrOpPriorityConfig
 
         events.deviation(
-            "vLLM's IR ops but AITER's norms ran in their native form, and custom all-reduce was off."
+            "Custom all-reduce was off, and vLLM's IR ops ran in their native form, AITER's norms aside."
         )
         usual = super().get_default_ir_op_priority(vllm_config)
         norms = [name for name in ("rms_norm", "fused_add_rms_norm") if "aiter" in getattr(usual, name, ())]

@@ -85,6 +85,12 @@ def deepgemm_fp8_paged_mqa_logits(
     out.copy_(logits.where(keys < written[:, None], out))
 
 
+@stand_in()
+def paged_mqa_logits(*arguments: Any, Preshuffle: bool = False, KVBlockSize: int = 1) -> None:
+    """AITER's choice among its kernels, of which some mask nothing past a request's last key."""
+    deepgemm_fp8_paged_mqa_logits(*arguments, Preshuffle=Preshuffle, KVBlockSize=KVBlockSize, ChunkK=1)
+
+
 @stand_in("ChunkQ")
 def deepgemm_fp8_paged_mqa_logits_stage1(
     q_fp8: torch.Tensor, kv_cache: torch.Tensor, weights: torch.Tensor, out_qk: torch.Tensor, *pages: Any

@@ -55,6 +55,7 @@ MODULES = {
     "aiter.fused_moe": _named(moe.fused_moe),
     "aiter.fused_moe_bf16_asm": _named(moe.asm_moe_tkw1),
     "aiter.mla": _named(attention.mla_decode_fwd),
+    "aiter.mqa_logits": {"mqa_logits": indexer.fp8_mqa_logits},
     "aiter.ops.flydsl": {"flydsl_fp8_mqa_logits": indexer.fp8_mqa_logits},
     "aiter.ops.flydsl.moe_common": _named(GateMode),
     "aiter.ops.fused_qk_norm_rope_cache_quant": _named(quant._fused_qk_rmsnorm),
@@ -89,6 +90,7 @@ MODULES = {
     "aiter.ops.triton.quant": _named(quant.dynamic_mxfp4_quant),
     "aiter.ops.triton.unified_attention": _named(attention.unified_attention),
     "aiter.ops.triton.utils.gemm_config_utils": _named(gemm.get_gemm_config),
+    "aiter.paged_mqa_logits": _named(indexer.paged_mqa_logits),
     "aiter.tuned_gemm": {"tgemm": SimpleNamespace(mm=gemm.mm)},
     "aiter.utility.fp4_utils": {"e8m0_shuffle": shuffle.shuffle_scale},
 }

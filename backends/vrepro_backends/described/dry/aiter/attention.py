@@ -124,13 +124,13 @@ def sparse_attention(q: Tensor, *args: Any, out: Tensor | None = None, **kwargs:
     return like(q) if out is None else out
 
 
-@row("fp8_mqa_logits", "flydsl_fp8_mqa_logits", takes="clean_logits")
+@row("fp8_mqa_logits", "flydsl_fp8_mqa_logits", "mqa_logits", takes="clean_logits")
 def fp8_mqa_logits(q: Tensor, keys: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     refusals.mqa_logits(q)
     return like(q, len(q), len(keys), dtype=torch.float32)
 
 
-@row(takes="ChunkK WavePerEU")
+@row("deepgemm_fp8_paged_mqa_logits", "paged_mqa_logits", takes="ChunkK WavePerEU")
 def deepgemm_fp8_paged_mqa_logits(
     q: Tensor,
     cache: Tensor,
