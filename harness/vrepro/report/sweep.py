@@ -14,7 +14,7 @@ from vrepro.search.sweep.cells import DEFAULT_BUILD
 from vrepro.search.sweep.summary import NOT_COMPARED, Change, Remark, Sweep, Tested
 from vrepro.text import printable
 
-_CHANGES = {"new_failure": "New failures", "fixed": "Fixed", "regressed": "Regressed", "improved": "Improved"}
+_CHANGES = {"new_failure": "New failures", "regressed": "Regressed", "fixed": "Fixed", "improved": "Improved"}
 _FLIPS_IN_TEXT = 3
 
 

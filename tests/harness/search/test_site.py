@@ -86,6 +86,13 @@ def test_a_plot_has_one_position_a_night_and_marks_crashes_and_edits(night, page
     )
 
 
+def test_only_the_plot_of_the_metric_that_fell_marks_the_regression(night, page):
+    for tokens in (1000, 900):
+        night({"metrics": Metrics(kv_cache_gib=100, kv_cache_tokens=tokens, boot_seconds=5)})
+    marked = [("↓" in figure, "tokens" in figure) for figure in page().texts("figure")]
+    assert marked == [(False, False), (True, True), (False, False)]
+
+
 def test_accuracy_says_what_was_scored_and_real_gpus_have_their_own_row(night, page):
     scored = {"metrics": Metrics(accuracy=1, accuracy_label="generated word problems, not GSM8K")}
     night(scored | {"hardware": Hardware(gpu="described", described="MI355X", device="cpu")})

@@ -35,6 +35,13 @@ class Square:
     """Those that are still stored, the most telling first."""
     build: str
     when: str
+    fallen: frozenset[str] = frozenset()
+    """The metrics that regressed that night. It is empty for a loss that was known already."""
+
+    def status_in(self, metric: str) -> str:
+        """A plot marks a regression only where it is that plot's."""
+        is_elsewhere = self.status == "regressed" and self.fallen and metric not in self.fallen
+        return "pass" if is_elsewhere else self.status
 
 
 @dataclass(frozen=True)
@@ -81,6 +88,13 @@ def status_of(sweep: Sweep, cell: Tested, entries: Mapping[str, Entry]) -> str:
     return verdict
 
 
+def _fallen(sweep: Sweep, cell: Tested) -> frozenset[str]:
+    """Each name is without its step."""
+    losses = (one for one in sweep.changes if one.is_bad and one.run in cell.runs)
+    names = frozenset(one.metric.rpartition(".")[2] for one in losses if one.metric)
+    return names | {"kv_cache_tokens"} if "kv_cache_gib" in names else names  # The gate names only one.
+
+
 def _asked(sweep: Sweep, cell: Tested, entries: Mapping[str, Entry]) -> str:
     by_runs = (entry.asked_build for entry in _tries(cell, entries))
     by_spec = (asked for asked, spec in sweep.builds.items() if spec == cell.build)
@@ -119,7 +133,7 @@ def columns(nights: Sequence[Sweep], entries: Mapping[str, Entry]) -> list[Colum
                 if status != "untestable":
                     usual[name] = tries[0].hardware if tries else cell.hardware or usual.get(name, "")
                 setting = Setting(*name, usual.get(name, ""), cell.dry)
-                column.squares[setting] = Square(status, tries, label, when)
+                column.squares[setting] = Square(status, tries, label, when, _fallen(night, cell))
     return found
 
 

@@ -24,6 +24,7 @@ _TITLES = {
 @dataclass(frozen=True)
 class Position:
     square: Square
+    status: str
     entry: Entry | None
     x: float
     y: float | None
@@ -91,10 +92,13 @@ def _plot(metric: str, squares: Sequence[Square], baseline: Entry | None) -> Plo
     for at, (square, entry) in enumerate(zip(squares, entries, strict=True)):
         x, interval = round(_LEFT + (at + 0.5) * step, 1), intervals.get(entry.id) if entry else None
         if entry:
-            bar = (y(interval[0]), y(interval[1])) if interval else None
-            positions.append(Position(square, entry, x, y(values[entry.id]), bar, _label(values[entry.id])))
+            value, bar = values[entry.id], (y(interval[0]), y(interval[1])) if interval else None
+            positions.append(
+                Position(square, square.status_in(metric), entry, x, y(value), bar, _label(value))
+            )
         else:
-            positions.append(Position(square, next(iter(square.tries), None), x, None, None, "no value"))
+            first = next(iter(square.tries), None)
+            positions.append(Position(square, square.status, first, x, None, None, "no value"))
     stored = [(one.x, one.entry.content) for one in positions if one.entry]
     stretches = groupby(positions, lambda one: one.y is not None and one.entry and one.entry.series)
     held = [x for x, content in stored if baseline and content == baseline.content]
