@@ -180,4 +180,4 @@ def test_the_bundled_backend_agrees_with_transformers_under_torch_compile(run, m
     }
     done = run(scenario)
     assert done.failure is None and done.result["ops"][op] == ["bundled/torch"]
-    assert "torch.compile took" in (done.folder / "server.log").read_text()
+    assert re.search(r"torch\.compile .*took", (done.folder / "server.log").read_text())

@@ -45,7 +45,6 @@ def test_sockets_fit_and_nothing_stays_however_long_tmpdir_is(run, stand_in, tmp
         assert exported.returncode == 0, exported.stderr
 
 
-@pytest.mark.extended  # Ray waits a minute for it
 def test_a_ray_whose_dashboard_cannot_start_says_why(tmp_path, monkeypatch):
     too_long, usual = tmp_path / ("t" * 110), embedded.ray_environment
     too_long.mkdir()

@@ -128,7 +128,7 @@ def prune(
     results: options.Results = options.DEFAULT_RESULTS,
     as_json: options.Json = False,
 ) -> None:
-    """Delete old results. Baselines and each scenario's last night are kept."""
+    """Delete old results. Baselines and each scenario's last night and last pass are kept."""
     import json
 
     from vrepro.report.site.pages import REPORT_FOLDER, write_site

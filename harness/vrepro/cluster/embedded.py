@@ -19,6 +19,7 @@ from vrepro.process.tree import ProcessTree
 _START_SECONDS = 600
 # Some of Ray's limits have no setting, such as 30 s for its raylet. Another try finds its files cached.
 _STARTS = 3
+_DASHBOARD_CRASHED = b"failed with the following error:"
 _LIMITS_IN_SECONDS = (
     "RAY_DASHBOARD_STARTUP_TIMEOUT_S",
     "RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT",
@@ -115,6 +116,9 @@ class EmbeddedRay:
         while time.monotonic() < deadline and not (exit_code := self._tree.wait(0.1)):
             if cancel and cancel.is_set():
                 raise RunCancelledError("the job was stopped while Ray started")
+            if crash := self._dashboard_crash():
+                self._output += crash
+                break
             if exit_code == 0:
                 with contextlib.suppress(RayError):
                     if self.api.live_nodes():
@@ -124,6 +128,13 @@ class EmbeddedRay:
                 time.sleep(0.1)
         output = self._output.decode(errors="replace")[-3000:]
         raise RayError(f"the embedded Ray did not start; see its output below, or use --address\n{output}")
+
+    def _dashboard_crash(self) -> bytes | None:
+        """A dashboard that has crashed may not exit, and Ray then waits for it until its time is up."""
+        log = self._folder / "session_latest" / "logs" / "dashboard.log"
+        with contextlib.suppress(OSError):
+            return log.read_bytes().partition(_DASHBOARD_CRASHED)[2]
+        return None
 
     def stop(self) -> None:
         self._tree.stop(grace=0)  # it holds nothing that is worth a slow shutdown

@@ -327,6 +327,15 @@ def test_prune_keeps_the_last_finished_night_of_each_line(night, bench):
     assert len(night("the bug", names="ab").known) == 2
 
 
+def test_a_loss_stays_known_when_prune_follows_a_crashed_night(night, bench):
+    for outcome in (kv(100), kv(50), "the bug"):
+        night(outcome)
+    for folder in expired(bench.store, 0):
+        remove(folder)
+    after = night(kv(50))
+    assert (kinds(after), len(after.known)) == (["fixed"], 1)
+
+
 def test_prune_names_a_store_that_it_cannot_write(night, bench, monkeypatch):
     def refuse(*_, **__):
         raise OSError(30, "Read-only file system")

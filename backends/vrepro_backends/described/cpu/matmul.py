@@ -35,7 +35,8 @@ def _new(*shape: int, **options: Any) -> torch.Tensor:
 
 
 def _on_cpu_in_16_bits(*tensors: torch.Tensor) -> bool:
-    return all(tensor.is_cpu and tensor.dtype in _NARROW for tensor in tensors)
+    """Not while torch.compile traces: the loops here would tie its graph to one batch size."""
+    return all(one.is_cpu and one.dtype in _NARROW for one in tensors) and not torch.compiler.is_compiling()
 
 
 @PATCHES.wrap("torch.nn.functional", "linear", _REASON)

@@ -4,7 +4,7 @@ import ctypes
 import functools
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -29,6 +29,15 @@ def keep_freed_memory() -> None:
         set_option(_M_TRIM_THRESHOLD, 4 * _MAPPED_FROM_BYTES)
 
 
+def _is_traced(shape: Sequence[Any]) -> bool:
+    """torch.compile allocates nothing as it traces, and reading a symbolic size would make it a constant."""
+    return (
+        torch.compiler.is_compiling()
+        or any(isinstance(side, torch.SymInt) for side in shape)
+        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+    )
+
+
 @PATCHES.wrap("torch", "empty", "KV sizing must see workspaces that no host could hold.")
 @PATCHES.wrap("torch", "zeros", "the KV cache is larger than the host's memory.")
 def counted(allocate: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
@@ -39,6 +48,8 @@ def counted(allocate: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor
     @functools.wraps(allocate)
     def allocate_counted(*sizes: Any, **options: Any) -> torch.Tensor:
         shape = options.get("size", sizes[0] if len(sizes) == 1 and hasattr(sizes[0], "__len__") else sizes)
+        if _is_traced(shape):
+            return allocate(*sizes, **options)
         dtype = options.get("dtype") or torch.get_default_dtype()
         # A Python type such as `bool` is a dtype too; it is rare enough to go uncounted.
         size = int(math.prod(shape)) * dtype.itemsize if isinstance(dtype, torch.dtype) else 0

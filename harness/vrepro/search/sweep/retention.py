@@ -21,22 +21,27 @@ def _is_running(journal: Path) -> bool:
 
 
 def expired(store: Path, days: float) -> list[Path]:
-    """Kept whatever their age: baselines, each line's last finished night, and what cannot be read."""
+    """Kept whatever their age: baselines, each line's last night and last pass, and what cannot be read."""
     oldest = datetime.now(UTC) - timedelta(days=days)
     with contextlib.closing(Index(store)) as index:
         entries, baselines = index.entries(), index.baselines()
     reported = reported_runs(store)
     nights = [entry for entry in entries if entry.id in reported and entry.verdict != "untestable"]
-    last_sweep = {(entry.series, entry.line): entry.sweep for entry in nights}
+    # The last pass holds the metrics that were last reported, which a crashed night lacks.
+    last_sweeps = {
+        (series, sweep)
+        for entries_of_kind in (nights, [entry for entry in nights if entry.verdict == "pass"])
+        for (series, _), sweep in {(one.series, one.line): one.sweep for one in entries_of_kind}.items()
+    }
     kept = {entry.id for entry in baselines.values()}
     # The last of a line that forks may be a side branch's.
     kept |= {entry.id for entry in entries if entry.accepted and entry.line and entry.line.may_fork}
-    kept |= {one.id for one in entries if one.sweep and one.sweep == last_sweep.get((one.series, one.line))}
+    kept |= {one.id for one in entries if one.sweep and (one.series, one.sweep) in last_sweeps}
     folders = []
     for journal in (store / SEARCHES_FOLDER).glob(f"*/{JOURNAL_FILE}"):
         if journal.stat().st_mtime > oldest.timestamp() or _is_running(journal):
             kept |= {line["run"] for line in read_records(journal) if isinstance(line.get("run"), str)}
-        elif journal.parent.name not in last_sweep.values():
+        elif journal.parent.name not in {sweep for _, sweep in last_sweeps}:
             folders.append(journal.parent)
     folders += [
         store / entry.id for entry in entries if entry.started < oldest.isoformat() and entry.id not in kept
