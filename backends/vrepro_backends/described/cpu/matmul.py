@@ -9,6 +9,7 @@ import torch
 from vrepro_backends.patching import PatchSet
 
 from .. import steps
+from ..tracing import is_tracing
 
 PATCHES = PatchSet()
 _REASON = "16-bit products are slow on a CPU."
@@ -35,8 +36,8 @@ def _new(*shape: int, **options: Any) -> torch.Tensor:
 
 
 def _on_cpu_in_16_bits(*tensors: torch.Tensor) -> bool:
-    """Not while torch.compile traces: the loops here would tie its graph to one batch size."""
-    return all(one.is_cpu and one.dtype in _NARROW for one in tensors) and not torch.compiler.is_compiling()
+    """Not while torch.compile traces: its graph would keep one batch size, and profiling's zeros."""
+    return all(one.is_cpu and one.dtype in _NARROW for one in tensors) and not is_tracing()
 
 
 @PATCHES.wrap("torch.nn.functional", "linear", _REASON)

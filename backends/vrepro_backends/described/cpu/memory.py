@@ -4,7 +4,7 @@ import ctypes
 import functools
 import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from vrepro_backends.gpus import GIB
 from vrepro_backends.patching import PatchSet
 
 from ..ledger import ledger, untouched_pages
+from ..tracing import is_tracing
 
 PATCHES = PatchSet()
 COUNTED_FROM_BYTES = 1 << 20
@@ -29,15 +30,6 @@ def keep_freed_memory() -> None:
         set_option(_M_TRIM_THRESHOLD, 4 * _MAPPED_FROM_BYTES)
 
 
-def _is_traced(shape: Sequence[Any]) -> bool:
-    """torch.compile allocates nothing as it traces, and reading a symbolic size would make it a constant."""
-    return (
-        torch.compiler.is_compiling()
-        or any(isinstance(side, torch.SymInt) for side in shape)
-        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
-    )
-
-
 @PATCHES.wrap("torch", "empty", "KV sizing must see workspaces that no host could hold.")
 @PATCHES.wrap("torch", "zeros", "the KV cache is larger than the host's memory.")
 def counted(allocate: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
@@ -48,7 +40,8 @@ def counted(allocate: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor
     @functools.wraps(allocate)
     def allocate_counted(*sizes: Any, **options: Any) -> torch.Tensor:
         shape = options.get("size", sizes[0] if len(sizes) == 1 and hasattr(sizes[0], "__len__") else sizes)
-        if _is_traced(shape):
+        # A tracer allocates nothing, and reading a symbolic size would make it a constant.
+        if is_tracing() or any(isinstance(side, torch.SymInt) for side in shape):
             return allocate(*sizes, **options)
         dtype = options.get("dtype") or torch.get_default_dtype()
         # A Python type such as `bool` is a dtype too; it is rare enough to go uncounted.

@@ -10,6 +10,7 @@ from vrepro_backends.ops.quantization import dequantize, dequantize_mxfp4, round
 
 from .. import steps
 from ..refusals import refuse_unless
+from ..tracing import is_tracing
 from . import FP8, require, stand_in
 from .aiter_shuffle import scales_as_read, weight_as_read
 
@@ -20,7 +21,7 @@ _BF16 = torch.bfloat16
 def _product(
     x: Tensor, weight: Tensor, dtype: torch.dtype, bias: Any = None, out: Tensor | None = None
 ) -> Tensor:
-    if steps.is_profiling:
+    if steps.is_profiling and not is_tracing():
         return (
             torch.zeros(*x.shape[:-1], weight.shape[-2], dtype=dtype, device=x.device) if out is None else out
         )

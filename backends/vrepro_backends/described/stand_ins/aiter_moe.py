@@ -16,6 +16,7 @@ from vrepro_backends.ops.paging import to_fp8
 from .. import refusals, steps
 from ..aiter_types import FP4, ActivationType, GateMode, QuantType
 from ..memory_check import indices as check
+from ..tracing import is_tracing
 from . import AITER, FP8, require, stand_in
 from .aiter_shuffle import scales_as_read, weight_as_read
 
@@ -201,7 +202,7 @@ def fused_moe(
     # vLLM routes padding to the expert -1.
     experts = w1 if expert_mask is None else expert_mask
     check.inside("fused_moe", "expert", topk_ids.masked_fill(topk_ids == -1, 0), len(experts), experts)
-    if steps.is_profiling:
+    if steps.is_profiling and not is_tracing():
         return torch.zeros_like(hidden_states, dtype=dtype)
     # The mask marks this rank's experts, whose weights lie in the same order.
     places = None if expert_mask is None else (expert_mask.cumsum(0) - 1).masked_fill(expert_mask == 0, -1)
