@@ -35,7 +35,7 @@ def _new(*shape: int, **options: Any) -> torch.Tensor:
     return (torch.zeros if steps.is_profiling else torch.empty)(*shape, **options)
 
 
-def _on_cpu_in_16_bits(*tensors: torch.Tensor) -> bool:
+def _should_widen(*tensors: torch.Tensor) -> bool:
     """Not while torch.compile traces: its graph would keep one batch size, and profiling's zeros."""
     return all(one.is_cpu and one.dtype in _NARROW for one in tensors) and not is_tracing()
 
@@ -44,7 +44,7 @@ def _on_cpu_in_16_bits(*tensors: torch.Tensor) -> bool:
 def linear(usual: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     @functools.wraps(usual)
     def widened(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-        if not _on_cpu_in_16_bits(input, weight) or input.numel() <= _FEW_ROWS * input.shape[-1]:
+        if not _should_widen(input, weight) or input.numel() <= _FEW_ROWS * input.shape[-1]:
             return usual(input, weight, bias)
         out = _new(*input.shape[:-1], len(weight), dtype=input.dtype, device=input.device)
         rows, out_rows = input.reshape(-1, input.shape[-1]), out.view(-1, len(weight))
@@ -64,7 +64,7 @@ def batched(usual: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
 
     @functools.wraps(usual)
     def widened(left: torch.Tensor, right: torch.Tensor, *dtype: Any, **options: Any) -> torch.Tensor:
-        if not _on_cpu_in_16_bits(left, right):
+        if not _should_widen(left, right):
             return usual(left, right, *dtype, **options)
         out = options.get("out")
         if out is None:

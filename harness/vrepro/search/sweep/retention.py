@@ -2,6 +2,7 @@
 
 import contextlib
 import shutil
+from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -12,12 +13,16 @@ from vrepro.runs.handle import is_followed
 from vrepro.search.journal import JOURNAL_FILE, SEARCHES_FOLDER
 from vrepro.search.sweep.summary import reported_runs
 from vrepro.store.folders import HANDLE_FILE, RESULT_FILE, SCENARIO_FILE, read_records
-from vrepro.store.index import Index
+from vrepro.store.index import Entry, Index
 
 
 def _is_running(journal: Path) -> bool:
     with journal.open("rb") as file:
         return not lock_descriptor(file.fileno(), blocking=False)
+
+
+def _last_of_each_line(entries: Iterable[Entry]) -> list[Entry]:
+    return list({(entry.series, entry.line): entry for entry in entries}.values())
 
 
 def expired(store: Path, days: float) -> list[Path]:
@@ -28,20 +33,17 @@ def expired(store: Path, days: float) -> list[Path]:
     reported = reported_runs(store)
     nights = [entry for entry in entries if entry.id in reported and entry.verdict != "untestable"]
     # The last pass holds the metrics that were last reported, which a crashed night lacks.
-    last_sweeps = {
-        (series, sweep)
-        for entries_of_kind in (nights, [entry for entry in nights if entry.verdict == "pass"])
-        for (series, _), sweep in {(one.series, one.line): one.sweep for one in entries_of_kind}.items()
-    }
+    last = _last_of_each_line(nights) + _last_of_each_line(one for one in nights if one.verdict == "pass")
+    last_nights, last_sweeps = {(one.series, one.sweep) for one in last}, {one.sweep for one in last}
     kept = {entry.id for entry in baselines.values()}
     # The last of a line that forks may be a side branch's.
     kept |= {entry.id for entry in entries if entry.accepted and entry.line and entry.line.may_fork}
-    kept |= {one.id for one in entries if one.sweep and (one.series, one.sweep) in last_sweeps}
+    kept |= {one.id for one in entries if one.sweep and (one.series, one.sweep) in last_nights}
     folders = []
     for journal in (store / SEARCHES_FOLDER).glob(f"*/{JOURNAL_FILE}"):
         if journal.stat().st_mtime > oldest.timestamp() or _is_running(journal):
             kept |= {line["run"] for line in read_records(journal) if isinstance(line.get("run"), str)}
-        elif journal.parent.name not in {sweep for _, sweep in last_sweeps}:
+        elif journal.parent.name not in last_sweeps:
             folders.append(journal.parent)
     folders += [
         store / entry.id for entry in entries if entry.started < oldest.isoformat() and entry.id not in kept
