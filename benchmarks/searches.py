@@ -59,8 +59,9 @@ def findings(sweep: Timed) -> dict[str, object]:
     """All that its runs found, less the times."""
     found = {}
     for run in sweep.answer["runs"]:
-        # Not `kernels`: which of them ran depends on how concurrent requests happen to be batched.
         own = {key: run[key] for key in ("verdict", "backends", "ops", "patched", "checks")}
+        # Which of the indexer's kernels run depends on how concurrent requests happen to be batched.
+        own["kernels"] = {job: names for job, names in run["kernels"].items() if job != "indexer"}
         own |= run["metrics"] | {"signature": run["failure"] and run["failure"]["signature"]}
         found |= {f"{run['scenario']} {key}": value for key, value in own.items() if key != "boot_seconds"}
     return found
