@@ -18,7 +18,7 @@ SCHEMA = ("load", "layers", "schema", "values", "flags", "files", "yaml_text")  
 with atheris.instrument_imports(include=["vrepro"], exclude=[f"vrepro.scenario.{name}" for name in SCHEMA]):
     from vrepro.diagnose import LogReader, UnreadableLog, diagnose_bytes
     from vrepro.errors import InputError
-    from vrepro.scenario.paste import import_paste
+    from vrepro.importer import import_paste
     from vrepro.text import printable
 
 
@@ -45,7 +45,7 @@ def seeds(parser: str) -> list[str]:
         from tests.harness.diagnose.healthy_logs import HEALTHY
 
         return [*HEALTHY.values(), *(failure.log for failure in FAILURES.values())]
-    from tests.harness.paste.test_import import SAME, SCRIPT
+    from tests.harness.importer.test_import import SAME, SCRIPT
 
     return [*SAME.values(), SCRIPT.format(value="'a b'")]
 

@@ -19,6 +19,7 @@ from vrepro.builds.build import Container
 from vrepro.builds.cache import Cache
 from vrepro.diagnose import make_cause
 from vrepro.errors import UntestableError
+from vrepro.importer import import_paste
 from vrepro.node import container, knobs, stacks
 from vrepro.node.channel import Channel
 from vrepro.node.hardware import GpuAllocation
@@ -27,7 +28,6 @@ from vrepro.node.launch import plan_launch
 from vrepro.process.tree import ProcessTree
 from vrepro.records import Failure
 from vrepro.scenario import Scenario
-from vrepro.scenario.paste import import_paste
 from vrepro.syntax.flags import world_size
 
 SCENARIO = Scenario(name="s", model="m", env={"HF_TOKEN": "opensesame1", "HIP_VISIBLE_DEVICES": "7"})

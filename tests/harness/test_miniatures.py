@@ -7,6 +7,8 @@ import pytest
 from tests.e2e import dry_configs as configs
 from tests.support.command import vrepro
 from vrepro.errors import EmulationError
+from vrepro.importer import import_paste
+from vrepro.importer.miniature import mini_profile_notes, with_mini_profile
 from vrepro.node.events import apply_events
 from vrepro.node.models import served_model
 from vrepro.paths import shipped_scenarios
@@ -15,8 +17,6 @@ from vrepro.scenario import load_scenario, parse_scenario
 from vrepro.scenario.deviations import deviations
 from vrepro.scenario.files import miniature_folder
 from vrepro.scenario.miniature import fitted, generator_options, misfits
-from vrepro.scenario.paste import import_paste
-from vrepro.scenario.paste.miniature import mini_profile_notes, with_mini_profile
 from vrepro_backends.miniature.config import UnsupportedModelError
 from vrepro_backends.miniature.shrink import shrink
 

@@ -10,12 +10,12 @@ from vrepro.api.common import checked, open_runner, say, seconds_of
 from vrepro.builds.cache import Cache
 from vrepro.builds.spec import is_url
 from vrepro.errors import InputError
+from vrepro.importer import MAX_BYTES, Choices
 from vrepro.options import Options
 from vrepro.report.site.pages import write_site
 from vrepro.report.triage import TriageProgress, reported_in_words, triage_markdown
 from vrepro.scenario.dry import DRY_PROFILES
 from vrepro.scenario.load import FULL
-from vrepro.scenario.paste import MAX_BYTES, Choices
 from vrepro.search.triage.github import fetch_issue, is_web_address
 from vrepro.search.triage.reading import corrects_the_report, read_report
 from vrepro.search.triage.result import Stage, Triage

@@ -27,14 +27,15 @@ def import_paste(
     pick: Pick = None,
 ) -> None:
     """Turn a pasted command into a scenario, on standard output. Nothing in it is run."""
-    from vrepro.scenario import dump_yaml, paste
-    from vrepro.scenario.paste.miniature import mini_profile_notes
-    from vrepro.scenario.paste.profiles import with_miniature
+    from vrepro import importer
+    from vrepro.importer.miniature import mini_profile_notes
+    from vrepro.importer.profiles import with_miniature
+    from vrepro.scenario import dump_yaml
 
     with opened(file) as source:
-        data = source.read(paste.MAX_BYTES + 1)
-    imported = paste.import_paste(
-        data, paste.Choices(paste.parse_variables(variables or ()), pick, Path(file).name)
+        data = source.read(importer.MAX_BYTES + 1)
+    imported = importer.import_paste(
+        data, importer.Choices(importer.parse_variables(variables or ()), pick, Path(file).name)
     )
     scenario = with_miniature(imported.scenario, imported.machine, mini) if mini else imported.scenario
     for note in [*imported.notes, *(mini_profile_notes(scenario) if mini else ())]:

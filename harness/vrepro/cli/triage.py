@@ -52,7 +52,7 @@ def triage(
     After a kill, or when the time is up, the same command goes on. Exits 0 when the reported failure is
     reproduced, 1 when it is not, and 125 when nothing could be tested.
     """
-    from vrepro.scenario.paste import MAX_BYTES, parse_variables
+    from vrepro.importer import MAX_BYTES, parse_variables
     from vrepro.text import printable
 
     source: str | bytes = report

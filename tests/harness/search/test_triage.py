@@ -10,11 +10,11 @@ from vrepro.builds.cache import Cache
 from vrepro.diagnose import diagnose_bytes, make_cause
 from vrepro.errors import InputError
 from vrepro.gpus import Gpus
+from vrepro.importer import Choices
 from vrepro.process.tools import git
 from vrepro.records import Failure, Hardware, Phase
 from vrepro.report.triage import triage_markdown
 from vrepro.scenario import load_scenario
-from vrepro.scenario.paste import Choices
 from vrepro.search.triage import reproduce, stages
 from vrepro.search.triage.reading import read_report
 from vrepro.search.triage.result import TRIAGE_FILE, Triage

@@ -10,8 +10,8 @@ from tests.harness.diagnose.logs import traceback
 from tests.support.command import vrepro
 from vrepro.diagnose import diagnose_bytes
 from vrepro.errors import InputError, UntestableError
+from vrepro.importer import Choices
 from vrepro.records import Failure, Result
-from vrepro.scenario.paste import Choices
 from vrepro.search.triage.github import fetch_issue
 from vrepro.search.triage.reading import corrects_the_report, read_report
 from vrepro.search.triage.symptom import read_symptom

@@ -8,7 +8,7 @@ from typing import Any
 import httpx
 
 from vrepro.errors import InputError, UntestableError
-from vrepro.scenario.paste import MAX_BYTES
+from vrepro.importer import MAX_BYTES
 
 _ISSUE = re.compile(
     r"https://(?:www\.)?github\.com/(\w[\w-]*)/([\w.-]+)/(?:issues|pull)/(\d{1,9})(?:[/?#].*)?"

@@ -10,13 +10,13 @@ from vrepro.builds.aiter import PINNED
 from vrepro.cluster.cluster import Cluster
 from vrepro.errors import InputError
 from vrepro.gpus import ACCELERATORS
+from vrepro.importer.profiles import with_miniature
 from vrepro.options import Options
 from vrepro.paths import shipped_paths
 from vrepro.scenario import ScenarioFile, load_scenario
 from vrepro.scenario.dry import dry_overrides
 from vrepro.scenario.files import MINIATURE_PREFIX, miniature_folder, miniature_names
 from vrepro.scenario.load import FULL
-from vrepro.scenario.paste.profiles import with_miniature
 from vrepro.search.triage.model_config import architectures_in
 from vrepro.search.triage.reading import Report, scenario_file
 from vrepro.search.triage.symptom import NEEDS_HARDWARE, REFERENCE_STEP, WRONG_OUTPUT

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from vrepro.errors import InputError
+from vrepro.importer import Choices, import_paste
+from vrepro.importer.machine import Machine
+from vrepro.importer.page import page_text
 from vrepro.redaction import is_secret_name, redact
 from vrepro.scenario import ScenarioFile, dump_yaml, parse_scenario
 from vrepro.scenario.load import FULL
-from vrepro.scenario.paste import Choices, import_paste
-from vrepro.scenario.paste.machine import Machine
-from vrepro.scenario.paste.page import page_text
 from vrepro.search.triage.guard import guarded
 from vrepro.search.triage.result import Reported
 from vrepro.search.triage.symptom import Symptom, read_symptom

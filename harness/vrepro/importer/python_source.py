@@ -8,9 +8,9 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from vrepro.scenario.paste.launchers import Invocation, Invocations
-from vrepro.scenario.paste.options import as_arguments
-from vrepro.scenario.paste.words import Word
+from vrepro.importer.launchers import Invocation, Invocations
+from vrepro.importer.options import as_arguments
+from vrepro.importer.words import Word
 
 _ENGINES = ("LLM", "EngineArgs", "AsyncEngineArgs")
 _STATEMENT = re.compile(

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from vrepro.scenario.paste.machine import Machine
-from vrepro.scenario.paste.miniature import with_mini_profile
+from vrepro.importer.machine import Machine
+from vrepro.importer.miniature import with_mini_profile
 
 
 def with_miniature(scenario: dict[str, Any], machine: Machine, name: str) -> dict[str, Any]:

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Literal
 
+from vrepro.importer.page import WRAPPERS, script_statements
+from vrepro.importer.shell import Command, Shell
+from vrepro.importer.words import Word, joined
 from vrepro.redaction import is_secret_name
-from vrepro.scenario.paste.page import WRAPPERS, script_statements
-from vrepro.scenario.paste.shell import Command, Shell
-from vrepro.scenario.paste.words import Word, joined
 
 Program = Literal["serve", "bench serve", "bench throughput", "bench latency", "lm_eval", "pytest"]
 

@@ -6,7 +6,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from vrepro.errors import InputError
-from vrepro.scenario.paste.repair import Statement
+from vrepro.importer.repair import Statement
 from vrepro.text import decode_text
 
 MOST_LINES = 150_000

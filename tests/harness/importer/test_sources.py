@@ -7,8 +7,8 @@ import pytest
 from tests.support.command import vrepro
 from vrepro.builds.spec import UPSTREAM
 from vrepro.errors import InputError
+from vrepro.importer import Choices, import_paste
 from vrepro.scenario import parse_scenario
-from vrepro.scenario.paste import Choices, import_paste
 
 SERVE = "vllm serve org/m -tp 2 --enforce-eager"
 FLAGS = {"tensor-parallel-size": "2", "enforce-eager": True}

@@ -6,9 +6,9 @@ from itertools import pairwise
 from typing import Any
 
 from vrepro.errors import InputError
-from vrepro.scenario.paste.launchers import Invocation
-from vrepro.scenario.paste.options import Options, parse_mapping, read_options, set_flag
-from vrepro.scenario.paste.words import Word
+from vrepro.importer.launchers import Invocation
+from vrepro.importer.options import Options, parse_mapping, read_options, set_flag
+from vrepro.importer.words import Word
 
 MOST_CONCURRENT = 4096
 

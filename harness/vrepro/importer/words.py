@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from vrepro.errors import InputError
-from vrepro.scenario.paste.repair import PLACEHOLDER
+from vrepro.importer.repair import PLACEHOLDER
 
 LONGEST_VALUE = 100_000
 

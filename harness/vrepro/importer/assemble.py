@@ -7,21 +7,21 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from vrepro.errors import InputError
-from vrepro.redaction import is_secret_name, redact
-from vrepro.scenario import dump_yaml, parse_scenario
-from vrepro.scenario.paste.discover import SERVERS_VARIABLE, Page
-from vrepro.scenario.paste.launchers import Invocation, Invocations
-from vrepro.scenario.paste.machine import Machine, collected_variables, read_machine
-from vrepro.scenario.paste.page import page_text
-from vrepro.scenario.paste.programs import Reading, read_launch
-from vrepro.scenario.paste.prose import (
+from vrepro.importer.discover import SERVERS_VARIABLE, Page
+from vrepro.importer.launchers import Invocation, Invocations
+from vrepro.importer.machine import Machine, collected_variables, read_machine
+from vrepro.importer.page import page_text
+from vrepro.importer.programs import Reading, read_launch
+from vrepro.importer.prose import (
     AITER_SWITCH,
     guess_model,
     guess_prompt_tokens,
     guess_settings,
     shows_aiter,
 )
-from vrepro.scenario.paste.words import Word
+from vrepro.importer.words import Word
+from vrepro.redaction import is_secret_name, redact
+from vrepro.scenario import dump_yaml, parse_scenario
 from vrepro.syntax.flags import PARALLEL_SIZES, whole_number, world_size
 from vrepro.text import printable
 from vrepro_backends.gpus import GPUS_IN_NODE

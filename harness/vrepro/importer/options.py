@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vrepro.errors import InputError
-from vrepro.scenario.paste.repair import SMART_QUOTES
-from vrepro.scenario.paste.words import Word
+from vrepro.importer.repair import SMART_QUOTES
+from vrepro.importer.words import Word
 from vrepro.syntax.flags import ALIASES
 
 # argparse takes any unambiguous start of a name; these are the ones that people rely on.

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from vrepro.errors import InputError
-from vrepro.scenario.paste.launchers import Invocation, Invocations
-from vrepro.scenario.paste.options import as_arguments
-from vrepro.scenario.paste.page import script_statements
-from vrepro.scenario.paste.shell import Shell
-from vrepro.scenario.paste.words import Word, interpolated
-from vrepro.scenario.paste.yaml_blocks import Block
+from vrepro.importer.launchers import Invocation, Invocations
+from vrepro.importer.options import as_arguments
+from vrepro.importer.page import script_statements
+from vrepro.importer.shell import Shell
+from vrepro.importer.words import Word, interpolated
+from vrepro.importer.yaml_blocks import Block
 from vrepro.syntax.flags import typed, whole_number
 from vrepro.syntax.yaml_text import Mapping
 

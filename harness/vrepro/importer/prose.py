@@ -6,10 +6,10 @@ import shlex
 from collections import Counter
 from collections.abc import Iterator
 
+from vrepro.importer.machine import speaks_of_health
+from vrepro.importer.words import Word
 from vrepro.paths import shipped_paths
 from vrepro.scenario.load import load_scenario
-from vrepro.scenario.paste.machine import speaks_of_health
-from vrepro.scenario.paste.words import Word
 
 _HUB_NAME = re.compile(
     r"(?:(?<![\w./:@$~-])|(?<=huggingface\.co/))([A-Za-z][\w-]{1,40}/[A-Za-z][\w.-]{1,90}\w)(?![\w/(=-]|[.:]\w)"

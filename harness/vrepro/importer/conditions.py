@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 
-from vrepro.scenario.paste.words import Word
+from vrepro.importer.words import Word
 
 Truth = bool | None
 

@@ -10,9 +10,9 @@ import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
 from vrepro.errors import InputError
-from vrepro.scenario.paste.conditions import Test, Truth, all_of, any_of, fits, negated
-from vrepro.scenario.paste.page import SourceLine
-from vrepro.scenario.paste.words import LONGEST_VALUE, Word, expand, joined
+from vrepro.importer.conditions import Test, Truth, all_of, any_of, fits, negated
+from vrepro.importer.page import SourceLine
+from vrepro.importer.words import LONGEST_VALUE, Word, expand, joined
 
 _MOST_WORK = 1_000_000  # characters expanded: loops and functions multiply them
 _DEEPEST = 60

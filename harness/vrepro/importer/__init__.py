@@ -3,6 +3,6 @@
 The way through: discover (manifests, page ▸ repair ▸ shell, Python, a log) ▸ launchers ▸ programs ▸ assemble.
 """
 
-from vrepro.scenario.paste.assemble import MAX_BYTES, Choices, Imported, import_paste, parse_variables
+from vrepro.importer.assemble import MAX_BYTES, Choices, Imported, import_paste, parse_variables
 
 __all__ = ["MAX_BYTES", "Choices", "Imported", "import_paste", "parse_variables"]

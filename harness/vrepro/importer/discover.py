@@ -4,14 +4,14 @@ import re
 from dataclasses import replace
 
 from vrepro.errors import InputError
-from vrepro.scenario.paste.launchers import Invocation, Invocations
-from vrepro.scenario.paste.manifests import config_file, read_manifest
-from vrepro.scenario.paste.page import readings
-from vrepro.scenario.paste.programs import Reading, read_launch
-from vrepro.scenario.paste.python_source import read_log, read_python
-from vrepro.scenario.paste.shell import Shell
-from vrepro.scenario.paste.words import Word
-from vrepro.scenario.paste.yaml_blocks import blocks
+from vrepro.importer.launchers import Invocation, Invocations
+from vrepro.importer.manifests import config_file, read_manifest
+from vrepro.importer.page import readings
+from vrepro.importer.programs import Reading, read_launch
+from vrepro.importer.python_source import read_log, read_python
+from vrepro.importer.shell import Shell
+from vrepro.importer.words import Word
+from vrepro.importer.yaml_blocks import blocks
 
 _MOST_LAUNCHES = 200
 SERVERS_VARIABLE = re.compile(r"(?:VLLM|AITER|HIP|HSA|ROCR|NCCL|RCCL|AMD|TRITON)_\w+|CUDA_VISIBLE_DEVICES")

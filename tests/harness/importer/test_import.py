@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from vrepro.errors import InputError
-from vrepro.scenario.paste import MAX_BYTES, import_paste
+from vrepro.importer import MAX_BYTES, import_paste
 
 SHARED = Path(__file__).parents[4] / "shared/cases"
 SERVE = "vllm serve org/m -tp 2 --enforce-eager"
