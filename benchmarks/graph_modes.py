@@ -21,8 +21,8 @@ from vrepro import __version__
 from vrepro.errors import ClusterError
 from vrepro.gpus import local_gpus
 from vrepro.judge.verdict import judge
-from vrepro.node.channel import read_frame
-from vrepro.node.job_spec import ORDER_FILE, blank_evidence
+from vrepro.node.job.channel import read_frame
+from vrepro.node.job.spec import ORDER_FILE, blank_evidence
 from vrepro.records import Evidence, Failure, Result
 from vrepro.report import figures
 from vrepro.scenario import Scenario, load_scenario

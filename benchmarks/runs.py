@@ -21,10 +21,10 @@ from vrepro.builds import prepare_build
 from vrepro.builds.cache import Cache
 from vrepro.cluster.embedded import EmbeddedRay
 from vrepro.gpus import Gpus
-from vrepro.node.hardware import allocate_gpus
-from vrepro.node.launch import plan_launch
-from vrepro.node.models import model_path
-from vrepro.node.server import serve_command
+from vrepro.node.health.hardware import allocate_gpus
+from vrepro.node.models.served import model_path
+from vrepro.node.server.launch import plan_launch
+from vrepro.node.server.server import serve_command
 from vrepro.process.ports import free_ports
 from vrepro.process.scratch import scratch_folder
 from vrepro.process.tree import ProcessTree

@@ -11,8 +11,9 @@ from tests.support.command import vrepro
 from vrepro.builds import Build
 from vrepro.builds.cache import Cache
 from vrepro.gpus import Gpus
-from vrepro.node import hardware, launch
-from vrepro.node.server import serve_command
+from vrepro.node.health import hardware
+from vrepro.node.server import launch
+from vrepro.node.server.server import serve_command
 from vrepro.paths import shipped_models, shipped_paths
 from vrepro.scenario import load_scenario
 

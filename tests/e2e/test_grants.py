@@ -13,7 +13,7 @@ from vrepro.cluster import cluster as cluster_module
 from vrepro.cluster import embedded
 from vrepro.cluster.cluster import Cluster
 from vrepro.gpus import CUDA, HIP, ROCR, Gpus
-from vrepro.node.job_spec import JobSpec
+from vrepro.node.job.spec import JobSpec
 from vrepro.scenario import Scenario
 
 pytestmark = pytest.mark.slow
@@ -31,7 +31,7 @@ import json, os, pathlib, sys, time
 sys.path.append(sys.argv[1])
 from tests.support.driver import driver_paths
 from vrepro import gpus
-from vrepro.node.hardware import allocate_gpus
+from vrepro.node.health.hardware import allocate_gpus
 from vrepro.scenario import Scenario
 folder = pathlib.Path(sys.argv[2])
 vars(gpus).update(driver_paths(folder))

@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.command import ROOT, users_env
 from vrepro.cluster.bundle import pack
-from vrepro.node.channel import read_frame
+from vrepro.node.job.channel import read_frame
 from vrepro.process.tools import uv
 from vrepro.scenario import Scenario
 

@@ -8,10 +8,10 @@ import pytest
 
 from tests.support.hub import SHARDS, serve_hub
 from vrepro.errors import Origin
-from vrepro.node.channel import Channel
-from vrepro.node.downloads import download, downloads_of
 from vrepro.node.health import doctor
-from vrepro.node.hub import hub_models
+from vrepro.node.job.channel import Channel
+from vrepro.node.models.downloads import download, downloads_of
+from vrepro.node.models.hub import hub_models
 from vrepro.scenario import Scenario
 
 

@@ -7,7 +7,7 @@ import pytest
 from tests.support.command import vrepro
 from vrepro.cluster.cluster import Cluster
 from vrepro.errors import InputError, UntestableError
-from vrepro.node import host_memory
+from vrepro.node.health import host_memory
 from vrepro.runs import plan_run
 from vrepro.scenario import load_scenario, parse_scenario
 from vrepro.search.sweep.cells import SweepSelection, plan_cells

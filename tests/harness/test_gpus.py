@@ -6,7 +6,7 @@ from tests.support.driver import make_driver
 from vrepro import gpus
 from vrepro.errors import UnfitNodeError
 from vrepro.gpus import BEFORE_GRANT, CUDA, HIP, ROCR
-from vrepro.node.hardware import allocate_gpus
+from vrepro.node.health.hardware import allocate_gpus
 from vrepro.scenario import Scenario
 
 

@@ -20,11 +20,11 @@ from vrepro.builds.cache import Cache
 from vrepro.diagnose import make_cause
 from vrepro.errors import UntestableError
 from vrepro.importer import import_paste
-from vrepro.node import container, knobs, stacks
-from vrepro.node.channel import Channel
-from vrepro.node.hardware import GpuAllocation
 from vrepro.node.health import before_run, checks
-from vrepro.node.launch import plan_launch
+from vrepro.node.health.hardware import GpuAllocation
+from vrepro.node.job.channel import Channel
+from vrepro.node.server import container, knobs, stacks
+from vrepro.node.server.launch import plan_launch
 from vrepro.process.tree import ProcessTree
 from vrepro.records import Failure
 from vrepro.scenario import Scenario

@@ -4,7 +4,7 @@ from benchmarks.accuracy_gate import measure
 from vrepro.diagnose import make_cause
 from vrepro.errors import UntestableError
 from vrepro.judge.verdict import judge
-from vrepro.node.job_spec import blank_evidence
+from vrepro.node.job.spec import blank_evidence
 from vrepro.records import Failure, Phase
 from vrepro.scenario import parse_scenario
 

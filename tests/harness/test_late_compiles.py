@@ -3,8 +3,8 @@
 import pytest
 
 from vrepro.judge.verdict import judge
-from vrepro.node.events import apply_events
-from vrepro.node.job_spec import blank_evidence
+from vrepro.node.job.spec import blank_evidence
+from vrepro.node.server.events import apply_events
 from vrepro.scenario import parse_scenario
 from vrepro_backends import events
 

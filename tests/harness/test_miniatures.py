@@ -9,8 +9,8 @@ from tests.support.command import vrepro
 from vrepro.errors import EmulationError
 from vrepro.importer import import_paste
 from vrepro.importer.miniature import mini_profile_notes, with_mini_profile
-from vrepro.node.events import apply_events
-from vrepro.node.models import served_model
+from vrepro.node.models.served import served_model
+from vrepro.node.server.events import apply_events
 from vrepro.paths import shipped_scenarios
 from vrepro.records import BuildRecord, Evidence
 from vrepro.scenario import load_scenario, parse_scenario

@@ -15,13 +15,13 @@ from vrepro.builds.cache import Cache
 from vrepro.errors import UntestableError
 from vrepro.export.setup import wrappers
 from vrepro.gpus import Gpus, amd_gpu_properties
-from vrepro.node import hardware
-from vrepro.node.channel import Channel, read_frame
-from vrepro.node.events import apply_events
-from vrepro.node.job_spec import blank_evidence
-from vrepro.node.launch import plan_launch, verify_build
-from vrepro.node.log import Log
-from vrepro.node.step_context import NodeStepContext
+from vrepro.node.health import hardware
+from vrepro.node.job.channel import Channel, read_frame
+from vrepro.node.job.spec import blank_evidence
+from vrepro.node.job.step_context import NodeStepContext
+from vrepro.node.server.events import apply_events
+from vrepro.node.server.launch import plan_launch, verify_build
+from vrepro.node.server.log import Log
 from vrepro.process.ports import free_ports
 from vrepro.process.tree import ProcessTree
 from vrepro.records import BuildRecord, Result
@@ -168,7 +168,7 @@ def test_a_script_reaches_the_server_past_a_proxy(name, launch, monkeypatch):
 @pytest.mark.parametrize(("scope", "step_limit"), [(0, "86400"), (3, None)])
 def test_vllms_limits_are_lifted_where_we_can_see_a_stall(scope, step_limit, launch, tmp_path, monkeypatch):
     (tmp_path / "scope").write_text(f"{scope}\n")
-    monkeypatch.setattr("vrepro.node.stacks._PTRACE_SCOPE", tmp_path / "scope")
+    monkeypatch.setattr("vrepro.node.server.stacks._PTRACE_SCOPE", tmp_path / "scope")
     env = launch("env: {VLLM_ENGINE_READY_TIMEOUT_S: 5}").env
     assert env["VLLM_ENGINE_READY_TIMEOUT_S"] == "5"
     assert env.get("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS") == step_limit

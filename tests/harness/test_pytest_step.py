@@ -13,10 +13,10 @@ from vrepro.builds import Build
 from vrepro.builds.cache import Cache
 from vrepro.builds.sources import copy_sources
 from vrepro.errors import InputError, UntestableError
-from vrepro.node.channel import Channel, read_frame
-from vrepro.node.hardware import allocate_gpus
-from vrepro.node.launch import plan_launch
-from vrepro.node.step_context import NodeStepContext
+from vrepro.node.health.hardware import allocate_gpus
+from vrepro.node.job.channel import Channel, read_frame
+from vrepro.node.job.step_context import NodeStepContext
+from vrepro.node.server.launch import plan_launch
 from vrepro.records import Failure
 from vrepro.scenario import Scenario, parse_scenario
 from vrepro.steps.base import Action

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from tests.support.command import still_alive, wait_until
-from vrepro.node.warm import WarmStarts
+from vrepro.node.server.warm import WarmStarts
 from vrepro.process.tree import ProcessTree
 
 pytestmark = pytest.mark.slow

@@ -1,6 +1,6 @@
 """Imports the modules, and forks a program for each request: `-m vrepro_backends.warm.parent FD MODULE...`.
 
-FD is a listening socket. The harness's side is `vrepro.node.warm`.
+FD is a listening socket. The harness's side is `vrepro.node.server.warm`.
 """
 
 import contextlib

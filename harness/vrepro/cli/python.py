@@ -35,8 +35,8 @@ def python(
     from vrepro.builds import prepare_build
     from vrepro.builds.aiter import aiter_option
     from vrepro.builds.cache import Cache
-    from vrepro.node.hardware import allocate_gpus
-    from vrepro.node.launch import plan_launch, safe_path_option, shadows_in, verify_build
+    from vrepro.node.health.hardware import allocate_gpus
+    from vrepro.node.server.launch import plan_launch, safe_path_option, shadows_in, verify_build
     from vrepro.process.scratch import scratch_folder
     from vrepro.scenario import parse_scenario
 

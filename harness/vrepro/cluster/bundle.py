@@ -6,7 +6,7 @@ from importlib import metadata
 from pathlib import Path
 
 from vrepro.errors import InputError
-from vrepro.node.job_spec import JOB_SPEC_FILE, ORDER_FILE, JobSpec
+from vrepro.node.job.spec import JOB_SPEC_FILE, ORDER_FILE, JobSpec
 from vrepro.paths import BACKENDS_PACKAGE, HARNESS_PACKAGE, files_under
 from vrepro.scenario import Scenario
 from vrepro.scenario.files import gather_inputs, miniature_folder
@@ -46,7 +46,7 @@ def pack(scenario: Scenario, job_spec: JobSpec | None = None, *, shares_disk: bo
     if sum(file.stat().st_size for file in inputs.values()) > MAX_MEGABYTES * 1_000_000:
         raise InputError(f"the scenario's scripts, patches and data are over the limit of {MAX_MEGABYTES} MB")
     ours = {
-        BOOTSTRAP: (HARNESS_PACKAGE / "node" / BOOTSTRAP).read_bytes(),
+        BOOTSTRAP: (HARNESS_PACKAGE / "node" / "job" / BOOTSTRAP).read_bytes(),
         ORDER_FILE: scenario.model_dump_json(exclude_defaults=True).encode(),
         JOB_SPEC_FILE: (job_spec or JobSpec()).model_dump_json().encode(),
         "code.zip": _code(scenario),

@@ -17,7 +17,7 @@ from vrepro.cluster.lease import Lease, lease_grace
 from vrepro.cluster.nodes import ACCELERATOR_LABEL, NODE_LABEL, Node, has_gpus_for, in_words, read_nodes
 from vrepro.cluster.queue import Queue
 from vrepro.gpus import ACCELERATORS, BEFORE_GRANT, CUDA, HIP, Gpus, local_gpus
-from vrepro.node.job_spec import LEASE_VARIABLE, ORDER_FILE, SECRETS_VARIABLE, THREADS_VARIABLE, JobSpec
+from vrepro.node.job.spec import LEASE_VARIABLE, ORDER_FILE, SECRETS_VARIABLE, THREADS_VARIABLE, JobSpec
 from vrepro.process.scratch import LONGEST_FOR_VLLM, temp_root
 from vrepro.scenario import Scenario
 from vrepro.scenario.schema import Needs

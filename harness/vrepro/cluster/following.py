@@ -11,7 +11,7 @@ import aiohttp
 
 from vrepro.cluster.api import RayApi, RayError, UnknownToRayError
 from vrepro.cluster.lease import Lease
-from vrepro.node.channel import read_frame
+from vrepro.node.job.channel import read_frame
 
 ENDED = ("SUCCEEDED", "FAILED", "STOPPED")
 _POLL_SECONDS = 0.2

@@ -1,4 +1,4 @@
-"""The client's side of a job's lease; node/lease.py is the other."""
+"""The client's side of a job's lease; node/job/lease.py is the other."""
 
 import os
 import time
@@ -6,7 +6,7 @@ import time
 from vrepro.cluster.api import RayApi
 from vrepro.digests import digest
 from vrepro.errors import InputError
-from vrepro.node.lease import RENEWALS_IN_A_GRACE
+from vrepro.node.job.lease import RENEWALS_IN_A_GRACE
 
 GRACE_VARIABLE = "VREPRO_LEASE_SECONDS"
 _USUAL_GRACE = 60

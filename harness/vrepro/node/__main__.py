@@ -11,10 +11,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from vrepro.errors import ClusterError
-from vrepro.node.channel import Channel
-from vrepro.node.downloads import download
 from vrepro.node.health.doctor import examine
-from vrepro.node.job_spec import (
+from vrepro.node.job.channel import Channel
+from vrepro.node.job.lease import LeaseWatch
+from vrepro.node.job.spec import (
     JOB_SPEC_FILE,
     LEASE_VARIABLE,
     SECRETS_VARIABLE,
@@ -22,7 +22,7 @@ from vrepro.node.job_spec import (
     JobSpec,
     blank_evidence,
 )
-from vrepro.node.lease import LeaseWatch
+from vrepro.node.models.downloads import download
 from vrepro.node.run import NodeRun
 from vrepro.records import Failure, Phase
 from vrepro.scenario import Scenario

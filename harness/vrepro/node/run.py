@@ -11,21 +11,21 @@ from typing import Any
 from vrepro.builds import Build, prepare_build
 from vrepro.builds.cache import Cache
 from vrepro.errors import EmulationError, Origin, RunCancelledError, UnfitNodeError, UntestableError
-from vrepro.node.channel import Channel
-from vrepro.node.conditions import meets
-from vrepro.node.events import apply_events, bundled_note, memory_fault, read_events
-from vrepro.node.executed import recording, send_record
-from vrepro.node.hardware import GpuAllocation, allocate_gpus, hardware_of
 from vrepro.node.health.before_run import check_launch, check_node, note_outcome
-from vrepro.node.job_spec import JobSpec, blank_evidence
-from vrepro.node.knobs import overridden_flags, replaced_variables, settings_in, unknown_variables
-from vrepro.node.launch import Launch, plan_launch, verify_build
-from vrepro.node.models import served_model
-from vrepro.node.monitors import Monitors
-from vrepro.node.next_builds import preparing
-from vrepro.node.server import Server
-from vrepro.node.step_context import NodeStepContext
-from vrepro.node.warm import DEVIATION, WarmStarts, may_start_warm
+from vrepro.node.health.hardware import GpuAllocation, allocate_gpus, hardware_of
+from vrepro.node.health.monitors import Monitors
+from vrepro.node.job.channel import Channel
+from vrepro.node.job.conditions import meets
+from vrepro.node.job.executed import recording, send_record
+from vrepro.node.job.next_builds import preparing
+from vrepro.node.job.spec import JobSpec, blank_evidence
+from vrepro.node.job.step_context import NodeStepContext
+from vrepro.node.models.served import served_model
+from vrepro.node.server.events import apply_events, bundled_note, memory_fault, read_events
+from vrepro.node.server.knobs import overridden_flags, replaced_variables, settings_in, unknown_variables
+from vrepro.node.server.launch import Launch, plan_launch, verify_build
+from vrepro.node.server.server import Server
+from vrepro.node.server.warm import DEVIATION, WarmStarts, may_start_warm
 from vrepro.process.scratch import scratch_folder
 from vrepro.records import Evidence, Failure, Phase, StepRecord
 from vrepro.scenario import Scenario

@@ -11,7 +11,7 @@ from vrepro.cluster.nodes import Node
 from vrepro.errors import UntestableError
 from vrepro.node.health.checks import HealthCheck
 from vrepro.node.health.doctor import NodeReport, examine
-from vrepro.node.job_spec import JobSpec
+from vrepro.node.job.spec import JobSpec
 from vrepro.scenario import Scenario
 
 _SECONDS_FOR_A_NODE = 600  # its first job may install our dependencies

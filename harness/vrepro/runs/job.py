@@ -18,8 +18,8 @@ from vrepro.cluster.nodes import Node
 from vrepro.cluster.queue import PlacementRequest
 from vrepro.errors import ClusterError, RunCancelledError, UntestableError
 from vrepro.judge.verdict import judge
-from vrepro.node.downloads import downloads_of
-from vrepro.node.job_spec import JobSpec, blank_evidence
+from vrepro.node.job.spec import JobSpec, blank_evidence
+from vrepro.node.models.downloads import downloads_of
 from vrepro.records import Evidence, Failure, Phase, PhaseTime, Result
 from vrepro.redaction import redact
 from vrepro.runs.handle import JobHandle

@@ -18,7 +18,7 @@ from vrepro.builds.repositories import resolve_commit
 from vrepro.builds.spec import BuildSpec, Commit, Current, Image, is_url
 from vrepro.cluster.cluster import Cluster
 from vrepro.errors import InputError, UntestableError
-from vrepro.node.job_spec import SearchHints
+from vrepro.node.job.spec import SearchHints
 from vrepro.options import Options
 from vrepro.process.tools import git
 from vrepro.records import Night

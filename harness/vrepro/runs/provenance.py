@@ -4,7 +4,7 @@ from functools import cache
 
 from vrepro import __version__
 from vrepro.digests import canonical_json, digest, digest_files
-from vrepro.node.launch import exported_env
+from vrepro.node.server.launch import exported_env
 from vrepro.paths import BACKENDS_PACKAGE, HARNESS_PACKAGE, files_under
 from vrepro.records import Provenance, Result
 

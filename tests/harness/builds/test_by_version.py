@@ -4,7 +4,7 @@ import pytest
 
 from vrepro.builds import Build
 from vrepro.errors import InputError
-from vrepro.node.conditions import meets
+from vrepro.node.job.conditions import meets
 from vrepro.scenario import dump_yaml, parse_scenario
 from vrepro.scenario.secrets import split_secrets
 

@@ -8,12 +8,12 @@ from pathlib import Path
 
 from vrepro.errors import UnfitNodeError
 from vrepro.gpus import gpu_memory, render_nodes
-from vrepro.node.channel import Channel
-from vrepro.node.hardware import GpuAllocation
 from vrepro.node.health import checks
 from vrepro.node.health.checks import HealthCheck
-from vrepro.node.launch import JIT_CACHES, Launch
-from vrepro.node.step_context import exit_code_of
+from vrepro.node.health.hardware import GpuAllocation
+from vrepro.node.job.channel import Channel
+from vrepro.node.job.step_context import exit_code_of
+from vrepro.node.server.launch import JIT_CACHES, Launch
 from vrepro.paths import cache_root
 from vrepro.records import Failure, Phase
 from vrepro.scenario import Scenario

@@ -11,7 +11,7 @@ from typing import Literal
 import psutil
 
 from vrepro.gpus import GpuMemory
-from vrepro.node.stacks import NO_STACKS_FIX, may_read_stacks
+from vrepro.node.server.stacks import NO_STACKS_FIX, may_read_stacks
 from vrepro.records import Record
 from vrepro.scenario import Scenario
 from vrepro.syntax.flags import world_size

@@ -20,8 +20,8 @@ from vrepro.gpus import (
 from vrepro.node.health import checks
 from vrepro.node.health.before_run import doubted_gpus
 from vrepro.node.health.checks import HealthCheck
-from vrepro.node.hub import DownloadError, hub_models, missing_files
-from vrepro.node.launch import JIT_CACHES
+from vrepro.node.models.hub import DownloadError, hub_models, missing_files
+from vrepro.node.server.launch import JIT_CACHES
 from vrepro.paths import cache_root
 from vrepro.process.scratch import LONGEST_FOR_VLLM, temp_root
 from vrepro.process.tools import ToolError, run_tool

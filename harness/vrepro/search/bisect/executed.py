@@ -7,7 +7,7 @@ from enum import Enum
 from pathlib import Path
 from typing import Self
 
-from vrepro.node.executed import EXECUTED_FILE
+from vrepro.node.job.executed import EXECUTED_FILE
 from vrepro.process.tools import git
 from vrepro.search.bisect.build_range import Revision
 

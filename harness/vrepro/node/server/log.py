@@ -6,7 +6,7 @@ import time
 from collections import deque
 
 from vrepro.diagnose import Diagnosis, LogReader
-from vrepro.node.channel import Channel
+from vrepro.node.job.channel import Channel
 
 KEPT_AT_EACH_END = 32_000_000
 _LONGEST_LINE = 1 << 20

@@ -9,7 +9,7 @@ from pathlib import Path
 from vrepro.builds.build import Container
 from vrepro.builds.images import mount
 from vrepro.gpus import render_nodes
-from vrepro.node.hardware import GpuAllocation
+from vrepro.node.health.hardware import GpuAllocation
 from vrepro.paths import model_cache
 from vrepro.scenario import Scenario
 

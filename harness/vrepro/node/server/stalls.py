@@ -12,8 +12,8 @@ from pathlib import Path
 import psutil
 
 from vrepro.diagnose import Cause, make_cause
-from vrepro.node.members import Member
-from vrepro.node.stacks import Stack, StackFrame, take_stack
+from vrepro.node.server.members import Member
+from vrepro.node.server.stacks import Stack, StackFrame, take_stack
 
 _COMPILERS = re.compile(r"cc1|cc1plus|clang.*|hipcc|lld|ld(\..*)?|ptxas|cicc|nvcc|llc|opt|as|lto1")
 _COMPILING = re.compile(

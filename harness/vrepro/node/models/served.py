@@ -10,7 +10,7 @@ from vrepro.builds.cache import Cache
 from vrepro.builds.trees import copy_files
 from vrepro.digests import digest, digest_files
 from vrepro.errors import EmulationError, UntestableError
-from vrepro.node.launch import inherited_env
+from vrepro.node.server.launch import inherited_env
 from vrepro.paths import BACKENDS_PACKAGE, files_under, model_cache
 from vrepro.process.tools import ToolError, run_tool
 from vrepro.scenario.files import miniature_folder

@@ -12,11 +12,11 @@ from typing import Any, TypeVar
 
 from vrepro.diagnose import Cause, make_cause
 from vrepro.errors import UntestableError
-from vrepro.node.channel import Channel
-from vrepro.node.host_memory import require_free_memory
-from vrepro.node.log import Log
-from vrepro.node.members import Member, find_members
-from vrepro.node.stalls import StallDetector
+from vrepro.node.health.host_memory import require_free_memory
+from vrepro.node.job.channel import Channel
+from vrepro.node.server.log import Log
+from vrepro.node.server.members import Member, find_members
+from vrepro.node.server.stalls import StallDetector
 from vrepro.process.tree import ProcessTree
 from vrepro.steps.failures import FailedError, ending
 

@@ -20,7 +20,7 @@ import psutil
 from vrepro.builds import Build
 from vrepro.digests import digest
 from vrepro.errors import UntestableError
-from vrepro.node.hardware import GpuAllocation
+from vrepro.node.health.hardware import GpuAllocation
 from vrepro.paths import BACKENDS_PACKAGE
 from vrepro.process.forked_tree import ForkedTree
 from vrepro.process.tools import run_tool

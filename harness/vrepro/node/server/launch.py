@@ -19,10 +19,10 @@ from vrepro.builds.sources import op_declarations
 from vrepro.digests import digest
 from vrepro.errors import UntestableError
 from vrepro.gpus import VISIBILITY_VARIABLES
-from vrepro.node.container import container_settings, visible_inside
-from vrepro.node.hardware import GpuAllocation
-from vrepro.node.stacks import may_read_stacks
-from vrepro.node.warm import WarmStarts
+from vrepro.node.health.hardware import GpuAllocation
+from vrepro.node.server.container import container_settings, visible_inside
+from vrepro.node.server.stacks import may_read_stacks
+from vrepro.node.server.warm import WarmStarts
 from vrepro.paths import BACKENDS_PACKAGE
 from vrepro.process.container_tree import ContainerTree
 from vrepro.process.enter_container import RUN_VARIABLE

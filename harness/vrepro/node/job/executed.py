@@ -3,8 +3,8 @@
 import os
 from dataclasses import replace
 
-from vrepro.node.channel import Channel
-from vrepro.node.launch import Launch
+from vrepro.node.job.channel import Channel
+from vrepro.node.server.launch import Launch
 from vrepro.paths import BACKENDS_PACKAGE
 
 EXECUTED_FILE = "executed.txt"

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
 from vrepro.errors import UntestableError
-from vrepro.node.channel import Channel
-from vrepro.node.hub import DownloadError, HubModel, hub_models, missing_files
-from vrepro.node.job_spec import blank_evidence
-from vrepro.node.launch import inherited_env
+from vrepro.node.job.channel import Channel
+from vrepro.node.job.spec import blank_evidence
+from vrepro.node.models.hub import DownloadError, HubModel, hub_models, missing_files
+from vrepro.node.server.launch import inherited_env
 from vrepro.records import Evidence, Failure, Phase
 from vrepro.scenario import Scenario
 

@@ -12,12 +12,12 @@ import psutil
 from vrepro.builds.patches import Patch, apply_patches
 from vrepro.builds.sources import copy_sources
 from vrepro.diagnose import make_cause
-from vrepro.node.channel import Channel
-from vrepro.node.launch import Launch, inherited_env, safe_path_option, shadows_in
-from vrepro.node.log import Log
-from vrepro.node.server import Server
-from vrepro.node.stacks import take_stack
-from vrepro.node.stalls import waiting_place
+from vrepro.node.job.channel import Channel
+from vrepro.node.server.launch import Launch, inherited_env, safe_path_option, shadows_in
+from vrepro.node.server.log import Log
+from vrepro.node.server.server import Server
+from vrepro.node.server.stacks import take_stack
+from vrepro.node.server.stalls import waiting_place
 from vrepro.process.tree import ProcessTree
 from vrepro.scenario import Scenario
 from vrepro.steps.base import ProgramExit

@@ -10,10 +10,10 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
-from vrepro.node.channel import Channel
-from vrepro.node.launch import Launch
-from vrepro.node.log import Log
-from vrepro.node.watchdog import Watchdog
+from vrepro.node.job.channel import Channel
+from vrepro.node.server.launch import Launch
+from vrepro.node.server.log import Log
+from vrepro.node.server.watchdog import Watchdog
 from vrepro.process.ports import free_ports
 from vrepro.scenario import Scenario
 from vrepro.syntax.flags import to_arguments

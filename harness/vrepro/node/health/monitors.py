@@ -10,9 +10,9 @@ from typing import Self
 import psutil
 
 from vrepro.gpus import gpu_memory
-from vrepro.node.channel import Channel
-from vrepro.node.hardware import GpuAllocation
-from vrepro.node.warm import WarmStarts
+from vrepro.node.health.hardware import GpuAllocation
+from vrepro.node.job.channel import Channel
+from vrepro.node.server.warm import WarmStarts
 
 _EVERY_SECONDS = 2
 _KERNEL_MESSAGE = re.compile(rb"amdgpu|amdkfd|\bkfd\b|NVRM|[Oo]ut of memory|oom-kill")

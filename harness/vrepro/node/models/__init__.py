@@ -1,0 +1,1 @@
+"""The model that a run serves: fetched, generated or stood in for."""

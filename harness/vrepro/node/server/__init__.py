@@ -1,0 +1,1 @@
+"""Starting the build's Python, and watching a server while it runs."""
