@@ -23,7 +23,7 @@ import torch
 import triton
 from nvidia_peers import fit_aiter_to_nvidia
 
-from vrepro_backends.described.stand_ins import (
+from vrepro_backends.emulation.stand_ins import (
     FP8,
     aiter_attention,
     aiter_gemm,

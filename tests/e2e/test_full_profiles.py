@@ -88,7 +88,7 @@ def test_the_exact_command_and_environment(name, tmp_path, monkeypatch):
     command, variables = SERVED.get(name, ("", scenario.env))
     granted = {"HIP_VISIBLE_DEVICES": ",".join(ids), "VREPRO_BACKEND": scenario.backend}
     assert {name: value for name, value in env.items() if name not in PATHS} == ALWAYS | variables | granted
-    assert env.keys() >= PATHS and "described" not in env["PYTHONPATH"]
+    assert env.keys() >= PATHS and "emulation/site" not in env["PYTHONPATH"]
     if command:
         start = ["python", "-m", "vllm.entrypoints.cli.main", "serve"]
         assert serve_command("python", scenario.model, scenario.flags) == [*start, *shlex.split(command)]

@@ -144,7 +144,7 @@ def test_a_real_amd_gpu_gets_sorted_ids_and_no_stand_in(launch, monkeypatch):
     env = launch("needs: {gpus: 3}, describe: MI355X, env: {HIP_VISIBLE_DEVICES: 0}").env
     assert env["HIP_VISIBLE_DEVICES"] == "2,7,10"
     assert not {"CUDA_VISIBLE_DEVICES", "VREPRO_DESCRIBE"} & env.keys()
-    assert "described" not in env["PYTHONPATH"]
+    assert "emulation/site" not in env["PYTHONPATH"]
 
 
 def test_declared_gpus_that_are_not_there_make_a_run_untestable(launch, monkeypatch):

@@ -16,7 +16,7 @@ class Stray:
     function: str  # the one in vLLM that asked
 
 
-_GO_BETWEENS = ("torch.", "vrepro_backends.probe.", "vrepro_backends.described.")
+_GO_BETWEENS = ("torch.", "vrepro_backends.probe.", "vrepro_backends.emulation.")
 _watchers: list[list[Stray]] = []
 
 

@@ -47,7 +47,7 @@ def why_untestable(error: BaseException) -> str | None:
     if misused or isinstance(error, ImportError):
         return f"The probe does not fit this build: {_described(error)}"
     if "VREPRO_DESCRIBE" in os.environ:
-        from vrepro_backends.described.emulation_errors import missing_stand_in
+        from vrepro_backends.emulation.emulation_errors import missing_stand_in
 
         return missing_stand_in(error)
     return None

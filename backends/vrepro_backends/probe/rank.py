@@ -15,7 +15,7 @@ from .outcome import setting_up
 
 def _describe_runtime() -> None:
     """Streams, memory figures and Triton as in a server's worker. vLLM itself is left as it is."""
-    from vrepro_backends.described.cpu import worker_patches
+    from vrepro_backends.emulation.modes.cpu import worker_patches
 
     worker_patches.install_in_torch()
 

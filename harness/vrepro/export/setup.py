@@ -46,7 +46,7 @@ def _settings(result: Result, scenario: Scenario) -> Iterator[str]:
             )
         if not scenario.memory_check:
             yield "export VREPRO_MEMORY_CHECK=0"
-        path.append("$HERE/vrepro_backends/described/site")
+        path.append("$HERE/vrepro_backends/emulation/site")
     if result.backend == "bundled":
         path.append("$HERE/vrepro_backends/bundled/site")
     if tree := result.build.tree:

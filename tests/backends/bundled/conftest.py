@@ -77,7 +77,7 @@ def build(configure):
     from vllm.model_executor.model_loader.utils import initialize_model
     from vllm.utils.torch_utils import set_default_torch_dtype
 
-    import vrepro_backends.described.cpu.worker  # noqa: F401  (what a worker needs to do without a GPU)
+    import vrepro_backends.emulation.modes.cpu.worker  # noqa: F401  (what a worker needs to do without a GPU)
 
     def make(model, **arguments):
         config = configure(model, **arguments)

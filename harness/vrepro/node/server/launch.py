@@ -134,7 +134,7 @@ def _python_path(
     folders = [
         build.aiter and build.aiter.path,
         build.aiter and scenario.dry and aiter_packages(build, cache),
-        allocation.described and backends / "described" / "site",
+        allocation.described and backends / "emulation" / "site",
         scenario.backend == "bundled" and backends / "bundled" / "site",
         build.tree,
         backends.parent,

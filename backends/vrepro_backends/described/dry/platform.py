@@ -1,5 +1,0 @@
-"""The platform that vLLM loads in a dry run: ROCm's own, with its real defaults."""
-
-from ..platform import WithoutGpu
-
-Platform = WithoutGpu

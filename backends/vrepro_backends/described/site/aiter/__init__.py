@@ -1,7 +1,0 @@
-"""Stands in for AMD's AITER on a described GPU."""
-
-from importlib import import_module
-
-from vrepro_backends.described.startup import WAY
-
-import_module(WAY.AITER).fill()

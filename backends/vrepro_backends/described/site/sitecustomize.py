@@ -1,5 +1,0 @@
-"""Python runs this at start-up, so servers, scripts and their children all see the described GPU."""
-
-from vrepro_backends.described.startup import describe_gpu
-
-describe_gpu()

@@ -1,0 +1,25 @@
+"""The platform that vLLM loads on a CPU."""
+
+import torch
+
+from vrepro_backends.emulation.platform import WithoutGpu, WithStandIns
+
+
+class Platform(WithStandIns, WithoutGpu):
+    """Tensors are on the CPU, and ranks talk over gloo."""
+
+    device_type = "cpu"
+    dispatch_key = "CPU"
+    dist_backend = "gloo"
+
+    @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return "vllm.distributed.device_communicators.cpu_communicator.CpuCommunicator"
+
+    @classmethod
+    def use_custom_op_collectives(cls) -> bool:
+        return False
+
+    @classmethod
+    def current_device(cls) -> torch.device:
+        return torch.device("cpu")

@@ -1,0 +1,71 @@
+"""The worker that vLLM loads on a CPU."""
+
+import os
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from vrepro_backends import events
+from vrepro_backends.emulation import steps, torch_compile
+from vrepro_backends.emulation.environment import WITH_TORCH_COMPILE
+from vrepro_backends.emulation.startup import set_environment
+from vrepro_backends.emulation.worker import WorkerWithoutGpu
+from vrepro_backends.reference.trace import Tracer
+
+from . import memory, worker_patches
+
+if WITH_TORCH_COMPILE:
+    torch_compile.list_torch_functions()
+worker_patches.install()
+
+
+class Worker(WorkerWithoutGpu):
+    """Its device is the CPU."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        memory.keep_freed_memory()
+        if "VLLM_SPARSE_INDEXER_MAX_LOGITS_MB" not in os.environ:
+            # vLLM keeps two chunks of indexer logits alive, which by default fill 1 GiB.
+            set_environment({"VLLM_SPARSE_INDEXER_MAX_LOGITS_MB": "96"})
+        super().__init__(*args, **kwargs)
+        events.unchecked("No AMD kernel ran: torch stood in for AITER and HIP, and Triton was interpreted.")
+
+    def _settle_compilation(self, compilation: Any) -> None:
+        if WITH_TORCH_COMPILE:
+            torch_compile.leave_out_fusions(compilation.pass_config)
+        else:
+            super()._settle_compilation(compilation)
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cpu")
+
+    @device.setter
+    def device(self, ignored: torch.device) -> None:
+        """vLLM picks `cuda:N` here."""
+
+    def init_device(self) -> None:
+        # The inherited method accepts no other type. Nothing else reads the worker's own copy.
+        self.device_config = SimpleNamespace(device_type="cuda", device=self.device)
+        super().init_device()
+        self.device_config = self.vllm_config.device_config
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        """vLLM leaves one thread to a worker that only launches kernels, and this one is the GPU."""
+        super().load_model(*args, **kwargs)
+        cores = len(os.sched_getaffinity(0)) // self.parallel_config.world_size
+        torch.set_num_threads(int(os.environ.get("OMP_NUM_THREADS", max(1, min(cores, 8)))))
+        self._tracer = Tracer(self.get_model())
+
+    def execute_model(self, *args: Any, **kwargs: Any) -> Any:
+        """The memory check watches real steps, and a comparison with transformers may ask for a trace."""
+        with self._tracer.step(self.parallel_config.data_parallel_rank, self.rank):
+            return super().execute_model(*args, **kwargs)
+
+    def determine_available_memory(self) -> int:
+        """Profiling leaves out the sampler, graphs and matrix products, whose numbers nobody reads."""
+        events.unchecked("Memory profiling counted weights, buffers and workspaces, but few activations.")
+        self.model_runner._dummy_sampler_run = lambda *args, **kwargs: None
+        with steps.profiling():
+            return super().determine_available_memory()

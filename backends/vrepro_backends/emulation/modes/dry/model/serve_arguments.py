@@ -1,0 +1,91 @@
+"""Turns the arguments of `vllm serve` into those of a dry run, once vLLM has parsed them as given."""
+
+import os
+from argparse import Namespace
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from vrepro_backends import events
+from vrepro_backends.emulation.emulation_errors import reported_as_untestable
+from vrepro_backends.patching import PatchSet
+
+from ..aiter import errors as aiter_errors
+from . import folder, processor, stand_in_errors, tokenizer
+
+PATCHES = PatchSet()
+_FILES_OF_THE_REPORTER = ("tokenizer", "hf_config_path", "chat_template", "generation_config")
+_SPREAD_OVER_PROCESSES = (
+    "data_parallel_rank",
+    "data_parallel_start_rank",
+    "data_parallel_size_local",
+    "data_parallel_external_lb",
+    "data_parallel_hybrid_lb",
+    "model_loader_extra_config",
+)
+
+
+def _drop(args: Namespace, name: str, why: str, default: object = None) -> None:
+    events.deviation(f"--{name.replace('_', '-')} was left out: {why}.")
+    setattr(args, name, default)
+
+
+def _make_dry(args: Namespace) -> None:
+    name = getattr(args, "model_tag", None) or args.model
+    source, trusted = os.environ.get("VREPRO_HF_CONFIG") or name, bool(args.trust_remote_code)
+    model = folder.gather(source, args.revision if source == name else None, trusted=trusted)
+    if source != name:
+        events.deviation(f"The config of {name} was read from {source}.")
+    for flag in _FILES_OF_THE_REPORTER:
+        value = getattr(args, flag, None)
+        if value and value.startswith(("/", "./")) and not Path(value).exists():
+            _drop(
+                args, flag, f"{value} is not on this machine", "auto" if flag == "generation_config" else None
+            )
+    for flag in _SPREAD_OVER_PROCESSES:
+        if getattr(args, flag, None) not in (None, False, {}):
+            _drop(
+                args,
+                flag,
+                "a dry run is one process with no weights",
+                {} if flag.endswith("config") else None,
+            )
+    args.served_model_name = args.served_model_name or [name]
+    args.model = args.model_tag = str(model)
+    args.load_format, args.api_server_count, args.revision = "dummy", 1, None
+    draft = (args.speculative_config or {}).get("model")
+    if draft == name:
+        args.speculative_config["model"] = args.model
+    elif draft and "/" in draft:
+        args.speculative_config["model"] = str(folder.gather(draft, trusted=trusted))
+    if not args.tokenizer:
+        tokenizer.provide(model, args)
+    processor.provide(model, args)
+
+
+@PATCHES.wrap(
+    "vllm.entrypoints.cli.serve", "ServeSubcommand.cmd", "a dry run has no weights and one process."
+)
+def dry_command(command: Callable[[Namespace], None]) -> Any:
+    def serve(args: Namespace) -> None:
+        with reported_as_untestable(stand_in_errors.explain, aiter_errors.explain):
+            _make_dry(args)
+            command(args)
+
+    return staticmethod(serve)
+
+
+@PATCHES.wrap(
+    "vllm.engine.arg_utils", "EngineArgs.create_engine_config", "only the worker knows of other replicas."
+)
+def one_engine(create_config: Callable[..., Any]) -> Callable[..., Any]:
+    def create(*args: Any, **kwargs: Any) -> Any:
+        config = create_config(*args, **kwargs)
+        parallel = config.parallel_config
+        replicas = parallel.data_parallel_size
+        vars(parallel).update(
+            dry_data_parallel_size=replicas, data_parallel_size=1, data_parallel_size_local=1
+        )
+        return config
+
+    return create
