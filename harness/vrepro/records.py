@@ -239,12 +239,12 @@ class Night(Record):
 
 
 class Provenance(Record):
-    """Digests. A search counts an earlier run only if they fit today's."""
+    """Two of the digests that go into a run's identity."""
 
     exported: str
     """Of the variables that bear on vLLM in the user's shell."""
     checks: str
-    """Of vrepro's code that runs and judges a scenario."""
+    """Of vrepro's own code."""
 
 
 class FaultLocation(Record):
@@ -276,6 +276,8 @@ class Result(Evidence):
     vrepro: str
     content: str | None = None
     """Equal for runs that did the same, on whatever build."""
+    identity: str | None = None
+    """Equal for runs that must end alike; see `run_identity`. None if a file changed during the run."""
     provenance: Provenance | None = None
     phases: list[PhaseTime] = []
     ray_node: str | None = None

@@ -74,11 +74,7 @@ def test_an_old_nights_failure_is_known_by_its_signature(command):
 
 
 @pytest.mark.extended
-def test_the_unfinished_bisect_goes_on_from_its_journal(command, tmp_path):
-    [stored] = OLD.glob("store/searches/bisect-*/bisect.json")
-    before = json.loads(stored.read_text())["runs"]
+def test_a_bisect_counts_no_run_that_another_vrepro_made(command):
     answer = json.loads(command("bisect", "probed", "--good", "0.30.0", "--bad", "0.35.0", "--json").stdout)
-    assert answer["culprit"] == "0.33.0" and Path(answer["journal"]).parent.name == stored.parent.name
-    # Its passes were given by weaker checks than today's, so those builds are run again.
-    counted = {run["id"] for run in answer["runs"]}
-    assert [run["id"] in counted for run in before] == [run["verdict"] == "fail" for run in before]
+    assert answer["culprit"] == "0.33.0"
+    assert not {run["id"] for run in answer["runs"]} & {folder.name for folder in RUNS}

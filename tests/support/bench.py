@@ -8,7 +8,7 @@ from vrepro.cluster.cluster import Cluster
 from vrepro.diagnose import make_cause
 from vrepro.judge.verdict import judge
 from vrepro.records import BuildRecord, Evidence, Failure, Hardware, Result
-from vrepro.runs.provenance import provenance
+from vrepro.runs.identity import run_identity
 from vrepro.scenario.identity import content_of
 from vrepro.store.folders import RunFolder
 
@@ -51,7 +51,7 @@ class Bench:
             started=folder.started,
             vrepro=__version__,
             content=content_of(plan.scenario),
-            provenance=provenance(),
+            identity=run_identity(plan),
             night=plan.night,
         )
         (folder.path / "result.json").write_text(result.model_dump_json())

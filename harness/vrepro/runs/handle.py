@@ -26,6 +26,7 @@ class JobHandle(Record):
     grace: float | None
     """How long its lease lasts without a renewal; None for a detached job."""
     deviations: list[str] = []
+    identity: str | None = None
 
 
 def read_handle(folder: Path) -> JobHandle:

@@ -16,15 +16,15 @@ from vrepro.cluster.following import Follower, Frame
 from vrepro.cluster.lease import Lease
 from vrepro.cluster.nodes import Node
 from vrepro.cluster.queue import PlacementRequest
-from vrepro.errors import ClusterError, RunCancelledError, UntestableError
+from vrepro.errors import ClusterError, InputError, RunCancelledError, UntestableError
 from vrepro.judge.verdict import judge
 from vrepro.node.job.spec import JobSpec, blank_evidence
 from vrepro.node.models.downloads import downloads_of
 from vrepro.records import Evidence, Failure, Phase, PhaseTime, Result
 from vrepro.redaction import redact
 from vrepro.runs.handle import JobHandle
+from vrepro.runs.identity import provenance, run_identity
 from vrepro.runs.plan import Plan
-from vrepro.runs.provenance import provenance
 from vrepro.scenario.identity import content_of
 from vrepro.store.folders import HANDLE_FILE, RunFolder, read_scenario, write_whole
 
@@ -42,6 +42,7 @@ class Job:
         self.folder = folder
         self._cluster, self._plan, self._progress = cluster, plan, progress
         self._content = content_of(plan.scenario)
+        self._identity: str | None = None
         self._id: str | None = None
         self._node: str | None = None
         self._follower: Follower | None = None
@@ -57,12 +58,21 @@ class Job:
         plan = Plan(read_scenario(path), handle.profile, deviations=tuple(handle.deviations))
         job = cls(cluster, plan, RunFolder.reopen(path, handle.started), progress)
         job._id, job._node, job._content = handle.job_id, handle.node, handle.content
+        job._identity = handle.identity
         lease = Lease(cluster.api, handle.job_id, handle.grace, is_new=False) if handle.grace else None
         job._follower = Follower(cluster.api, handle.job_id, job._take, lease)
         return job
 
     def run(self, among: Collection[str] | None, cancel: threading.Event, *, detach: bool = False) -> None:
         """Until the job has ended; or, detached, has started."""
+        self._identity = run_identity(self._plan)
+        self._run(among, cancel, detach)
+        with contextlib.suppress(InputError, OSError):
+            if run_identity(self._plan) == self._identity:
+                return
+        self._identity = None  # The node may have read an edited file before the edit, or after it.
+
+    def _run(self, among: Collection[str] | None, cancel: threading.Event, detach: bool) -> None:
         plan, cluster = self._plan, self._cluster
         if lacking := cluster.lacks(plan.scenario.needs):
             fix = "; use --address for a cluster that has them, or another --profile"
@@ -117,6 +127,7 @@ class Job:
                 grace=grace,
                 profile=plan.profile,
                 content=self._content,
+                identity=self._identity,
                 started=self.folder.started,
                 deviations=list(plan.deviations),
             )
@@ -220,6 +231,7 @@ class Job:
             seconds=round(self._seconds or (datetime.now(UTC) - self.folder.started).total_seconds(), 2),
             vrepro=__version__,
             content=self._content,
+            identity=self._identity,
             provenance=provenance(),
             phases=self._phases(),
             ray_node=self._node,

@@ -82,7 +82,19 @@ def exact_spec(text: str, folder: Path, cluster: Cluster) -> str:
 
 def pinned_spec(text: str, cluster: Cluster) -> str:
     """As `exact_spec`, but a URL's branch becomes a hash too, so that many runs get one commit."""
-    spec = parse_spec(exact_spec(text, Path.cwd(), cluster))
+    return _by_remote_hash(parse_spec(exact_spec(text, Path.cwd(), cluster)))
+
+
+def pinned(plan: Plan) -> Plan:
+    """With hashes for the branches of URLs that its build, tests and AITER come from."""
+    scenario = plan.scenario
+    named = {"build": scenario.build, "tests_from": scenario.tests_from, "aiter": scenario.aiter}
+    specs = {key: text for key, text in named.items() if text and not text.endswith(f"@{PINNED}")}
+    update = {key: _by_remote_hash(parse_spec(text)) for key, text in specs.items()}
+    return replace(plan, scenario=scenario.model_copy(update=update))
+
+
+def _by_remote_hash(spec: BuildSpec) -> str:
     if isinstance(spec, Commit) and is_url(spec.repo) and not re.fullmatch(r"[0-9a-f]{7,40}", spec.rev):
         asked = ("ls-remote", "--", spec.repo, spec.rev, f"{spec.rev}^{{}}")
         if lines := git(Path("/"), *asked, purpose=f"ask {redact(spec.repo)} for '{spec.rev}'").splitlines():

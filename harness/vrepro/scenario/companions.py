@@ -26,16 +26,20 @@ def syntax_tree(source: bytes) -> ast.Module | None:
     return None
 
 
+def _imported_names(module: Path) -> list[str]:
+    lines = re.findall(rb"^[ \t]*(?:import|from)[ \t]+(.*)", module.read_bytes(), re.MULTILINE)
+    return re.findall(r"\w{1,100}", b" ".join(lines).decode(errors="replace"))
+
+
 def imported_siblings(script: Path) -> list[Path]:
     """The script comes first."""
     found = [script]
     for file in found:
-        for line in re.findall(rb"^[ \t]*(?:import|from)[ \t]+(.*)", file.read_bytes(), re.MULTILINE):
-            for name in re.findall(r"\w{1,100}", line.decode(errors="replace")):
-                modules = [script.with_name(f"{name}.py")]
-                if (script.parent / name / "__init__.py").is_file():
-                    modules += (script.parent / name).rglob("*.py")
-                found += [module for module in modules if module.is_file() and module not in found]
+        for name in _imported_names(file):
+            modules = [script.with_name(f"{name}.py")]
+            if (script.parent / name / "__init__.py").is_file():
+                modules += (script.parent / name).rglob("*.py")
+            found += [module for module in modules if module.is_file() and module not in found]
     return found
 
 
@@ -51,12 +55,35 @@ def _strings(module: Path) -> Iterator[str]:
 
 
 def named_data(folder: Path, modules: Iterable[Path], arguments: Iterable[str]) -> list[Path]:
-    """The files in `folder` that a string of the modules, or an argument, names.
+    """The files in `folder` that a string or an import of the modules, or an argument, names.
 
-    A folder that is named is only looked in, since `results` or `vllm` may be any string.
+    These include modules in plain folders, whose own strings and imports count in turn.
     """
-    words = {*(text for module in modules for text in _strings(module))}
-    words |= {argument.rpartition("=")[2] for argument in arguments}
+    words, read, unread = {argument.rpartition("=")[2] for argument in arguments}, set(), set(modules)
+    files: list[Path] = []
+    while unread:
+        for module in unread:
+            words |= set(_strings(module))
+            words |= {word for name in _module_names(module) for word in (name, f"{name}.py")}
+        read |= unread
+        files = _files_named(folder, words)
+        unread = {file for file in files if file.suffix == ".py"} - read
+    return files
+
+
+def _module_names(module: Path) -> set[str]:
+    """All but the build's packages, since a checkout may lie beside the script."""
+    names = set(_imported_names(module))
+    for node in ast.walk(tree) if (tree := syntax_tree(module.read_bytes())) else ():
+        if isinstance(node, ast.ImportFrom):  # Its names may stand on the lines below.
+            names |= {alias.name for alias in node.names if alias.name != "*"}
+        elif isinstance(node, ast.Call) and re.search("import_module|__import__", ast.unparse(node.func)):
+            names |= set(re.findall(r"\w+", ast.unparse(node)))
+    return names - {"vllm", "aiter"}
+
+
+def _files_named(folder: Path, words: set[str]) -> list[Path]:
+    """A folder that is named is only looked in, since `results` or `vllm` may be any string."""
     words = {re.sub(r"\*+", "*", word) for word in words if len(word) < 200}
     names = sorted(filter(_FILE_NAME.fullmatch, words))
     patterns = sorted(word for word in words if "*" in word and _PATTERN.fullmatch(word))

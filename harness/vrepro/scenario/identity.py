@@ -1,4 +1,4 @@
-"""Digests that say when two runs did the same."""
+"""Digests that say when two runs, on whatever builds, can be compared."""
 
 import ast
 from collections.abc import Collection
@@ -22,7 +22,7 @@ def _without(scenario: Scenario, keys: Collection[str]) -> Scenario:
     return Scenario.model_validate({key: value for key, value in document.items() if key not in keys})
 
 
-def _model_files(scenario: Scenario) -> list[str | bytes]:
+def model_files(scenario: Scenario) -> list[str | bytes]:
     """Of a miniature or a local config. A run's folder keeps no copy of those."""
     if miniature := miniature_folder(scenario.model):
         return [digest_files(miniature, files_under(miniature))]
@@ -33,7 +33,7 @@ def content_of(scenario: Scenario) -> str:
     """A digest of what the scenario does and expects, with its files and miniature but not its build."""
     portable, inputs = gather_inputs(_without(scenario, _NOT_CONTENT), with_data=False)
     files = (inputs[name].read_bytes() for name in sorted(inputs))
-    return digest([canonical_json(portable.to_document()), *files, *_model_files(scenario)])
+    return digest([canonical_json(portable.to_document()), *files, *model_files(scenario)])
 
 
 def _meaning(file: Path) -> bytes:
@@ -52,7 +52,7 @@ def _conduct(scenario: Scenario) -> str:
     steps = [step.model_copy(update={"expect": type(step.expect)()}) for step in scenario.steps]
     portable, inputs = gather_inputs(scenario.model_copy(update={"steps": steps}), with_data=False)
     files = (_meaning(inputs[name]) for name in sorted(inputs))
-    return digest([canonical_json(portable.to_document()), *files, *_model_files(scenario)])
+    return digest([canonical_json(portable.to_document()), *files, *model_files(scenario)])
 
 
 def conduct_of(scenario: Scenario) -> dict[str, str]:

@@ -16,7 +16,7 @@ from vrepro.cluster.cluster import Cluster
 from vrepro.errors import InputError, UntestableError
 from vrepro.records import Record, Result
 from vrepro.runs import Plan, Progress
-from vrepro.runs.provenance import still_counts
+from vrepro.runs.identity import is_resolved, run_identity
 from vrepro.scenario import Scenario
 from vrepro.search.earlier import Earlier
 from vrepro.search.journal import End, Journal, Ran
@@ -154,11 +154,14 @@ class Driver:
             self.journal.append(End(outcome=outcome))
 
     def _replay(self, stage: str, strategy: Strategy) -> None:
+        identities: dict[str, str] = {}
         for entry, ended_since in self.journal.runs(stage + self._stage_suffix):
             with contextlib.suppress(InputError):  # a result that is gone or damaged is run again
-                result = read_result(self.store / entry.run)
-                # Whoever asks a finished search again may have fixed what kept a build from running.
-                if still_counts(result) and not (ended_since and result.verdict == "untestable"):
+                result, plan = read_result(self.store / entry.run), strategy.plan(entry.key)
+                identities[entry.key] = identities.get(entry.key) or run_identity(plan)
+                # Whoever asks a finished search again may have fixed a node, or installed another build.
+                is_stale = ended_since and (result.verdict == "untestable" or not is_resolved(plan))
+                if result.identity == identities[entry.key] and not is_stale:
                     self._take(Trial(stage, entry.key, result, entry.reused), strategy, "replayed")
 
     def _take(self, trial: Trial, strategy: Strategy, how: How) -> None:

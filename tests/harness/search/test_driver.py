@@ -2,9 +2,12 @@
 
 import json
 import random
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
+from tests.support.repositories import commit
 from vrepro.builds.cache import Cache
 from vrepro.diagnose import make_cause
 from vrepro.errors import ClusterError, InputError, UntestableError
@@ -17,8 +20,9 @@ from vrepro.search.bisect.bisection import BisectTarget
 from vrepro.search.bisect.build_range import BuildRange, Revision
 from vrepro.search.bisect.plan import BisectPlan
 from vrepro.search.bisect.stages import run_bisect
-from vrepro.search.driver import Budget
+from vrepro.search.driver import Budget, Driver
 from vrepro.search.journal import Journal
+from vrepro.search.triage.trials import Trials
 
 
 def number(plan):
@@ -30,15 +34,14 @@ def bisect(bench, tmp_path):
     (tmp_path / "probe.py").write_text("")
     scenario = parse_scenario("{name: toy, steps: [{script: probe.py}]}", folder=tmp_path).resolve()
 
-    def bisect(behaviour, first=0, last=12, target=None, find="culprit", **options):
+    def bisect(behaviour, first=0, last=12, target=None, find="culprit", tests_from=None, **options):
         bench.behaviour, bench.plans = lambda plan, cancel: behaviour(number(plan)), []
         if behaviour.__code__.co_argcount == 2:
             bench.behaviour = lambda plan, cancel: behaviour(number(plan), cancel)
         builds = tuple(f"0.{minor}.0" for minor in range(first, last + 1))
         line = BuildRange(builds, tuple(map(Revision, builds[1:])))
-        question = BisectPlan(
-            Plan(scenario, "full"), line.towards_fix() if find == "fix" else line, target or BisectTarget()
-        )
+        base = Plan(scenario.model_copy(update={"tests_from": tests_from}), "full")
+        question = BisectPlan(base, line.towards_fix() if find == "fix" else line, target or BisectTarget())
         with BisectProgress(options.get("width", 1)) as progress:
             answer = run_bisect(question, bench.run, bench.store, Cache(), watcher=progress, **options)
         print_bisect(console(), answer)
@@ -155,22 +158,64 @@ def test_earlier_results_count_only_for_the_same_scenario(bisect, bench, tmp_pat
     assert not any(run.reused for run in bisect(from_7, first=6, last=7).runs)
 
 
-@pytest.mark.parametrize("change", ["variable", "data"])
+@pytest.mark.parametrize("change", ["variable", "data", "vrepro"])
 def test_nothing_is_reused_after_a_change_outside_the_scenario(bisect, tmp_path, monkeypatch, change):
     (tmp_path / "probe.py").write_text("open('limit.json')")
     (tmp_path / "limit.json").write_text("7")
     bisect(from_7)
     if change == "variable":
         monkeypatch.setenv("VLLM_ROCM_USE_AITER", "1")
-    else:
+    elif change == "data":
         (tmp_path / "limit.json").write_text("3")
-    assert bisect(lambda minor: "the bug" if minor >= 3 else None).culprit == "0.3.0"
+    else:
+        monkeypatch.setattr("vrepro.runs.identity._own_code", lambda: "upgraded")
+    assert bisect(lambda minor: "the bug" if minor >= 9 else None).culprit == "0.9.0"
 
 
-def test_passes_from_before_a_change_to_our_checks_do_not_count(bisect, monkeypatch):
+@pytest.mark.parametrize(
+    "probe",
+    [
+        "from helpers import check",
+        "import helpers.check",
+        "from helpers import (\n    check,\n)",
+        "sys.path.insert(0, 'helpers')\nimport check",
+        "importlib.import_module('helpers.check')",
+    ],
+)
+def test_nothing_is_reused_after_an_edit_in_a_plain_folder_of_helpers(bisect, tmp_path, probe):
+    (tmp_path / "probe.py").write_text(probe)
+    (tmp_path / "helpers").mkdir()
+    (tmp_path / "helpers/check.py").write_text("from . import limits")
+    (tmp_path / "helpers/limits.py").write_text("LIMIT = 7")
     bisect(from_7)
-    monkeypatch.setattr("vrepro.runs.provenance._checks", lambda: "stricter")
-    assert bisect(lambda minor: "the bug" if minor >= 3 else None).culprit == "0.3.0"
+    (tmp_path / "helpers/limits.py").write_text("LIMIT = 9")
+    assert bisect(lambda minor: "the bug" if minor >= 9 else None).culprit == "0.9.0"
+
+
+def test_nothing_is_reused_after_an_edit_of_the_checkout_that_holds_the_tests(bisect, bench, tmp_path):
+    commit(tmp_path / "held", {"vllm/__init__.py": "", "tests/test_a.py": "LIMIT = 7"})
+    bisect(from_7, tests_from=str(tmp_path / "held"))
+    assert bisect(from_7, tests_from=str(tmp_path / "held")).culprit == "0.7.0" and not bench.plans
+    (tmp_path / "held/tests/test_a.py").write_text("LIMIT = 9")
+    answer = bisect(lambda minor: "the bug" if minor >= 9 else None, tests_from=str(tmp_path / "held"))
+    assert answer.culprit == "0.9.0"
+
+
+def test_a_journal_answers_for_a_name_only_while_it_means_the_same_commit(bench, tmp_path):
+    file = parse_scenario("{name: toy, model: m, steps: [{idle: 1s}]}")
+    method = SimpleNamespace(name="dry", file=file, options={}, profile="full")
+
+    def verdict_at_head():
+        with Journal(bench.store, "triage", {}) as journal:
+            driver, symptom = Driver(bench.run, bench.store, journal, None), Mock(shows_in=bool)
+            trials = Trials(driver, bench.cluster, symptom, [])
+            return trials.run("fix", method, f"{tmp_path / 'vllm'}@HEAD").result.verdict
+
+    broken = commit(tmp_path / "vllm", {"vllm/__init__.py": ""})
+    bench.behaviour = lambda plan, _: "the bug" if plan.scenario.build.endswith(broken) else None
+    assert (verdict_at_head(), verdict_at_head(), len(bench.plans)) == ("fail", "fail", 1)
+    commit(tmp_path / "vllm", {}, "Fix")
+    assert verdict_at_head() == "pass"
 
 
 def test_runs_that_no_longer_matter_are_cancelled(bisect):

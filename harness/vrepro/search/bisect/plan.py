@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,7 +12,6 @@ import numpy as np
 from vrepro.builds import PINNED_RELEASE
 from vrepro.builds.aiter import PINNED, UPSTREAM_AITER, parse_aiter, pin_at
 from vrepro.builds.cache import Cache
-from vrepro.builds.spec import parse_release
 from vrepro.builds.trees import BASE_DOCKERFILE, needs_own_build, uses_rust
 from vrepro.builds.wheels import UnreadableIndexError, index_of
 from vrepro.cluster.cluster import Cluster
@@ -24,6 +22,7 @@ from vrepro.options import Options
 from vrepro.records import Result
 from vrepro.redaction import redact
 from vrepro.runs import Plan, plan_run
+from vrepro.runs.identity import run_identity
 from vrepro.scenario import ScenarioFile
 from vrepro.search.backends import plan_with_fallback
 from vrepro.search.bisect.belief import Floats
@@ -33,7 +32,6 @@ from vrepro.search.bisect.history import range_between
 from vrepro.search.bisect.patching import patch_applies
 from vrepro.search.bisect.priors import changes_tests, changes_what_runs
 from vrepro.search.bisect.wheels import builds_with_wheels
-from vrepro.search.earlier import fingerprint
 
 # What a build with other compiled code costs, in runs. A compile waits until the wheels tell little more.
 WHEEL_COST, COMPILE_COST, UNKNOWN_COST, _DOWNLOAD_COST = 0.5, 20.0, 3.0, 0.3
@@ -81,7 +79,7 @@ class BisectPlan:
         ends = [redact(self.build_range.spec(self.build_range.builds[end])) for end in (0, -1)]
         target = [self.build_range.find, str(self.target.metric), str(self.target.any_failure)]
         target += filter(None, [self.target.signature])
-        key = digest([fingerprint(self.base), *ends, *target, *sorted(self.devices)])
+        key = digest([run_identity(self.base), *ends, *target, *sorted(self.devices)])
         return f"bisect-{self.base.scenario.name}-{key}"
 
     def plan(self, build: str, aiter: str | None = None, first_patches: Sequence[Path] = ()) -> Plan:
@@ -102,12 +100,7 @@ class BisectPlan:
         )
 
     def counts(self, earlier: Result) -> bool:
-        """Timings from another day, runs on other GPUs and runs with a branch of AITER are no evidence."""
-        if (aiter := self.base.scenario.aiter) and not re.search(f"@({PINNED}|[0-9a-f]{{7,40}})$", aiter):
-            return False
-        tests = self.base.scenario.tests_from
-        if tests and not (parse_release(tests) or re.search("@[0-9a-f]{7,40}$", tests)):
-            return False  # A checkout or a branch held other tests on that day.
+        """Timings from another day, and runs on other GPUs, are no evidence."""
         return not self.target.is_timing and (not self.devices or earlier.hardware.device in self.devices)
 
 

@@ -8,7 +8,7 @@ from vrepro.cluster.cluster import Cluster
 from vrepro.errors import InputError
 from vrepro.options import Options
 from vrepro.runs import Plan, plan_run
-from vrepro.runs.plan import pinned_spec
+from vrepro.runs.plan import pinned, pinned_spec
 from vrepro.scenario import ScenarioFile
 from vrepro.scenario.layers import Varied
 
@@ -82,5 +82,5 @@ def plan_cells(
             "build": builds.get(chosen.pop("build", build or "")),
             "settings": [*options.get("settings", ()), *(Varied("=".join(pair)) for pair in chosen.items())],
         }
-        plans[values] = plan_run(file, cluster, **options | own)
+        plans[values] = pinned(plan_run(file, cluster, **options | own))
     return plans

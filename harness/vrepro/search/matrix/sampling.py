@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from vrepro.digests import digest
 from vrepro.records import Result, hardware_in
 from vrepro.runs import Plan, Runner
+from vrepro.runs.identity import run_identity
 from vrepro.search.driver import Budget, Driver, Strategy, Watcher
-from vrepro.search.earlier import fingerprint
 from vrepro.search.journal import Journal
 from vrepro.search.matrix.cells import Values
 from vrepro.search.matrix.table import MATRIX_FILE, Matrix, cell_of, shown, warnings_of
@@ -45,13 +45,13 @@ def run_matrix(
 ) -> Matrix:
     """A killed matrix goes on; a finished one is run anew."""
     first = next(iter(plans.values()))
-    fingerprints = {values: fingerprint(plan) for values, plan in plans.items()}
+    identities = {values: run_identity(plan) for values, plan in plans.items()}
     labels = {
         values: " ".join([f"#{number}", *(f"{key}={value}" for key, value in shown(keys, values).items())])
         for number, values in enumerate(plans, 1)
     }
     rounds = Rounds({labels[values]: plan for values, plan in plans.items()}, repeat)
-    name = f"matrix-{first.scenario.name}-{digest([*labels.values(), *fingerprints.values()])}"
+    name = f"matrix-{first.scenario.name}-{digest([*labels.values(), *identities.values()])}"
     with Journal(
         runner.store, name, {"command": "matrix", "scenario": first.scenario.name}, fresh=True
     ) as journal:
@@ -64,7 +64,7 @@ def run_matrix(
             started=journal.start.at,
             cells=[cell_of(keys, values, runs) for values, runs in results.items()],
             warnings=[
-                *warnings_of(keys, results, fingerprints),
+                *warnings_of(keys, results, identities),
                 *(["the time ran out; the same command goes on from here"] if driver.ran_out else []),
             ],
             hardware=hardware_in(trial.result for trial in driver.trials),

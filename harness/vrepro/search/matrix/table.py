@@ -77,7 +77,7 @@ def cell_of(keys: Sequence[str], values: Values, results: Sequence[Result]) -> C
 
 
 def warnings_of(
-    keys: Sequence[str], results: Mapping[Values, Sequence[Result]], fingerprints: Mapping[Values, str]
+    keys: Sequence[str], results: Mapping[Values, Sequence[Result]], identities: Mapping[Values, str]
 ) -> Iterator[str]:
     """Warns of each knob that had no effect, since its rows would mislead."""
     runs = [result for its_runs in results.values() for result in its_runs]
@@ -94,9 +94,7 @@ def warnings_of(
             for other in results
             if one[at] < other[at] and (*one[:at], *one[at + 1 :]) == (*other[:at], *other[at + 1 :])
         ]
-        if same := next(
-            ((one, other) for one, other in pairs if fingerprints[one] == fingerprints[other]), None
-        ):
+        if same := next(((one, other) for one, other in pairs if identities[one] == identities[other]), None):
             yield redact(f"{key}={same[0][at]} and {key}={same[1][at]} make the same run")
         chosen = [
             [result.backends for result in (*results[one][:1], *results[other][:1])] for one, other in pairs

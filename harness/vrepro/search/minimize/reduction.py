@@ -8,9 +8,9 @@ from typing import Any, Literal
 from vrepro.digests import canonical_json
 from vrepro.records import Failure, Record, Result, hardware_in
 from vrepro.runs import Plan, Runner
+from vrepro.runs.identity import run_identity
 from vrepro.scenario.secrets import split_secrets
 from vrepro.search.driver import Budget, Driver, Strategy, Watcher
-from vrepro.search.earlier import fingerprint
 from vrepro.search.journal import Journal
 from vrepro.search.minimize.shrinker import Point, Seen, Shrinker
 from vrepro.search.minimize.space import Space
@@ -187,7 +187,7 @@ def run_minimize(
 ) -> Minimized:
     """A search that was killed or ran out of budget goes on; a finished one is run anew."""
     base = reduction.plan(WHOLE)
-    name = f"minimize-{base.scenario.name}-{fingerprint(base)}"
+    name = f"minimize-{base.scenario.name}-{run_identity(base)}"
     asked = {"command": "minimize", "scenario": base.scenario.name}
     with Journal(runner.store, name, asked, fresh=True) as journal:
         driver = Driver(runner.run, runner.store, journal, None, width=width, budget=budget, watcher=watcher)

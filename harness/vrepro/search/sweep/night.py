@@ -15,10 +15,10 @@ from vrepro.errors import InputError, UntestableError
 from vrepro.records import Night, Result
 from vrepro.redaction import redact
 from vrepro.runs import Plan, Runner
+from vrepro.runs.identity import run_identity
 from vrepro.runs.plan import pinned_spec
 from vrepro.search.bisect.plan import BisectPlan
 from vrepro.search.driver import Budget, Driver, Watcher
-from vrepro.search.earlier import fingerprint
 from vrepro.search.journal import SEARCHES_FOLDER, End, Journal
 from vrepro.search.sweep.cells import (
     DEFAULT_BUILD,
@@ -63,7 +63,7 @@ def _key(cells: list[SweepCell]) -> str:
     plans = {
         cell.key: on_build(cell.plan, cell.build) if _is_folder(cell.build) else cell.plan for cell in cells
     }
-    return digest(part for key, plan in plans.items() for part in (key, fingerprint(plan)))[:8]
+    return digest(part for key, plan in plans.items() for part in (key, run_identity(plan)))[:8]
 
 
 def _open_journal(
