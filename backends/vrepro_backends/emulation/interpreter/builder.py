@@ -61,13 +61,16 @@ class LockstepBuilder(InterpreterBuilder):
     def __init__(self) -> None:
         super().__init__()
         self.options: Any = dataclasses.replace(self.options, sanitize_overflow=False)
+        self.programs = np.arange(0)
         self.program_ids: Sequence[np.ndarray] = ()
+        self.repeated_polls = 0  # atomics and volatile loads that read what they had read before
         self.bounds: Bounds | None = None  # None with the memory check off
         self._overwritten: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
+        self._polls: set[int] = set()
 
     def begin(self, programs: np.ndarray) -> None:
-        self.program_ids = np.unravel_index(programs, self.grid_dim)
-        self._overwritten = []
+        self.programs, self.program_ids = programs, np.unravel_index(programs, self.grid_dim)
+        self._overwritten, self._polls = [], set()
 
     def undo_stores(self) -> None:
         while self._overwritten:
@@ -86,10 +89,18 @@ class LockstepBuilder(InterpreterBuilder):
             self.bounds.check(access, addresses, origin, mask, width)
 
     def _about_to_write(self, addresses: np.ndarray, mask: np.ndarray, dtype: np.dtype) -> None:
-        if len(self.program_ids[0]) > 1:
+        if len(self.programs) > 1:
             self._overwritten.append((addresses, memory.load(addresses, mask, dtype), mask))
 
-    def create_masked_load(self, pointers: Value, mask: Value, other: Value | None, *hints: Any) -> Value:
+    def _polled(self, addresses: np.ndarray, answer: Value) -> Value:
+        poll = hash((addresses.tobytes(), answer.data.tobytes()))
+        self.repeated_polls += poll in self._polls
+        self._polls.add(poll)
+        return answer
+
+    def create_masked_load(
+        self, pointers: Value, mask: Value, other: Value | None, cache: Any, eviction: Any, is_volatile: bool
+    ) -> Value:
         dtype = pointers.get_element_ty()
         addresses, wanted = _spread(pointers.data, mask.data)
         self._check("load", pointers, addresses, wanted)
@@ -98,7 +109,7 @@ class LockstepBuilder(InterpreterBuilder):
             loaded.data = np.where(wanted, loaded.data, other.data)
         if self.bounds:
             loaded.origin = origins.of_number(loaded.data)
-        return loaded
+        return self._polled(addresses, loaded) if is_volatile else loaded
 
     def create_masked_store(self, pointers: Value, value: Value, mask: Value, *hints: Any) -> None:
         bits = to_bits(value.data, pointers.get_element_ty())
@@ -109,7 +120,7 @@ class LockstepBuilder(InterpreterBuilder):
 
     def _for_each_program(self, *values: Value) -> list[Value]:
         """An atomic happens once for each program, even where they all agree on its arguments."""
-        shape = (len(self.program_ids[0]), *values[0].data.shape[1:])
+        shape = (len(self.programs), *values[0].data.shape[1:])
         return [
             Value(np.broadcast_to(value.data, shape).copy(), value.dtype, value.origin) for value in values
         ]
@@ -120,13 +131,13 @@ class LockstepBuilder(InterpreterBuilder):
         pointers, value, mask = self._for_each_program(pointers, value, mask)
         self._check("atomic", pointers, pointers.data, mask.data)
         self._about_to_write(pointers.data, mask.data, value.data.dtype)
-        return super().create_atomic_rmw(op, pointers, value, mask, *order)
+        return self._polled(pointers.data, super().create_atomic_rmw(op, pointers, value, mask, *order))
 
     def create_atomic_cas(self, pointers: Value, expected: Value, value: Value, *order: Any) -> Value:
         # Locks are built from this, and a program that waits for one must not hold up its owner.
-        agreed(np.arange(len(self.program_ids[0])))
+        agreed(self.programs)
         self._check("atomic", pointers, pointers.data, np.ones(pointers.data.shape, bool))
-        return super().create_atomic_cas(pointers, expected, value, *order)
+        return self._polled(pointers.data, super().create_atomic_cas(pointers, expected, value, *order))
 
     def create_addptr(self, pointers: Value, offset: Value) -> Value:
         width = max(1, pointers.get_element_ty().primitive_bitwidth // 8)
@@ -196,7 +207,7 @@ class LockstepBuilder(InterpreterBuilder):
     # Shapes
 
     def _make_room(self, shape: Sequence[int]) -> None:
-        programs, fitting = len(self.program_ids[0]), max(1, MAX_ELEMENTS // math.prod(shape))
+        programs, fitting = len(self.programs), max(1, MAX_ELEMENTS // math.prod(shape))
         if programs > fitting:
             raise Split(np.arange(programs) // fitting)
 

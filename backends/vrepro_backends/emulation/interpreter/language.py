@@ -116,6 +116,13 @@ class _OperatorsAsCalls(ASTTransformer):
         self.generic_visit(node)
         return self._call(node.op, [node.operand]) if isinstance(node.op, ast.Not) else node
 
+    def visit_While(self, node: ast.While) -> ast.AST:
+        """`for _ in __While(): if not test: break; body`, so that the schedule sees each turn."""
+        self.generic_visit(node)
+        leave = ast.copy_location(ast.If(node.test, [ast.Pass()], [ast.Break()]), node.test)
+        turns = ast.For(ast.Name("__turn", ast.Store()), self._call(node, []), [leave, *node.body], [])
+        return ast.copy_location(turns, node)
+
     def _call(self, operator: ast.AST, arguments: list[ast.expr]) -> ast.Call:
         return ast.Call(ast.Name(f"__{type(operator).__name__}", ast.Load()), arguments, [])
 

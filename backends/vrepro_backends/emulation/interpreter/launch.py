@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import inspect
-import math
+import os
 import types
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
@@ -20,13 +20,17 @@ from .. import memory_check
 from ..memory_check.faults import MemoryCheckError
 from . import block_types, language, origins
 from .bounds import Bounds
-from .builder import LockstepBuilder, Split
+from .builder import LockstepBuilder
+from .schedule import Schedule, SpinError
 from .values import Value, converted
 
 Kernel: TypeAlias = interpreter.InterpretedFunction | JITFunction
 
 _INTEGERS = ("i32", "i64", "u32", "u64")
+# Half the stall limit, so that the run ends here before the harness takes the server for hung.
+PATIENCE_SECONDS = float(os.environ.get("VREPRO_STALL_SECONDS", 120)) / 2
 _builder = LockstepBuilder()
+_schedules: list[Schedule] = []  # that of the launch under way
 
 
 @functools.cache
@@ -79,7 +83,7 @@ def _body(function: Callable[..., Any]) -> Callable[..., Any]:
     # A module may have taken its own name for a function of the language, as in `exp = tl.exp`.
     inside = {id(usual): value for _, _, usual, value in _overrides() if inspect.isfunction(usual)}
     module = {name: inside.get(id(value), value) for name, value in rewritten.__globals__.items()}
-    namespace = language.BUILTINS | module
+    namespace = language.BUILTINS | {"__While": lambda: _schedules[0].turns()} | module
     body = types.FunctionType(rewritten.__code__, namespace, None, rewritten.__defaults__)
     body.__kwdefaults__ = rewritten.__kwdefaults__
     return body
@@ -120,22 +124,6 @@ def _argument(name: str, value: Any, annotation: str = "") -> Any:
     return argument
 
 
-def _run_grid(body: Callable[..., Any], arguments: dict[str, Any], grid: tuple[int, ...]) -> None:
-    _builder.set_grid_dim(*grid, *[1] * (3 - len(grid)))
-    groups = [np.arange(math.prod(grid))] if math.prod(grid) else []
-    while groups:
-        programs = groups.pop()
-        _builder.begin(programs)
-        try:
-            body(**arguments)
-        except Split as split:
-            _builder.undo_stores()
-            order = np.argsort(split.labels, kind="stable")
-            _, starts = np.unique(split.labels[order], return_index=True)
-            groups += reversed(np.split(programs[order], starts[1:]))
-    _builder.begin(np.arange(0))
-
-
 def run(kernel: Kernel, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
     """Takes the place of `InterpretedFunction.run`."""
     if warmup:
@@ -147,16 +135,24 @@ def run(kernel: Kernel, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -
     sizes = tuple(int(size) for size in (grid(bound.arguments) if callable(grid) else grid))
     if memory_check.ENABLED:
         memory_checked()
-        _builder.bounds = Bounds(kernel.__name__, run.__code__)
+        _builder.bounds = Bounds(kernel.__name__, Schedule.run_group.__code__)
     with _inside_kernel():
         try:
             arguments = {
                 name: _argument(name, value, annotations.get(name, ""))
                 for name, value in bound.arguments.items()
             }
-            _run_grid(_body(kernel.fn), arguments, sizes)
+            body = functools.partial(_body(kernel.fn), **arguments)
+            _schedules.append(Schedule(_builder, body, sizes, PATIENCE_SECONDS))
+            _schedules[0].run()
         except MemoryCheckError:
             raise
+        except SpinError as error:
+            raise untestable(
+                f"A `while` loop of the Triton kernel {kernel.fn.__module__}.{kernel.__name__} did not end "
+                f"within {PATIENCE_SECONDS:g} s on a CPU, where it may wait for something that only a GPU "
+                "does. If it is merely slow, raise timeouts.stall."
+            ) from error
         except Exception as error:
             # Only a compiler could tell a broken kernel from one that an interpreter cannot run.
             raise untestable(
@@ -164,4 +160,5 @@ def run(kernel: Kernel, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -
                 f"on a CPU: {error!r}"
             ) from error
         finally:
-            _builder.bounds = None  # it would keep the arguments alive
+            _builder.bounds = None  # these would keep the arguments alive
+            _schedules.clear()

@@ -194,6 +194,7 @@ def plan_launch(
         env["VLLM_PLUGINS"] = ",".join(filter(None, [env["VLLM_PLUGINS"], *_our_plugins(env["PYTHONPATH"])]))
     if allocation.described:
         env |= {"VREPRO_DESCRIBE": allocation.described, "VREPRO_DEVICE": "cuda" if allocation.ids else "cpu"}
+        env["VREPRO_STALL_SECONDS"] = f"{scenario.timeouts.stall:g}"
         env |= {} if scenario.memory_check else {"VREPRO_MEMORY_CHECK": "0"}
     if scenario.dry:
         env |= {"VREPRO_DRY": scenario.dry.model_dump_json(), "VREPRO_OP_SOURCES": str(op_sources)}
