@@ -13,9 +13,10 @@ from pydantic import InstanceOf, TypeAdapter, ValidationError, validate_call
 
 from vrepro.cluster.cluster import Cluster
 from vrepro.errors import InputError
+from vrepro.importer.recipe_scenarios import find_scenario
 from vrepro.options import Options
 from vrepro.runs import Plan, Runner
-from vrepro.scenario import ScenarioFile, load_scenario
+from vrepro.scenario import ScenarioFile
 from vrepro.syntax.values import Duration
 from vrepro.text import printable, suggestion
 
@@ -46,8 +47,9 @@ def checked(function: Callable[P, R]) -> Callable[P, R]:
     return call
 
 
-def file_of(scenario: ScenarioLike) -> ScenarioFile:
-    return scenario if isinstance(scenario, ScenarioFile) else load_scenario(str(scenario))
+def file_of(scenario: ScenarioLike, build: str | None) -> ScenarioFile:
+    """`build` is the one whose recipes count."""
+    return scenario if isinstance(scenario, ScenarioFile) else find_scenario(str(scenario), build)
 
 
 def seconds_of(limit: str | float | None) -> float | None:

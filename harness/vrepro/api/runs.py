@@ -48,7 +48,7 @@ def run(
     **options: Unpack[Options],
 ) -> Result:
     """Runs one scenario. Of several repeats it returns the worst; `on_result` is called with each."""
-    file, results = file_of(scenario), []
+    file, results = file_of(scenario, options.get("build")), []
     with open_runner(options) as runner:
         plan = plan_run(file, runner.cluster, **options)
         for number in range(1, repeat + 1):
@@ -75,7 +75,7 @@ def compare(
     """Runs two builds, by default those of the scenario's `history`. `patches` apply to the second."""
     if options.get("build"):
         raise InputError("compare runs two builds; give 'before' and 'after' in place of 'build'")
-    file, results = file_of(scenario), []
+    file, results = file_of(scenario, before), []
     name = str(scenario if isinstance(scenario, str | Path) else file.document["name"])
     with open_runner(options) as runner:
         sides = plan_comparison(name, file, runner.cluster, before, after, options)

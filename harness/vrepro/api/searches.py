@@ -141,7 +141,7 @@ def bisect(
     """Finds the release or commit that broke a scenario, or fixed it."""
     if options.get("build"):
         raise InputError("bisect chooses its builds; give 'good' and 'bad' in place of 'build'")
-    file, budget = file_of(scenario), Budget(max_runs, seconds_of(max_time))
+    file, budget = file_of(scenario, None), Budget(max_runs, seconds_of(max_time))
     target = BisectTarget(metric, any_failure, confidence, min_rate)
     with (
         open_runner(options, confirms_on_other_nodes=True) as runner,
@@ -194,7 +194,7 @@ def matrix(
     """Runs a scenario with each key of `vary` set to each of its values, and counts the failures."""
     axes = {key: list(dict.fromkeys(map(str, values))) for key, values in vary.items()}
     cells = cell_values(axes, one_at_a_time=one_at_a_time, repeat=repeat)
-    file, budget = file_of(scenario), Budget(seconds=seconds_of(max_time))
+    file, budget = file_of(scenario, options.get("build")), Budget(seconds=seconds_of(max_time))
     with open_runner(options) as runner, SearchProgress(quiet=not progress) as watcher:
         plans = plan_cells(file, runner.cluster, axes, cells, options)
         announce(progress, plans[cells[0]], f"[{len(cells)} cells × {repeat}] ")
@@ -216,7 +216,7 @@ def minimize(
     **options: Unpack[Options],
 ) -> Minimized:
     """Shrinks a failing scenario to the smallest that fails in the same way."""
-    file, budget = file_of(scenario), Budget(max_runs, seconds_of(max_time))
+    file, budget = file_of(scenario, options.get("build")), Budget(max_runs, seconds_of(max_time))
     with open_runner(options) as runner:
         plan, upstream = plan_with_fallback(file, runner.cluster, options)
         announce(progress, plan)

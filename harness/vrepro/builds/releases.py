@@ -19,6 +19,7 @@ from vrepro.errors import UntestableError
 from vrepro.paths import files_under
 from vrepro.process.tools import ToolError, uv
 
+LATEST = "latest"
 # A ROCm install has none of NVIDIA's kernel libraries, and vLLM takes other paths when it finds them.
 _LEFT_OUT = (
     "fastsafetensors",
@@ -51,6 +52,10 @@ def list_releases() -> list[str]:
         *command, "vllm", *options, purpose="list vLLM's releases; check the package index, or give --repo"
     )
     return json.loads(output)["versions"]
+
+
+def newest_release() -> str:
+    return max((name for name in list_releases() if not Version(name).is_prerelease), key=Version)
 
 
 def release_tree(version: str, cache: Cache) -> Path:

@@ -46,11 +46,12 @@ def doctor(
     from rich.text import Text
 
     from vrepro.cluster.cluster import Cluster
+    from vrepro.importer.recipe_scenarios import find_scenario
     from vrepro.report.terminal import console
     from vrepro.runs import plan_run
     from vrepro.runs.doctor import examine_nodes
     from vrepro.runs.full_doctor import stages_named
-    from vrepro.scenario import load_scenario, parse_scenario
+    from vrepro.scenario import parse_scenario
     from vrepro.text import printable
 
     terminal = console(stderr=as_json)
@@ -63,7 +64,9 @@ def doctor(
 
     stages = stages_named(only or ()) if full or only else []
     given = Options(build=build, aiter=aiter, settings=settings or ())
-    file = load_scenario(scenario) if scenario else parse_scenario("{name: doctor, steps: [{idle: 0}]}")
+    file = (
+        find_scenario(scenario, build) if scenario else parse_scenario("{name: doctor, steps: [{idle: 0}]}")
+    )
     with Cluster(address) as cluster:
         nodes = examine_nodes(cluster, plan_run(file, cluster, **given | {"profile": profile}).scenario)
         for node in nodes:

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from vrepro.cli.input_file import opened
+from vrepro.cli.options import RecipesOf
 
 Variables = Annotated[
     list[str] | None,
@@ -17,7 +18,10 @@ Pick = Annotated[int | None, typer.Option(min=1, metavar="N", help="Which of sev
 
 def import_paste(
     file: Annotated[
-        str, typer.Argument(metavar="FILE", help="A command, script or bug report; '-' is standard input.")
+        str,
+        typer.Argument(
+            metavar="FILE", help="A command, script, bug report or recipe; '-' is standard input."
+        ),
     ],
     mini: Annotated[
         str | None,
@@ -25,13 +29,18 @@ def import_paste(
     ] = None,
     variables: Variables = None,
     pick: Pick = None,
+    build: RecipesOf = None,
 ) -> None:
     """Turn a pasted command into a scenario, on standard output. Nothing in it is run."""
     from vrepro import importer
     from vrepro.importer.miniature import mini_profile_notes
     from vrepro.importer.profiles import with_miniature
+    from vrepro.importer.recipe_scenarios import PREFIX, named_recipe
     from vrepro.scenario import dump_yaml
 
+    if file.startswith(PREFIX):
+        sys.stdout.buffer.write(dump_yaml(named_recipe(file, build)).encode())
+        return
     with opened(file) as source:
         data = source.read(importer.MAX_BYTES + 1)
     imported = importer.import_paste(

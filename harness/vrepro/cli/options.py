@@ -29,7 +29,11 @@ def run_ids() -> list[str]:
 
 ScenarioArgument = Annotated[
     str,
-    typer.Argument(metavar="SCENARIO", help="A scenario's name, or its file.", autocompletion=scenario_names),
+    typer.Argument(
+        metavar="SCENARIO",
+        help="A scenario's name or file, or recipe:ORG/NAME[@GPU].",
+        autocompletion=scenario_names,
+    ),
 ]
 RunArgument = Annotated[
     str,
@@ -41,6 +45,9 @@ RunArgument = Annotated[
 ]
 Build = Annotated[
     str | None, typer.Option(metavar="SPEC", help="A release, 'current', PATH, REPO@REV or image:NAME.")
+]
+RecipesOf = Annotated[
+    str | None, typer.Option("--build", metavar="SPEC", help="The build whose recipes are read.")
 ]
 Profile = Annotated[
     str | None,

@@ -70,7 +70,7 @@ def _detach(scenario: str, shared: Options, as_json: bool) -> None:
     from vrepro.runs import plan_run
 
     with open_runner(shared) as runner:
-        announce(True, plan := plan_run(file_of(scenario), runner.cluster, **shared))
+        announce(True, plan := plan_run(file_of(scenario, shared.get("build")), runner.cluster, **shared))
         with LiveProgress() as progress:
             run_id, handle = runner.detach(plan, progress)
     say(True, f"started on node {handle.node}; `vrepro attach {run_id}` collects it")

@@ -19,6 +19,8 @@ from vrepro.importer.prose import (
     guess_settings,
     shows_aiter,
 )
+from vrepro.importer.recipe import Recipe, is_recipe
+from vrepro.importer.recipe_scenarios import recipe_document
 from vrepro.importer.words import Word
 from vrepro.redaction import is_secret_name, redact
 from vrepro.scenario import dump_yaml, parse_scenario
@@ -82,6 +84,10 @@ def import_paste(data: bytes, choices: Choices | None = None) -> Imported:
 
 
 def _import(text: str, choices: Choices, launches: Invocations) -> Imported:
+    if is_recipe(text):
+        scenario = recipe_document(Recipe.parse(text, "the recipe"))
+        parse_scenario(dump_yaml(scenario), "the recipe's scenario")
+        return Imported(scenario, [], Machine(accelerators=tuple(scenario["needs"]["accelerator"])))
     page = Page(text, choices.variables, launches)
     found = page.find()
     if choices.guesses:

@@ -8,12 +8,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self, Unpack
 
-from packaging.version import Version
-
 from vrepro.builds import parse_spec
 from vrepro.builds.aiter import PINNED, aiter_option, parse_aiter
 from vrepro.builds.patches import Patch
-from vrepro.builds.releases import list_releases
+from vrepro.builds.releases import LATEST, newest_release
 from vrepro.builds.repositories import resolve_commit
 from vrepro.builds.spec import BuildSpec, Commit, Current, Image, is_url
 from vrepro.cluster.cluster import Cluster
@@ -29,7 +27,6 @@ from vrepro.scenario.dry import check_dry_run, without_values
 from vrepro.scenario.files import gather_inputs
 from vrepro.scenario.load import FULL
 
-LATEST = "latest"
 LARGEST_FIRST = (FULL, "mini-gpu", "mini")
 
 
@@ -76,7 +73,7 @@ def _needs_only(settings: Sequence[str]) -> list[str]:
 def exact_spec(text: str, folder: Path, cluster: Cluster) -> str:
     """Names the same code tomorrow: `latest` becomes a release, and a local branch a hash."""
     if text == LATEST:
-        return max((name for name in list_releases() if not Version(name).is_prerelease), key=Version)
+        return newest_release()
     return _by_hash(parse_spec(text, folder, must_exist=cluster.is_embedded))
 
 

@@ -139,6 +139,9 @@ def parse_yaml(text: str, source: str, *, numbered: bool = True) -> Any:
 class _Dumper(yaml.SafeDumper):
     """Also quotes text such as `1e3`, which YAML 1.1 reads as text but JSON, and so we, as a number."""
 
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
 
 def _represent_text(dumper: yaml.SafeDumper, text: str) -> yaml.Node:
     # Only double quotes keep every kind of line break as it is.

@@ -92,7 +92,7 @@ def test_successive_commits_are_one_history_also_in_new_and_shallow_clones(night
 
 
 def test_a_sweep_of_an_old_release_is_not_the_last_night_of_latest(night, monkeypatch):
-    monkeypatch.setattr("vrepro.runs.plan.list_releases", lambda: ["0.9.0"])
+    monkeypatch.setattr("vrepro.builds.releases.list_releases", lambda: ["0.9.0"])
     night(kv(100), builds=["latest"])
     night(kv(200), builds=["0.1.0"])
     assert kinds(night(kv(100), builds=["latest"])) == []

@@ -142,10 +142,10 @@ def test_a_killed_sweep_goes_on_with_the_build_that_it_resolved(night, bench, mo
     def killed(_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("vrepro.runs.plan.list_releases", lambda: ["0.10.0", "0.11.0rc1", "0.9.0"])
+    monkeypatch.setattr("vrepro.builds.releases.list_releases", lambda: ["0.10.0", "0.11.0rc1", "0.9.0"])
     with pytest.raises(KeyboardInterrupt):
         night("the bug", killed, names="ab", builds=["latest"], retries=0)
-    monkeypatch.setattr("vrepro.runs.plan.list_releases", lambda: ["0.11.0"])
+    monkeypatch.setattr("vrepro.builds.releases.list_releases", lambda: ["0.11.0"])
     resumed = night(None, names="ab", builds=["latest"], retries=0)
     assert (resumed.builds, kinds(resumed)) == ({"latest": "0.10.0"}, ["new_failure"])
     assert [(plan.scenario.name, plan.scenario.build) for plan in bench.plans] == [("b", "0.10.0")]

@@ -6,11 +6,13 @@ from pathlib import Path
 
 from vrepro.cluster.cluster import Cluster
 from vrepro.errors import InputError
+from vrepro.importer.recipe_scenarios import TAG as RECIPES
+from vrepro.importer.recipe_scenarios import amd_recipes, find_scenario
 from vrepro.options import Options
 from vrepro.paths import known_paths, shipped_models
 from vrepro.redaction import redact
 from vrepro.runs import Plan, plan_run
-from vrepro.scenario import ScenarioFile, load_scenario
+from vrepro.scenario import ScenarioFile
 from vrepro.scenario.load import FULL
 from vrepro.search.backends import plan_with_fallback
 from vrepro.search.sweep.known import USUAL_FILE
@@ -58,7 +60,13 @@ def _files(selection: SweepSelection) -> tuple[list[ScenarioFile], list[str]]:
     for name in selection.scenarios or list(map(str, usual)):
         is_folder = name not in known_paths() and Path(name).is_dir()
         names += sorted(map(str, Path(name).glob("*.y*ml"))) if is_folder else [name]
-    files = [load_scenario(name) for name in dict.fromkeys(names) if Path(name).name != USUAL_FILE.name]
+    # A gate takes the base's recipes, so that both sides run the same scenario.
+    build = selection.against or next(iter(selection.builds), None)
+    files = [
+        find_scenario(name, build) for name in dict.fromkeys(names) if Path(name).name != USUAL_FILE.name
+    ]
+    if RECIPES in selection.tags and not selection.scenarios:
+        files += amd_recipes(build).values()
     tags = {tag for file in files for tag in file.resolve().tags}
     if unknown := [tag for tag in selection.tags if tag not in tags]:
         raise InputError(
