@@ -1,5 +1,7 @@
 """`vrepro show` and `export`."""
 
+import tempfile
+from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
@@ -42,10 +44,11 @@ def export(
     """Print a stored run as a script that needs no vrepro, or as a bug report."""
     from vrepro.export.bug_report import bug_report
     from vrepro.export.script import bash_script
-    from vrepro.scenario.secrets import split_secrets
     from vrepro.store.folders import find_run, read_result, read_scenario
+    from vrepro.store.masking import masked_copy
 
-    folder = find_run(run, results)
     write = bash_script if form == "script" else bug_report
-    result = read_result(folder)
-    print(write(result, split_secrets(read_scenario(folder))[0].with_rules(result.by_version)), end="")
+    with tempfile.TemporaryDirectory() as name:
+        masked_copy(find_run(run, results), folder := Path(name))
+        result = read_result(folder)
+        print(write(result, read_scenario(folder).with_rules(result.by_version)), end="")

@@ -26,8 +26,8 @@ from vrepro.node.models.downloads import download
 from vrepro.node.run import NodeRun
 from vrepro.records import Failure, Phase
 from vrepro.scenario import Scenario
-from vrepro.scenario.files import with_paths
-from vrepro.scenario.secrets import join_secrets, secret_values
+from vrepro.scenario.files import gather_inputs, with_paths
+from vrepro.scenario.secrets import join_secrets, secret_values, secrets_of_inputs
 
 _SECONDS_TO_END = 6
 
@@ -41,6 +41,7 @@ def _read_order(path: Path) -> Scenario:
 def _undo_ray_limits() -> None:
     if "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ:
         os.environ.pop("OMP_NUM_THREADS", None)  # Ray allows one thread, which slows vLLM's CPU work
+        os.environ.pop("PYTHONBREAKPOINT", None)  # A build cannot import Ray's debugger, and would run on.
     if threads := os.environ.get(THREADS_VARIABLE):
         os.environ["OMP_NUM_THREADS"] = threads
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -49,7 +50,8 @@ def _undo_ray_limits() -> None:
 
 def _channel_for(scenario: Scenario) -> Channel:
     sources = (dict(os.environ), scenario.to_document())
-    return Channel(sys.stdout.buffer, [secret for source in sources for secret in secret_values(source)])
+    secrets = [secret for source in sources for secret in secret_values(source)]
+    return Channel(sys.stdout.buffer, [*secrets, *secrets_of_inputs(gather_inputs(scenario)[1].values())])
 
 
 def _watch_lease(on_end: Callable[[], object]) -> LeaseWatch | None:

@@ -13,6 +13,7 @@ from vrepro.search.sweep.summary import SWEEP_FILE, Sweep
 from vrepro.search.sweep.unfinished import unfinished_sweep
 from vrepro.search.triage.result import TRIAGE_FILE, Triage
 from vrepro.store.folders import read_document
+from vrepro.store.masking import masked_record
 
 Document = TypeVar("Document", Sweep, BisectResult, Matrix, Triage)
 
@@ -51,13 +52,13 @@ class Documents:
         for folder in sorted((self._store / SEARCHES_FOLDER).glob("sweep-*/")):
             started = None if folder.name in self.sweeps else started_at(folder)
             if started and (not last or started > last.started):
-                self.sweeps[folder.name] = unfinished_sweep(folder, started)
+                self.sweeps[folder.name] = masked_record(unfinished_sweep(folder, started))
 
     def _read(self, name: str, kind: type[Document]) -> dict[str, Document]:
         found = {}
         for path in sorted((self._store / SEARCHES_FOLDER).glob(f"*/{name}")):
             try:
-                found[path.parent.name] = read_document(path, kind, "delete its folder")
+                found[path.parent.name] = masked_record(read_document(path, kind, "delete its folder"))
             except InputError as error:
                 self.problems.append(str(error))
         return found

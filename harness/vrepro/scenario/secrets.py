@@ -2,17 +2,22 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import reduce
 from operator import getitem
+from pathlib import Path
 from typing import Any
 
-from vrepro.redaction import is_secret_name, redact
+from vrepro.redaction import REDACTED, is_secret_name, redact, secrets_in
 from vrepro.scenario.schema import Scenario
+from vrepro.text import decode_text
 
 PLACEHOLDER = "<secret>"
 _NAMES_AND_PATHS = ("name", "tags", "patches", "hf_config")
 _SHORTEST = 6  # hunting for a dummy key such as EMPTY would shred the logs
+_HOLDS_A_SECRET = re.compile(
+    r"(?i)(^|[._-])(auth|creds|netrc|key|pem|secrets|passwords|id_rsa|id_ed25519)(\.\w+)?$"
+)
 
 
 def _strings(value: Any) -> Iterator[str]:
@@ -45,6 +50,28 @@ def _named_secrets(value: Any) -> Iterator[str]:
 def secret_values(settings: dict[str, Any]) -> list[str]:
     """The values under secret names and after secret flags, at any depth."""
     return [text for text in _named_secrets(settings) if len(text) >= _SHORTEST and text != PLACEHOLDER]
+
+
+def secrets_of_inputs(files: Iterable[Path]) -> set[str]:
+    """Those in scripts and data. In a file that is named as a secret is, every long word may be one."""
+    found: set[str] = set()
+    for file in files:
+        if "\0" in (text := decode_text(file.read_bytes())):
+            continue
+        found |= secrets_in(text)
+        is_named = is_secret_name(file.stem.removeprefix(".")) or _HOLDS_A_SECRET.search(file.name)
+        if is_named and file.suffix not in (".py", ".patch", ".jsonl"):
+            found |= set(text.split() if len(text.split()) == 1 and "{" not in text else ())
+            found |= set(re.findall(r"""(?<![^\s"'=:,])(?=[^\s"',]*\d)[^\s"',=:]{8,}=*""", text))
+    return {value for value in found if len(value) >= _SHORTEST and value not in (PLACEHOLDER, REDACTED)}
+
+
+def masked_input(data: bytes, known: Iterable[str]) -> bytes:
+    """Only the `known` values go, so that the rest of a script runs as it did."""
+    for value in sorted(known, key=len, reverse=True):
+        for encoding in ("utf-8", "utf-16-le"):  # PowerShell writes the second.
+            data = data.replace(value.encode(encoding, "replace"), REDACTED.encode(encoding))
+    return data
 
 
 def masked(value: Any, name: str = "") -> Any:

@@ -17,7 +17,7 @@ from vrepro.records import Record, Result
 from vrepro.scenario import Scenario, dump_yaml, load_scenario
 from vrepro.scenario.files import gather_inputs
 from vrepro.scenario.load import FULL
-from vrepro.scenario.secrets import split_secrets
+from vrepro.scenario.secrets import masked_input, secret_values, secrets_of_inputs, split_secrets
 from vrepro.store.migrations import with_typed_failure
 from vrepro.text import suggestion
 
@@ -46,13 +46,9 @@ def write_result(folder: Path, result: Result) -> None:
     write_whole(folder / RESULT_FILE, result.model_dump_json(indent=1) + "\n")
 
 
-def profile_line(profile: str) -> str:
-    """It ends a stored scenario, so that a run of that file is named as the first run was."""
-    return "" if profile == FULL else dump_yaml({"profile": profile})
-
-
 def stored_text(scenario: Scenario, profile: str) -> str:
-    return dump_yaml(scenario.to_document()) + profile_line(profile)
+    """It ends with the profile, so that a run of that file is named as the first run was."""
+    return dump_yaml(scenario.to_document() | ({} if profile == FULL else {"profile": profile}))
 
 
 class RunFolder:
@@ -65,11 +61,12 @@ class RunFolder:
         self._begun: set[str] = set()
         portable, inputs = gather_inputs(split_secrets(scenario)[0])
         try:
+            known = [*secrets_of_inputs(inputs.values()), *secret_values(scenario.to_document())]
             self.path.mkdir(parents=True)
             (self.path / SCENARIO_FILE).write_text(stored_text(portable, profile), encoding="utf-8")
             for name, source in inputs.items():
                 (self.path / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(source, self.path / name)
+                (self.path / name).write_bytes(masked_input(source.read_bytes(), known))
         except OSError as error:
             shutil.rmtree(self.path, ignore_errors=True)
             raise InputError(

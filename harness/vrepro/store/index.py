@@ -9,12 +9,13 @@ from typing import NamedTuple
 
 from vrepro.errors import InputError
 from vrepro.records import Result
+from vrepro.redaction import redact
 from vrepro.store.baselines import ACCEPTED_FILE, accepted_at
 from vrepro.store.folders import RESULT_FILE, read_result
 from vrepro.store.lines import Line, line_of
 
 INDEX_FILE = "index.sqlite"
-_LAYOUT = 2
+_LAYOUT = 3
 
 
 class Series(NamedTuple):
@@ -87,7 +88,7 @@ def _entry(folder: Path) -> Entry:
         seconds=result.seconds,
         build=str(result.build),
         verdict=result.verdict,
-        title=failure.title if failure else None,
+        title=redact(failure.title) if failure else None,
         signature=failure.signature if failure else None,
         kv_cache_gib=metrics.kv_cache_gib,
         accuracy=metrics.accuracy,

@@ -1,7 +1,11 @@
 """Fills in the fields that results from earlier releases lack."""
 
+import re
+
 from vrepro.errors import Origin
 from vrepro.records import Phase, Result
+from vrepro.scenario import dump_yaml
+from vrepro.scenario.load import FULL
 
 # How the first release began its titles. These texts are frozen: today's messages may differ freely.
 _OLD_TITLES = {
@@ -10,6 +14,12 @@ _OLD_TITLES = {
     ("the Ray job ended", "the job was silent", "the lease ended"): Origin.CLUSTER,
     ("cannot reach Ray", "Ray at "): Origin.CLUSTER,
 }
+
+
+def with_profile(scenario: str, profile: str) -> str:
+    """The first release left the profile out of a stored scenario."""
+    is_named = profile == FULL or re.search("(?m)^profile:", scenario)
+    return scenario if is_named else scenario + dump_yaml({"profile": profile})
 
 
 def with_typed_failure(result: Result) -> Result:

@@ -1,3 +1,6 @@
+import json
+from urllib.parse import quote
+
 import pytest
 
 from tests.harness.diagnose import logs
@@ -63,6 +66,12 @@ def test_plain_names(name):
         "https://me:{}@host/repo",
         "Authorization: Bearer {}",
         "https://host/f?token={}&a=1",
+        "{{'Authorization': 'Token {}'}}",
+        "authorization: ApiKey {}",
+        "headers={{\\'api_key\\': \\'{}\\'}}",
+        "assert 'a\\nhf_{}' == ''",
+        "['vllm', '--api-key', '{}']",
+        "os.environ['HF_TOKEN'] = '{}'",
         "İstanbul API_KEY: {}",
     ],
 )
@@ -77,6 +86,7 @@ def test_a_secret_is_removed_once(text):
     [
         "hf_raise_for_status(hf_overrides) task-specific-configuration-file",
         "max_tokens=16, eos_token='</s>', api_key=None, HF_TOKEN=$HF_TOKEN",
+        "Authorization: header missing; unset ['HF_TOKEN', 'HF_HOME']",
         "unexpected token: foo; the key is missing; http://host:80/a@b",
     ],
 )
@@ -86,6 +96,15 @@ def test_plain_text_is_kept(text):
 
 def test_known_values_go_longest_first():
     assert redact("a hunter2 b hunter2x 1", ["hunter2", "hunter2x", "1", ""]) == "a [redacted] b [redacted] 1"
+
+
+@pytest.mark.parametrize("escaped", [repr, ascii, json.dumps, quote, lambda value: repr(repr(value))])
+def test_a_known_value_goes_however_it_is_escaped(escaped):
+    assert "swordfish" not in redact(escaped(value := "swordfish\\ä'\"/9"), [value])
+
+
+def test_a_known_value_goes_where_pytest_has_shortened_it():
+    assert redact(f"assert '{VALUE[:9]}...{VALUE[-9:]}'", [VALUE]) == "assert '[redacted]...[redacted]'"
 
 
 def test_titles_and_excerpts_hold_no_secret_or_control_code():

@@ -13,7 +13,7 @@ from collections.abc import Iterable
 from typing import Any, BinaryIO
 
 from vrepro.records import Phase
-from vrepro.redaction import redact
+from vrepro.redaction import redact, redact_within
 
 _MARK = "@vrepro "
 _FLUSH_SECONDS = 0.5
@@ -47,25 +47,18 @@ class Channel:
                 self._flush()
 
     def record(self, file: str, fields: dict[str, Any]) -> None:
-        self.write(file, json.dumps(self._cleared(fields)) + "\n")
+        self.write(file, json.dumps(redact_within(fields, self.secrets)) + "\n")
 
     def finish(self, evidence: dict[str, Any]) -> None:
         with self._lock:
             self._flush()
-            self._send(type="evidence", evidence=self._cleared(evidence), at=time.time())
+            self._send(type="evidence", evidence=redact_within(evidence, self.secrets), at=time.time())
 
     def start_over(self) -> None:
         """Has the client drop the files that it was sent so far."""
         with self._lock:
             self._pending.clear()
             self._send(type="start_over")
-
-    def _cleared(self, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: self._cleared(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [self._cleared(item) for item in value]
-        return redact(value, self.secrets) if isinstance(value, str) else value
 
     def _send(self, **frame: Any) -> None:
         with self._lock:

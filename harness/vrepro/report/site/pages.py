@@ -11,10 +11,9 @@ from urllib.parse import quote
 import jinja2
 from filelock import FileLock
 
-from vrepro.digests import digest, digest_files
+from vrepro.digests import digest
 from vrepro.errors import InputError
 from vrepro.judge.verdict import format_number
-from vrepro.paths import files_under
 from vrepro.records import Result
 from vrepro.report import bisect, figures, gate, markdown, matrix, sweep
 from vrepro.report.documents import Documents
@@ -24,14 +23,14 @@ from vrepro.report.site import evidence, overview, plots
 from vrepro.report.site.folder import SiteFolder
 from vrepro.report.site.logs import view_of
 from vrepro.report.terminal import result_rows
+from vrepro.runs.identity import provenance
 from vrepro.search.bisect.build_range import short
 from vrepro.search.sweep.cells import DEFAULT_BUILD
 from vrepro.search.sweep.summary import Sweep
-from vrepro.store.folders import RESULT_FILE, SCENARIO_FILE, read_result
+from vrepro.store.folders import RESULT_FILE, SCENARIO_FILE
 from vrepro.store.index import Entry, Index
 
 REPORT_FOLDER = "report"
-_WORDING = Path(__file__).parents[1]
 _TEMPLATES = Path(__file__).with_name("templates")
 _NIGHTS_ON_INDEX, _POSITIONS_OF_A_SCENARIO = 21, 60
 
@@ -82,7 +81,7 @@ class _Site:
         self._environment = _environment()
         self._environment.globals |= {"stored": self._entries, "scenarios": self._by_scenario}
         self._environment.globals["documents"] = documents
-        self._look = digest([digest_files(_WORDING, files_under(_WORDING)), str(self._store)])
+        self._look = digest([provenance().checks, str(self._store)])
 
     def _page(self, kind: str, name: str, template: str, /, **values: Any) -> None:
         text = self._environment.get_template(template).render(root="../" if kind else "", **values)
@@ -103,12 +102,11 @@ class _Site:
         has_files, has_page = (self._folder.keep(f"runs/{name}", stamp) for name in (run, _page_name(run)))
         if has_files and has_page:
             return
-        result = read_result(folder)
+        result, files = evidence.publish(folder, copy)
         if result.attempts:  # Prune may take those, so this page is never taken as fresh.
             self._folder.keep(f"runs/{run}")
-        files = evidence.publish(folder, result, copy)
         logs = (name for name in files if name.endswith((".log", ".txt")) and "/" not in name)
-        views = {name: view for name in logs if (view := view_of(folder / name, result.failure))}
+        views = {name: view for name in logs if (view := view_of(copy / name, result.failure))}
         views = dict(sorted(views.items(), key=lambda pair: not pair[1].marked))
         self._page(
             "runs", run, "run.html", result=result, run=run, night=night, sections=sections, files=files,

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from vrepro.diagnose import Cause, diagnose_bytes
 from vrepro.diagnose.signature import normalise
 from vrepro.records import Failure, Result
+from vrepro.redaction import redact, secrets_in
 
 WRONG_OUTPUT, SLOWNESS = "wrong_output", "slowness"
 REFERENCE_STEP = "reference"
@@ -75,6 +76,7 @@ class Symptom:
 
 
 def read_symptom(text: str) -> Symptom:
+    text = redact(text, secrets_in(text))  # An exception may quote the value of the command's --api-key.
     text = _WRAPPED_RELAY.sub(r"\1 ", text)  # Its first line alone would fit many failures.
     passages = [text, *(found[2] for found in _FENCED.finditer(text[:1_000_000]))][:_MOST_PASSAGES]
     causes = [cause for passage in passages if (cause := _cause(passage))]
