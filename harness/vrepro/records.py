@@ -8,11 +8,13 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict
 
 from vrepro.diagnose import Cause, make_cause
+from vrepro.diagnose.signature import narrowed
 from vrepro.errors import Origin, UntestableError
 
 RESULT_FORMAT = 1
 QUESTIONS_FILE = "questions.jsonl"
 LOGPROBS_FILE = "logprobs.jsonl"
+TESTS_FILE = "tests.jsonl"
 
 
 Verdict = Literal["pass", "fail", "untestable"]
@@ -38,7 +40,11 @@ class Failure(Record):
     kind: str
     title: str
     signature: str
-    """Equal for one bug across runs and builds."""
+    """Equal for one failure across runs and builds."""
+    broad_signature: str | None = None
+    """The signature without the line that raised, or the expectation's step, where those are part of it."""
+    test: str | None = None
+    """In a pytest step, the test's id."""
     origin: Origin = Origin.BUILD
     phase: Phase | None = None
     """None for a missed expectation of the whole scenario."""
@@ -53,7 +59,24 @@ class Failure(Record):
     def of(cls, cause: Cause, at: Phase | str | None, origin: Origin = Origin.BUILD) -> Self:
         """`at` is a phase, or the name of a step."""
         phase = at if at is None or isinstance(at, Phase) else Phase.STEP
-        return cls(**vars(cause), origin=origin, phase=phase, step=at and str(at))
+        failure = cls.model_validate(vars(cause) | {"origin": origin, "phase": phase, "step": at and str(at)})
+        return failure.narrowed_to(cause.statements)
+
+    def narrowed_to(self, place: str | None) -> Self:
+        both = {"signature": narrowed(self.signature, place), "broad_signature": self.signature}
+        return self.model_copy(update=both) if place else self
+
+    @property
+    def signatures(self) -> set[str]:
+        return {self.signature, self.broad_signature or self.signature}
+
+    def is_same(self, other: "Failure", *, on_any_line: bool = False) -> bool:
+        """A failure whose line is unknown is the same as one on any line."""
+        if self.kind == "expectation" and self.step != other.step:
+            return False
+        if on_any_line:
+            return bool(self.signatures & other.signatures)
+        return self.signature in other.signatures or other.signature in self.signatures
 
     @classmethod
     def untestable(cls, error: UntestableError, at: Phase | str | None) -> Self:
@@ -178,6 +201,8 @@ class Check(Record):
 
 class Evidence(Record):
     failure: Failure | None = None
+    other_failures: list[Failure] = []
+    """Of the further tests of a pytest step."""
     metrics: Metrics = Metrics()
     build: BuildRecord
     hardware: Hardware = Hardware()

@@ -134,3 +134,11 @@ def test_the_shell_completes_commands_and_scenarios():
 
     assert completed("vrepro mi") == ["minimize"]
     assert completed("vrepro run glm-") == ["glm-boot", "glm-prefill-16k", "glm-5"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("words", ["sweep --against", "sweep --build", "sweep --profile", "run --build"])
+def test_an_empty_value_is_not_taken_for_the_default(words, tmp_path):
+    (tmp_path / "a.yaml").write_text("{name: a, model: m, needs: {gpus: 64}}")
+    done = vrepro(*words.split(), "", "a.yaml", cwd=tmp_path)
+    assert done.returncode == 2 and "empty" in done.stderr and not (tmp_path / "results").exists()

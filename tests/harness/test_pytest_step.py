@@ -37,7 +37,10 @@ def test_is_expected_to_fail(): assert False
 def test_needs_a_package(): import no_such_package
 def test_leaves(): os._exit(0)
 def test_stops_pytest(): pytest.exit("enough", returncode=0)
-def test_hangs(): time.sleep(600)
+@pytest.fixture
+def stopper(): pytest.exit("enough", returncode=0)
+def test_stops_in_a_fixture(stopper): pass
+def test_hangs(): print("is hanging"); time.sleep(600)
 def test_faults():
     os.write(2, b"Memory access fault by GPU node-2 (Agent handle: 0x1) on address 0x2. Reason: Unknown.\\n")
     os.abort()
@@ -51,12 +54,23 @@ FILES = {
 A = "tests/test_a.py::test_"
 
 
+async def step(work, output):
+    """With an `output`, it is cancelled once the hanging test has begun."""
+    task = asyncio.ensure_future(work)
+    while output and not task.done():
+        frames = filter(None, map(read_frame, output.getvalue().decode().splitlines()))
+        if b"is hanging" in b"".join(frame.get("data", b"") for frame in frames):
+            task.cancel()
+        await asyncio.sleep(0.1)
+    await task
+
+
 @pytest.fixture
 def run(tmp_path_factory):
     """Gives the step's failure, its metrics and its outcome for each test."""
     commit(checkout := tmp_path_factory.mktemp("vllm"), FILES)
 
-    def run(*arguments, **keys):
+    def run(*arguments, cancel=False, **keys):
         scenario, output = (
             Scenario(name="s", steps=[{"name": "t", "pytest": list(arguments)}], **keys),
             io.BytesIO(),
@@ -69,7 +83,9 @@ def run(tmp_path_factory):
             )
             context = NodeStepContext("t", scenario, launch, channel, None, {}, sys.version.split()[0])
             try:
-                asyncio.run(scenario.steps[0].action.run(context))
+                asyncio.run(step(scenario.steps[0].action.run(context), cancel and output))
+            except asyncio.CancelledError:
+                assert cancel
             except FailedError as error:
                 failure = Failure.of(error.cause, "t")
             except UntestableError as error:
@@ -98,6 +114,7 @@ def test_the_first_failing_test_and_its_cause_are_the_title_and_the_signature(ru
             "environment",
             "every test was skipped: Skipped: needs two",
         ),
+        ([f"{A}passes", f"{A}stops_in_a_fixture", f"{A}fails"], "environment", "did not finish"),
         ([f"{A}passes", f"{A}absent"], "environment", "ran no test"),
         ([f"{A}passes", f"{A}leaves"], "native_crash", f"{A}leaves: pytest exited with code 0 early"),
         ([f"{A}faults"], "gpu_memory_fault", f"{A}faults: GPU memory access fault"),
@@ -124,6 +141,18 @@ def test_only_a_test_that_passed_is_a_pass(run, arguments, kind, words):
 def test_a_test_that_hangs_is_named(run):
     failure = run(f"{A}hangs", timeouts={"step": 8})[0]
     assert failure.kind == "stall" and failure.title.startswith(f"{A}hangs: pytest ran out of time")
+
+
+def test_a_cancelled_step_keeps_its_outcomes(run):
+    outcomes = run(f"{A}passes", f"{A}fails[17]", f"{A}hangs", f"{A}skips", cancel=True)[2]
+    assert list(outcomes.values()) == ["passed", "failed", "unfinished", "not_run"]
+
+
+def test_a_file_that_cannot_be_collected_does_not_stop_the_others(run):
+    assert list(run("tests/test_broken.py", "tests/test_a.py", "-k", "passes")[2].values()) == [
+        "not_collected",
+        "passed",
+    ]
 
 
 def test_a_patch_brings_its_tests(run, tmp_path):

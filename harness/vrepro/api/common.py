@@ -23,6 +23,8 @@ from vrepro.text import printable, suggestion
 P = ParamSpec("P")
 R = TypeVar("R")
 ScenarioLike = InstanceOf[ScenarioFile] | str | Path
+# Elsewhere an empty text would silently mean the default, such as another build.
+_MAY_BE_EMPTY = ("address", "webhook")
 
 
 def checked(function: Callable[P, R]) -> Callable[P, R]:
@@ -36,6 +38,9 @@ def checked(function: Callable[P, R]) -> Callable[P, R]:
             raise InputError(
                 f"{function.__name__} has no option '{unknown[0]}'; {suggestion(unknown[0], known)}"
             )
+        for name, value in keywords.items():
+            if name not in _MAY_BE_EMPTY and "" in (value if isinstance(value, list | tuple) else [value]):
+                raise InputError(f"'{name}' is given as an empty text; is a variable not set?")
         try:
             return validated(*arguments, **keywords)
         except ValidationError as error:

@@ -1,11 +1,12 @@
 """`explain`."""
 
 import io
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO
 
 from vrepro.diagnose import Facts, Kind, UnreadableLog, diagnose_stream
+from vrepro.diagnose.signature import narrowed
 from vrepro.errors import InputError
 
 
@@ -36,5 +37,8 @@ def explain(log: str | Path | bytes | IO[bytes]) -> Explanation:
         raise InputError(f"{str(log)[:200]}: cannot read it: {error.strerror}; give a file") from error
     except UnreadableLog as error:
         raise InputError(f"{getattr(log, 'name', 'the log')}: cannot read it: {error}") from error
-    cause = vars(diagnosis.cause) if diagnosis.cause else {}
-    return Explanation(**vars(diagnosis.facts), **cause, unplaced=diagnosis.unplaced)
+    explanation = Explanation(**vars(diagnosis.facts), unplaced=diagnosis.unplaced)
+    if not (cause := diagnosis.cause):
+        return explanation
+    said = {name: value for name, value in vars(cause).items() if name in vars(explanation)}
+    return replace(explanation, **said | {"signature": narrowed(cause.signature, cause.statements)})

@@ -121,11 +121,9 @@ def _preference(finding: Finding, index: int, root: int) -> int:
 
 def _is_own_assertion(raised: Raised) -> bool:
     """A script's own check, whose message may well quote some other error."""
-    files = [frame.file for frame in raised.frames()[-1:]]
-    in_library = any(
-        _PACKAGE_FILE.match(file) or "-packages/" in file or _PLUMBING.search(file) for file in files
+    return raised.name == "AssertionError" and any(
+        not _is_in_library(one.file) for one in raised.frames()[-1:]
     )
-    return raised.name == "AssertionError" and bool(files) and not in_library
 
 
 def _judge(raised: Raised, serving: bool) -> tuple[int | None, Finding]:
@@ -171,7 +169,19 @@ def _locate(finding: Finding, row: Row, raised: Raised, frame: Frame | None) -> 
         kernel := _KERNEL.search("\n".join([*raised.message, frame.source]))
     ):
         title = f"{finding.title[:200]} (kernel {kernel[1] or kernel[2]}, in {place})"
-    return replace(finding, title=title, identity=f"{place} {finding.identity}")
+    frames = (*_own_callers(raised, frame), frame) if row.kind == "python_exception" else ()
+    return replace(finding, title=title, identity=f"{place} {finding.identity}", frames=frames)
+
+
+def _own_callers(raised: Raised, frame: Frame) -> list[Frame]:
+    """A script or a test may make all its checks through one helper."""
+    frames = [] if re.search("(^|/)(vllm|aiter)/", frame.file) else raised.frames()
+    return [one for one in frames if one != frame and not _is_in_library(one.file)]
+
+
+def _is_in_library(file: str) -> bool:
+    is_installed = re.search(r"-packages/|/(?:_?pytest\w*|pluggy)/", file)
+    return bool(is_installed or _PACKAGE_FILE.match(file) or _PLUMBING.search(file))
 
 
 def _is_refusal(raised: Raised, frames: list[Frame]) -> bool:

@@ -1,8 +1,11 @@
 """The records that a diagnosis is made of."""
 
+import re
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Literal
+
+from vrepro.diagnose.tracebacks import Frame
 
 Kind = Literal[
     "gpu_memory_fault",
@@ -29,6 +32,13 @@ class Cause:
     ranks: list[int] = field(default_factory=list)  # those that the log names; empty where it names none
     excerpt: str = ""
     files: list[str] = field(default_factory=list)  # of its traceback, innermost first: vllm/v1/x.py
+    frames: tuple[Frame, ...] = ()  # whose lines tell it from others with its signature
+    test: str | None = None  # pytest's id
+
+    @property
+    def statements(self) -> str:
+        """Those of `frames`, without comments and spaces."""
+        return "\n".join(re.sub(r"\s+#.*|\s", "", frame.source) for frame in self.frames if frame.source)
 
 
 @dataclass
@@ -73,3 +83,4 @@ class Finding:
     vague: bool = False  # gives way to a GPU fault, hang or exhaustion that the log also shows
     note: str = ""  # which of the evidence's notes completes the title
     files: tuple[str, ...] = ()
+    frames: tuple[Frame, ...] = ()

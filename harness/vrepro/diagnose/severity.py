@@ -49,7 +49,8 @@ def announces_death(text: str) -> bool:
 
 
 def severity(traceback: Traceback) -> Severity:
-    last = traceback.chain[-1]
+    # An exception group's own stack says where it ended up.
+    last = next(raised for raised in reversed(traceback.chain) if raised.link != "member")
     where = traceback.writer, traceback.origin, traceback.serving, traceback.headless
     return _severity(traceback.headline, last.name, "\n".join(last.stack), *where)
 

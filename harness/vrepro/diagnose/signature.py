@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 
 from vrepro.diagnose.model import Cause, Kind
+from vrepro.digests import digest
 from vrepro.redaction import redact
 from vrepro.text import printable
 
@@ -40,6 +41,11 @@ def normalise(text: str) -> str:
     for pattern, replacement in _VOLATILE:
         text = pattern.sub(replacement, text)
     return text.strip(" .!")
+
+
+def narrowed(signature: str, place: str | None) -> str:
+    """A signature that tells a failure from the same one in another place."""
+    return digest([signature, place])[: len(signature)] if place else signature
 
 
 def make_cause(

@@ -9,7 +9,8 @@ _MOST_MESSAGE_LINES = 60
 _MOST_LINKS = 8
 _LONGEST_LINE = 2000
 
-_START = re.compile(r"( *)(?:\+ Exception Group )?Traceback \(most recent call last\):")
+_START = re.compile(r"( *)(\+ Exception Group )?Traceback \(most recent call last\):")
+_GROUP_RULE = re.compile(r" *\+(?P<first>-\+)?-{16}")
 FRAME = re.compile(r'\s*File "([^"]{1,400})", line \d+(?:,? in (.{1,200}))?')
 # A dotted name, or a class name that no ordinary word could be taken for.
 _RAISED = re.compile(
@@ -28,17 +29,23 @@ _CARRIER = re.compile(
 )
 
 
+def _indent(start: re.Match[str]) -> int:
+    """The lines of an exception group lose their margin along with their prefixes."""
+    return 0 if start[2] else len(start[1])
+
+
 class Frame(NamedTuple):
     file: str
     function: str
     source: str
+    line: int = 0
 
 
 @dataclass
 class Raised:
     """One exception of a chain."""
 
-    link: str = ""  # how it follows the one before: "cause", "context" or "carried"
+    link: str = ""  # how it follows the one before: "cause", "context", "carried" or "member"
     stack: list[str] = field(default_factory=list)  # as printed; parsed only if it comes to matter
     name: str = ""  # empty until the exception's own line is read
     message: list[str] = field(default_factory=list)
@@ -47,7 +54,10 @@ class Raised:
         frames: list[Frame] = []
         for text in self.stack:
             if frame := FRAME.match(text):
-                frames.append(Frame(frame[1].replace("\\", "/"), frame[2] or "", ""))
+                number = re.search(r'", line (\d{1,9})', text)
+                frames.append(
+                    Frame(frame[1].replace("\\", "/"), frame[2] or "", "", int(number[1]) if number else 0)
+                )
             elif frames and not frames[-1].source and text.strip(" ^~"):
                 frames[-1] = frames[-1]._replace(source=text.strip())
         return frames
@@ -74,7 +84,7 @@ class Traceback:
     ) -> "Traceback | None":
         """The traceback that this line opens: at its first line, or at any frame or its last if cut off."""
         if start := _START.match(text):
-            return cls(writer, origin, headline, line, len(start[1]), last_line=line)
+            return cls(writer, origin, headline, line, _indent(start), last_line=line)
         frame = FRAME.match(text)
         indent = 0 if frame else len(text) - len(text.lstrip(" "))
         if (frame and '", line 0,' not in text and ", in " in text) or _LONE.match(text, indent):
@@ -89,6 +99,8 @@ class Traceback:
         if not current.name:
             if self.headless and _START.match(text):
                 return False
+            if current.link == "member" and _START.match(text):
+                return True
             raised = None if text[self.indent : self.indent + 1] == " " else _RAISED.match(text, self.indent)
             if raised:
                 current.name, current.message = raised[1], [(raised[2] or "")[:_LONGEST_LINE]]
@@ -101,6 +113,11 @@ class Traceback:
         if link := _LINKS.get(text.strip()):
             self._link = link
             return True
+        if rule := _GROUP_RULE.match(text):
+            self.sealed = not rule["first"]
+            if rule["first"] and current.name.endswith("Group") and len(self.chain) < _MOST_LINKS:
+                self.chain.append(Raised("member"))
+            return True
         start = _START.match(text)
         if start or FRAME.match(text):
             carried = _CARRIER.search(f"{current.name} {current.message[0]}")
@@ -109,7 +126,7 @@ class Traceback:
             if len(self.chain) >= _MOST_LINKS:
                 del self.chain[_MOST_LINKS // 2]
             self.chain.append(Raised(self._link or "carried", [] if start else [text[:500]]))
-            self._link, self.indent = "", len(start[1]) if start else self.indent
+            self._link, self.indent = "", _indent(start) if start else self.indent
             return True
         if self._link and _LONE.match(text):  # an exception that was never raised has no frames
             self.chain[_MOST_LINKS - 1 :] = []

@@ -44,7 +44,7 @@ def first_cause(scan: LogScan, failed: bool) -> Cause | None:
     excerpt = what.excerpt() if isinstance(what, Traceback) else what.text
     if finding.note == "crash":
         excerpt = "\n".join([excerpt, *scan.crash_stack[:12]])
-    return make_cause(
+    cause = make_cause(
         finding.kind,
         finding.title,
         identity=finding.identity,
@@ -52,6 +52,7 @@ def first_cause(scan: LogScan, failed: bool) -> Cause | None:
         ranks=_ranks(chosen, candidates, scan),
         files=finding.files,
     )
+    return replace(cause, frames=finding.frames)
 
 
 def last_words(text: str) -> Cause | None:

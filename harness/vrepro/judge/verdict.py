@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from vrepro.diagnose import make_cause
-from vrepro.digests import digest
 from vrepro.errors import UntestableError
 from vrepro.records import Check, Evidence, Failure, Metrics, Verdict
 from vrepro.scenario import Scenario
@@ -62,29 +61,26 @@ def _with_step_metrics(evidence: Evidence) -> Metrics:
     return evidence.metrics.model_copy(update=figures)
 
 
-def stepless_signature(check: Check) -> str:
-    """The first release gave this to the check in every step, and lists of known bugs may hold it."""
-    # It leaves the figures out: one regression gives many of them.
-    return make_cause("expectation", f"{check.name} is not as expected").signature
-
-
 def missed(check: Check) -> Failure:
     actual = check.actual if isinstance(check.actual, str) else format_number(check.actual or 0)
-    title, signature = f"{check.name} is {actual}, expected {check.expected}", stepless_signature(check)
-    if check.step:
-        title, signature = f"{title} in {check.step}", digest([signature, check.step])[: len(signature)]
-    failure = Failure.of(make_cause("expectation", title), check.step)
-    return failure.model_copy(update={"signature": signature})
+    title = f"{check.name} is {actual}, expected {check.expected}" + (
+        f" in {check.step}" if check.step else ""
+    )
+    # The signature leaves the values out: one regression gives many of them.
+    cause = make_cause("expectation", title, identity=f"{check.name} is not as expected")
+    return Failure.of(cause, check.step).narrowed_to(check.step)
+
+
+def unmeasured(check: Check) -> Failure:
+    fix = "docs/scenarios.md says what each expectation needs"
+    error = UntestableError(f"{check.name} is expected but was not measured; {fix}")
+    return Failure.untestable(error, check.step)
 
 
 def _failure_of(checks: list[Check]) -> Failure | None:
     if first := next((check for check in checks if check.passed is False), None):
         return missed(first)
-    if unknown := next((check for check in checks if check.passed is None), None):
-        fix = "docs/scenarios.md says what each expectation needs"
-        error = UntestableError(f"{unknown.name} is expected but was not measured; {fix}")
-        return Failure.untestable(error, unknown.step)
-    return None
+    return next((unmeasured(check) for check in checks if check.passed is None), None)
 
 
 def judge(scenario: Scenario, evidence: Evidence) -> Judgement:

@@ -67,6 +67,7 @@ class NodeRun:
                 await self._run(cleanup)
             except FailedError as error:
                 evidence.failure = Failure.of(error.cause, self._at)
+                evidence.other_failures = [Failure.of(cause, self._at) for cause in error.others]
             except UntestableError as error:
                 evidence.failure = Failure.untestable(error, self._at)
             except asyncio.CancelledError:

@@ -1,14 +1,15 @@
 """One Ray job: placed, submitted, followed, and stored as a result."""
 
-import asyncio
 import contextlib
 import itertools
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Awaitable, Callable, Collection
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeVar
+
+from anyio.from_thread import start_blocking_portal
 
 from vrepro import __version__
 from vrepro.cluster.cluster import Cluster
@@ -35,6 +36,15 @@ Progress = Callable[[str, str, float], object]
 QUEUED = "queued"
 # Placement groups and tasks hold GPUs that we cannot see, and a node can die under a pending job.
 _PENDING_SECONDS = 60
+
+
+T = TypeVar("T")
+
+
+def _wait(until: Callable[[Callable[[], bool]], Awaitable[T]], should_stop: Callable[[], bool]) -> T:
+    """In a thread of its own, since the caller's may run an event loop already, as a notebook's does."""
+    with start_blocking_portal() as portal:
+        return portal.call(until, should_stop)
 
 
 class Job:
@@ -140,7 +150,7 @@ class Job:
         """False, with the job withdrawn, if its node does not take it."""
         assert self._follower
         deadline = time.monotonic() + _PENDING_SECONDS
-        asyncio.run(self._follower.until_started(lambda: cancel.is_set() or time.monotonic() > deadline))
+        _wait(self._follower.until_started, lambda: cancel.is_set() or time.monotonic() > deadline)
         if self._follower.status != "PENDING" or cancel.is_set() or self._cluster.is_embedded:
             return True
         self._cluster.api.stop(self._id or "")
@@ -149,7 +159,7 @@ class Job:
 
     def follow(self, cancel: threading.Event) -> None:
         assert self._follower
-        job = asyncio.run(self._follower.until_ended(cancel.is_set))
+        job = _wait(self._follower.until_ended, cancel.is_set)
         self._follower.catch_up()
         if job.get("start_time") and job.get("end_time"):  # without the time in our queue, or uncollected
             self._seconds = (job["end_time"] - job["start_time"]) / 1000
@@ -162,7 +172,7 @@ class Job:
 
     def stop(self) -> None:
         if self._follower:
-            asyncio.run(self._follower.until_ended(lambda: True))
+            _wait(self._follower.until_ended, lambda: True)
             self._follower.catch_up()
 
     def give_up(self, error: UntestableError) -> None:

@@ -1,5 +1,6 @@
 """The `pytest` step: the build's own tests, judged by the report that pytest writes as they run."""
 
+import asyncio
 import contextlib
 import json
 import os
@@ -17,17 +18,17 @@ from vrepro.diagnose import Cause, diagnose_bytes, make_cause
 from vrepro.digests import digest
 from vrepro.errors import UntestableError
 from vrepro.process.tools import uv
-from vrepro.records import Record
+from vrepro.records import TESTS_FILE, Record
 from vrepro.steps.base import Action, ExportContext, ProgramExit, StepContext
 from vrepro.steps.failures import FailedError, ending
 from vrepro.syntax import shell
 from vrepro.syntax.values import OneOrMore, Section, Text, Word
 
-TESTS_FILE = "tests.jsonl"
 # vLLM's conftest.py imports tblib, and its CI uses these plugins.
 _TOOLS = ("pytest", "pytest-reportlog", "pytest-asyncio", "pytest-timeout", "pytest-forked", "tblib")
 # Captured output would die with the process, and take the driver's report of a GPU fault along.
-_OPTIONS = ("--verbose", "--capture=no", "--tb=native", "--color=no")
+_OPTIONS: tuple[str, ...] = ("--verbose", "--capture=no", "--tb=native", "--color=no")
+_OPTIONS += ("--continue-on-collection-errors", "-p", "vrepro_backends.collected_tests")
 _PYTESTS_OWN_EXIT_CODES = range(6)
 _MISSING_PACKAGE = re.compile(r"ModuleNotFoundError: No module named '(?!vllm[.'])")
 _ENGINE_IS_GONE = re.compile(
@@ -40,7 +41,7 @@ _PATHS_HINT = "paths start at the top of the repository, as in tests/kernels/tes
 @dataclass
 class Outcome:
     test: str
-    outcome: Literal["passed", "failed", "skipped", "not_collected", "unfinished"] = "unfinished"
+    outcome: Literal["passed", "failed", "skipped", "not_collected", "unfinished", "not_run"] = "unfinished"
     seconds: float = 0.0
     message: str = ""
     traceback: str = ""
@@ -53,6 +54,8 @@ class PytestMetrics(Record):
     passed: int = 0
     failed: int = 0
     skipped: int = 0
+    not_run: int = 0
+    """Selected, but pytest ended before they did."""
 
 
 def _not_an_option(package: str) -> str:
@@ -83,7 +86,13 @@ class Pytest(Section, Action[PytestMetrics]):
         try:
             done = await context.run_program("pytest", command, context.env | {"PYTHONPATH": path}, tree)
         except FailedError as error:  # It ran out of time.
-            raise FailedError(_in_running_test(_keep(report, context)[0], error.cause)) from None
+            tests = _keep(report, context)[0]
+            raise FailedError(
+                _in_running_test(tests, error.cause), *_causes(tests, None), *_left(tests)
+            ) from None
+        except asyncio.CancelledError:
+            _keep(report, context)
+            raise
         context.metrics.exit_code = done.code
         _judge(*_keep(report, context), done)
 
@@ -108,7 +117,7 @@ class Pytest(Section, Action[PytestMetrics]):
         yield f'mkdir {folder} && tar -C "$TESTS" --exclude=./vllm --exclude=./.git -c . | tar -C {folder} -x'
         arguments = " ".join(map(shell.quote, self.args))
         yield f"(cd {folder} && ../python -m pytest {arguments} -rp --color=no) | tee pytest.log"
-        yield "grep -q '^PASSED ' pytest.log || exit 125"
+        yield "grep -q '^PASSED ' pytest.log && ! grep -q '^!.*outcomes.Exit' pytest.log || exit 125"
 
     def without_values(self, name: str) -> None:
         return None
@@ -151,17 +160,22 @@ def _keep(report: Path, context: StepContext[PytestMetrics]) -> tuple[list[Outco
         if is_result and test.outcome != "failed":
             test.outcome = "not_collected" if (when, outcome) == ("collect", "failed") else outcome
             test.message, test.traceback = _described(entry.get("longrepr"))
+    with contextlib.suppress(OSError, ValueError):  # pytest may have ended before it collected.
+        selected = json.loads(report.with_suffix(".collected").read_bytes())
+        tests |= {name: Outcome(name, "not_run") for name in selected if name not in tests}
     for test in tests.values():
         context.record(TESTS_FILE, {"step": context.name, **vars(test)})
     counts, metrics = Counter(test.outcome for test in tests.values()), context.metrics
     metrics.passed, metrics.failed, metrics.skipped = counts["passed"], counts["failed"], counts["skipped"]
+    metrics.not_run = counts["not_run"] + counts["unfinished"]
     return list(tests.values()), has_ended
 
 
 def _in_test(test: Outcome, cause: Cause) -> Cause:
     # A signature leaves out numbers and paths, but those in a test's id tell one test from another.
     named = make_cause(cause.kind, f"{test.test}: {cause.title}")
-    return replace(cause, title=named.title, signature=digest([test.test, cause.signature])[:12])
+    signature = digest([test.test, cause.signature])[:12]
+    return replace(cause, title=named.title, signature=signature, test=test.test)
 
 
 def _in_running_test(tests: list[Outcome], cause: Cause) -> Cause:
@@ -169,39 +183,46 @@ def _in_running_test(tests: list[Outcome], cause: Cause) -> Cause:
     return _in_test(running[-1], cause) if running else cause
 
 
-def _cause_of(test: Outcome, done: ProgramExit) -> Cause:
+def _cause_of(test: Outcome, in_the_log: Cause | None) -> Cause:
     is_import = test.outcome == "not_collected" and test.traceback.startswith("ImportError while importing")
     if is_import or _MISSING_PACKAGE.match(test.message):
         fix = "if a package is missing, add it to the step's 'packages'"
         return make_cause("environment", f"{test.message}; {fix}", excerpt=test.traceback)
-    if (
-        _ENGINE_IS_GONE.search(test.message) and done.cause
-    ):  # The test itself sees only that the engine is gone.
-        return done.cause
+    if _ENGINE_IS_GONE.search(test.message) and in_the_log:  # The test sees only that the engine is gone.
+        return in_the_log
     cause = diagnose_bytes(test.traceback.encode(errors="replace"), failed=True).cause
     return cause or make_cause("python_exception", test.message or "it failed", excerpt=test.traceback)
 
 
+def _causes(tests: list[Outcome], in_the_log: Cause | None) -> list[Cause]:
+    broken = (test for test in tests if test.outcome in ("failed", "not_collected"))
+    return [_in_test(test, _cause_of(test, in_the_log)) for test in broken]
+
+
+def _left(tests: list[Outcome]) -> Iterator[Cause]:
+    if left := [test.test for test in tests if test.outcome == "not_run"]:
+        title = f"pytest stopped before {len(left)} of its tests, from {left[0]} on"
+        yield make_cause("environment", f"{title}; drop -x, or deselect the test that stops it")
+
+
 def _judge(tests: list[Outcome], has_ended: bool, done: ProgramExit) -> None:
-    broken = [test for test in tests if test.outcome in ("failed", "not_collected")]
-    causes = [_in_test(test, _cause_of(test, done)) for test in broken]
-    crash = done.cause if done.code not in _PYTESTS_OWN_EXIT_CODES else None
-    if not has_ended and (tests or done.code not in _PYTESTS_OWN_EXIT_CODES):
-        title = f"pytest {ending(done.code)} early"
-        causes.append(
-            _in_running_test(tests, crash or make_cause("native_crash", title, excerpt=done.last_lines))
+    causes, outcomes = _causes(tests, done.cause), {test.outcome for test in tests}
+    has_crashed = done.code not in _PYTESTS_OWN_EXIT_CODES
+    if has_crashed or (tests and not has_ended):
+        title = f"pytest {ending(done.code)} {'after its tests' if has_ended else 'early'}"
+        crash = (done.cause if has_crashed else None) or make_cause(
+            "native_crash", title, excerpt=done.last_lines
         )
+        causes.append(_in_running_test(tests, crash))
+    elif causes and "unfinished" in outcomes:
+        causes.append(_in_running_test(tests, make_cause("environment", "it made pytest stop")))
     if causes:
         # A test that could not be tested must not hide one that failed.
-        raise FailedError(min(causes, key=lambda cause: cause.kind == "environment"))
-    if has_ended and done.code not in _PYTESTS_OWN_EXIT_CODES:
-        title = f"pytest {ending(done.code)} after its tests"
-        raise FailedError(crash or make_cause("native_crash", title, excerpt=done.last_lines))
-    outcomes = {test.outcome for test in tests}
+        raise FailedError(*sorted([*causes, *_left(tests)], key=lambda cause: cause.kind == "environment"))
     if outcomes == {"skipped"}:
         raise UntestableError(f"every test was skipped: {tests[0].message}\n{done.last_lines}")
-    if done.code != 0 or "passed" not in outcomes or "unfinished" in outcomes:
+    if done.code != 0 or "passed" not in outcomes or outcomes & {"unfinished", "not_run"}:
         said = _PYTESTS_ERROR.findall(done.last_lines)
         why = said[-1] if said else f"it {ending(done.code)}"
-        what = "did not finish its tests" if tests else "ran no test"
+        what = "did not finish its tests" if outcomes - {"not_run"} else "ran no test"
         raise UntestableError(f"pytest {what} ({why[:200]}); {_PATHS_HINT}\n{done.last_lines}")

@@ -30,6 +30,8 @@ class BuildRange:
     """As it goes into a build spec. None for releases."""
     clone: Path | None = None
     notes: tuple[str, ...] = ()
+    whole: "BuildRange | None" = None
+    """The range before commits were dropped from it."""
 
     def towards_fix(self) -> Self:
         """Read from new to old, a fix is where the failure begins."""
@@ -43,7 +45,13 @@ class BuildRange:
         inner = kept[:-1] if self.find == "culprit" else kept[1:]
         note = f"{len(self.changes) - len(kept)} of the {len(self.changes)} commits change nothing that runs."
         builds = (self.builds[0], *(change.name for change in inner), self.builds[-1])
-        return replace(self, builds=builds, changes=tuple(kept), notes=(*self.notes, note))
+        return replace(self, builds=builds, changes=tuple(kept), notes=(*self.notes, note), whole=self)
+
+    def around(self, change: Revision) -> "BuildRange":
+        """The builds on the change's two sides, with the commits that were dropped between them."""
+        whole, at = self.whole or self, self.changes.index(change)
+        first, last = (whole.builds.index(build) for build in self.builds[at : at + 2])
+        return replace(whole, builds=whole.builds[first : last + 1], changes=whole.changes[first:last])
 
     def spec(self, build: str) -> str:
         return f"{self.repo}@{build}" if self.repo else build

@@ -17,14 +17,13 @@ _IN_TRACEBACK, _ABOUT_ROCM = 6.0, 3.0
 def changes_what_runs(change: Revision, *, compiled: bool) -> bool:
     """Without a real AMD GPU nothing is compiled or installed, so only the package and its metadata count."""
     return (compiled and change.native) or any(
-        (path.startswith("vllm/") and not path.endswith(".md")) or path == "pyproject.toml"
-        for path in change.files
+        path.startswith("vllm/") or path == "pyproject.toml" for path in change.files
     )
 
 
 def changes_tests(change: Revision) -> bool:
     """Tests also read examples, benchmarks and tools, so only documentation is ruled out."""
-    return any(not path.startswith("docs/") and not path.endswith(".md") for path in change.files)
+    return any(not path.startswith("docs/") for path in change.files)
 
 
 def runs_unseen(change: Revision, result: Result) -> bool:
@@ -47,7 +46,7 @@ def looks_steady(result: Result) -> bool:
 
 def changes_aiter(change: Revision, *, compiled: bool) -> bool:
     folders = ("aiter/", "csrc/", "hsa/", "gradlib/", "3rdparty/") if compiled else ("aiter/",)
-    return any(path.startswith(folders) and not path.endswith(".md") for path in change.files)
+    return any(path.startswith(folders) for path in change.files)
 
 
 def weight(change: Revision, traceback_files: Collection[str]) -> float:

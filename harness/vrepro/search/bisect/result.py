@@ -39,7 +39,7 @@ class CommitRecord(Record):
 class RunRecord(Record):
     id: str
     stage: str
-    """`dry`, `search`, `revert` or `aiter`."""
+    """`dry`, `search`, `parent`, `dropped`, `revert` or `aiter`."""
     build: str
     """A version or a full hash: AITER's in its stage, and the reverted commit's in that one."""
     verdict: Verdict

@@ -1,7 +1,8 @@
 """A whole bisect: the search, the confirming revert, and the way on into AITER's commits."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from vrepro.builds.cache import Cache
@@ -10,6 +11,7 @@ from vrepro.builds.trees import changes_native_code
 from vrepro.errors import InputError, UntestableError
 from vrepro.records import hardware_in
 from vrepro.redaction import redact
+from vrepro.runs import Plan
 from vrepro.search.bisect.bisection import Bisection
 from vrepro.search.bisect.build_range import BuildRange, Revision
 from vrepro.search.bisect.chooser import BisectVerdict
@@ -19,8 +21,8 @@ from vrepro.search.bisect.history import commit_range
 from vrepro.search.bisect.patching import reverting_patch
 from vrepro.search.bisect.plan import BisectPlan, moved_pin
 from vrepro.search.bisect.priors import changes_aiter
+from vrepro.search.bisect.repeated import Repeated
 from vrepro.search.bisect.result import ANSWER_FILE, BisectResult, Confirmation, RangeResult, RunRecord
-from vrepro.search.bisect.revert import Reverted
 from vrepro.search.bisect.symptoms import SameFailure, Threshold, measures
 from vrepro.search.driver import Budget, Driver, Run, Trial, Watcher
 from vrepro.search.earlier import Earlier
@@ -42,7 +44,7 @@ def _confirm(plan: BisectPlan, search: Bisection, change: Revision, driver: Driv
         return "does_not_revert"  # it changed dependencies or file modes, which no patch brings back
     run = plan.plan(build_range.newest, pins[0] if pins else None, patches)
     run = replace(run, is_timed=plan.target.is_timing)
-    reverted = Reverted(change.name, run, search.symptom, search.chooser.belief.rates[0])
+    reverted = Repeated(change.name, run, search.symptom, search.chooser.belief.rates[0])
     driver.drive("revert", reverted)
     if reverted.sign in (None, BisectVerdict.SKIP):
         return "untestable" if reverted.sign else "not_run"
@@ -51,6 +53,32 @@ def _confirm(plan: BisectPlan, search: Bisection, change: Revision, driver: Driv
         if reverted.sign == (BisectVerdict.BAD if build_range.find == "fix" else BisectVerdict.GOOD)
         else "refuted"
     )
+
+
+def _with_real_neighbours(search: Bisection, plan: Callable[[str], Plan], driver: Driver) -> Bisection:
+    """Runs the culprit's real parent. If that disagrees, it searches the commits that were dropped."""
+    build_range, conclusion = search.build_range, search.conclusion()
+    if not (conclusion and conclusion.outcome == "found" and search.symptom):
+        return search
+    position = conclusion.suspects[0]
+    around = build_range.around(change := build_range.changes[position - 1])
+    at, rate = around.changes.index(change), search.chooser.belief.rates[0]
+    for build, expected in (
+        (around.builds[at], BisectVerdict.GOOD),
+        (around.builds[at + 1], BisectVerdict.BAD),
+    ):
+        if build in build_range.builds:
+            continue
+        side = Repeated(build, replace(plan(build), is_timed=search.target.is_timing), search.symptom, rate)
+        driver.drive("parent", side)
+        if side.sign != expected:
+            inner = Bisection(around, plan, search.target, symptom=search.symptom)
+            for end, results in ((0, search.at(position - 1)), (-1, search.at(position))):
+                for result in results:
+                    inner.take(around.builds[end], result)
+            driver.drive("dropped", inner)
+            return inner
+    return search
 
 
 def _aiter_range(plan: BisectPlan, pins: tuple[str, str], cache: Cache) -> BuildRange:
@@ -70,11 +98,9 @@ def _into_aiter(
     plan: BisectPlan, search: Bisection, change: Revision, build_range: BuildRange, driver: Driver
 ) -> RangeResult:
     """vLLM stays at the commit that moved the pin."""
-    inner = Bisection(
-        build_range, lambda rev: plan.plan(change.name, rev), plan.target, symptom=search.symptom
-    )
+    inner = Bisection(build_range, at := partial(plan.plan, change.name), plan.target, symptom=search.symptom)
     driver.drive("aiter", inner)
-    finding = range_result(inner)
+    finding = range_result(_with_real_neighbours(inner, at, driver))
     if finding.outcome in ("bad_at_good", "not_reproduced"):
         finding.reason = "AITER's revision makes no difference: the commit's other changes do."
     return finding
@@ -118,9 +144,10 @@ def _answer(plan: BisectPlan, driver: Driver, earlier: Earlier, cache: Cache) ->
     )
     known = [build for build in build_range.builds if redact(build_range.spec(build)) in earlier.builds]
     driver.drive("search", search, known)
+    closest = _with_real_neighbours(search, plan.plan, driver)
     symptom = search.symptom
     answer = BisectResult(
-        **dict(range_result(search)),
+        **dict(range_result(closest)),
         scenario=scenario.name,
         profile=plan.base.profile,
         backend=scenario.backend,
@@ -129,6 +156,7 @@ def _answer(plan: BisectPlan, driver: Driver, earlier: Earlier, cache: Cache) ->
         threshold=symptom.value if isinstance(symptom, Threshold) else None,
         journal=str(driver.journal.path),
     )
+    answer.good, answer.bad = build_range.builds[0], build_range.builds[-1]
     if search.dry_lead:
         answer.notes.append("The failure also shows in a dry run, which needs no GPU.")
     elif plan.searches_dry_first:
@@ -138,7 +166,7 @@ def _answer(plan: BisectPlan, driver: Driver, earlier: Earlier, cache: Cache) ->
         count = sum(patch in plan.plan(build).scenario.patches for build in tried)
         answer.notes.append(f"{Path(patch).name} applied to {count} of the {len(tried)} commits run.")
     if answer.culprit and build_range.repo:
-        change = next(change for change in build_range.changes if change.name == answer.culprit)
+        change = next(change for change in closest.build_range.changes if change.name == answer.culprit)
         answer.confirmation = _confirm(plan, search, change, driver)
         if plan.aiter_repo and (pins := moved_pin(build_range.clone, change)):
             answer.notes.append(f"It moves the AITER pin from {pins[0]} to {pins[1]}.")

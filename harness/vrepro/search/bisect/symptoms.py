@@ -26,7 +26,8 @@ class SameFailure:
         if self.any_will_do:
             is_bad = None if result.verdict == "untestable" else result.verdict == "fail"
         else:
-            is_bad = shows(result, self.failure)
+            # vLLM's lines are reworded along a range, and a script's are not.
+            is_bad = shows(result, self.failure, on_any_line=bool(self.failure.files or self.failure.test))
         return BisectVerdict.SKIP if is_bad is None else BisectVerdict.BAD if is_bad else BisectVerdict.GOOD
 
     def __str__(self) -> str:

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from vrepro.judge.failures import check_of, failures_of, has_same, shows
+from vrepro.judge.failures import failures_of, has_same, shows
 from vrepro.judge.gates import Gate, Shift, StoredRun, gates_of
-from vrepro.judge.verdict import stepless_signature
 from vrepro.records import Failure, Result
 from vrepro.redaction import redact
 from vrepro.scenario.identity import WHOLE
@@ -62,8 +61,7 @@ class Assessment:
     def _failure_remark(self, run: StoredRun, failure: Failure, **more: Any) -> tuple[Remark, bool]:
         """Also says whether it is a known bug."""
         remark = remark_on(run.result, failure.title, signature=failure.signature, kind=failure.kind, **more)
-        check = check_of(failure, run.result)
-        return remark, self._is_listed(remark, *([stepless_signature(check)] if check else []))
+        return remark, self._is_listed(remark, *failure.signatures)
 
     def _judge_failures(self) -> None:
         nights = self._past.nights[-_NIGHTS_STILL_FLAKY:]

@@ -142,6 +142,7 @@ class Culprits:
             return
         change.culprit = answer.culprit
         if change.is_bad != (find == "culprit"):  # tonight's build is the older one
-            position = [one.name for one in plan.build_range.changes].index(answer.culprit)
-            change.culprit = plan.build_range.builds[position + change.is_bad]
+            whole = plan.build_range.whole or plan.build_range
+            position = [one.name for one in whole.changes].index(answer.culprit)
+            change.culprit = whole.builds[position + change.is_bad]
         change.bisect_note = culprit_sentence(change, answer)

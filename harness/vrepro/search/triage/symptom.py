@@ -106,7 +106,7 @@ def _parts(title: str) -> tuple[str, str, str]:
 
 
 def _is_same(reported: Cause, failure: Failure) -> bool:
-    if reported.signature == failure.signature:
+    if reported.signature in failure.signatures:
         return True
     if reported.kind != failure.kind and {reported.kind, failure.kind} - {
         "python_exception",

@@ -1,4 +1,4 @@
-"""The confirming run: the newest end with the named commit taken out."""
+"""A confirming run: the culprit's parent, or the newest end with the culprit taken out."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ _BY_LUCK = 0.1
 _MOST_RUNS = 10
 
 
-class Reverted(Strategy):
+class Repeated(Strategy):
     """Repeats one plan until the symptom shows, or has stayed away too often for luck."""
 
     def __init__(self, key: str, plan: Plan, symptom: Symptom, failure_rate: float) -> None:
