@@ -41,4 +41,5 @@ def explain(log: str | Path | bytes | IO[bytes]) -> Explanation:
     if not (cause := diagnosis.cause):
         return explanation
     said = {name: value for name, value in vars(cause).items() if name in vars(explanation)}
-    return replace(explanation, **said | {"signature": narrowed(cause.signature, cause.statements)})
+    said["signature"] = narrowed(cause.signature, cause.statements)
+    return replace(explanation, **said)
