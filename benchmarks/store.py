@@ -9,8 +9,8 @@ import time
 from datetime import timedelta
 from pathlib import Path
 
+from vrepro.nights.summary import SWEEP_FILE, Sweep, Tested
 from vrepro.records import Night
-from vrepro.search.sweep.summary import SWEEP_FILE, Sweep, Tested
 from vrepro.store.folders import RESULT_FILE, read_result
 
 VREPRO = str(Path(sys.executable).with_name("vrepro"))

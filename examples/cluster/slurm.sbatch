@@ -30,4 +30,4 @@ for _ in $(seq 60); do
 done
 if [ "$up" != "${#nodes[@]}" ]; then echo "only $up of ${#nodes[@]} nodes joined Ray" >&2; exit 125; fi
 vrepro doctor --address "$address"
-vrepro sweep --address "$address" --max-time 6h
+vrepro sweep --tag headline --tag probe --address "$address" --max-time 6h

@@ -8,7 +8,7 @@ steps:
     command: |
       make install
       status=0
-      .venv/bin/vrepro sweep --build latest --max-time 6h --bisect || status=$$?
+      .venv/bin/vrepro sweep --tag headline --tag probe --build latest --max-time 6h --bisect || status=$$?
       .venv/bin/vrepro report --format markdown | buildkite-agent annotate --context vrepro
       .venv/bin/vrepro report --format junit >junit.xml
       .venv/bin/vrepro prune --days 90

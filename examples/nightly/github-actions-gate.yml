@@ -1,5 +1,6 @@
 # For vLLM's repository, or a fork of it. It needs no GPU, and keeps nothing between runs.
-# Set the variable VREPRO_REPOSITORY to the OWNER/NAME that holds vrepro.
+# Replace OWNER/vrepro below with the repository that holds vrepro. GitHub gives no variable or secret to a
+# pull request from a fork, so the name must stand in this file.
 name: vrepro gate
 on: pull_request
 permissions:
@@ -11,7 +12,7 @@ jobs:
     steps:
       - uses: actions/checkout@v4
         with:
-          repository: ${{ vars.VREPRO_REPOSITORY }}
+          repository: OWNER/vrepro
       # HEAD is the pull request merged into its base, and the tags give a commit its version.
       - uses: actions/checkout@v4
         with:

@@ -19,7 +19,7 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - run: make install
-      - run: .venv/bin/vrepro sweep --build latest --max-time 6h --bisect
+      - run: .venv/bin/vrepro sweep --tag headline --tag probe --build latest --max-time 6h --bisect
       - if: always()
         run: .venv/bin/vrepro report --format markdown >>"$GITHUB_STEP_SUMMARY"
       - if: always()

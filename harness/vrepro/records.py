@@ -261,6 +261,8 @@ class Night(Record):
     """As it was asked for, such as `latest`."""
     aiter: str | None = None
     """As it was asked for, if it was."""
+    is_branch: bool = False
+    """The build was asked for by a branch's name, and not by a tag or a hash."""
 
 
 class Provenance(Record):

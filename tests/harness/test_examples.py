@@ -12,7 +12,9 @@ import yaml
 
 from tests.support.command import ROOT
 from vrepro.cli import app
+from vrepro.cluster.cluster import Cluster
 from vrepro.gpus import ACCELERATORS
+from vrepro.search.sweep.cells import SweepSelection, plan_cells
 
 EXAMPLES = ROOT / "examples"
 
@@ -25,15 +27,26 @@ def parse_ray_start(words):
     return options
 
 
+def commands_in(path):
+    commands = typer.main.get_command(app).commands
+    found = re.findall(r"(?m)(?:bin/|^|\()vrepro (\w+)(.*?)(?= 2?>| \||$)", path.read_text())
+    return {name: commands[name].make_context(name, shlex.split(rest)).params for name, rest in found}
+
+
 @pytest.mark.parametrize(
     "path", [*EXAMPLES.glob("nightly/*"), EXAMPLES / "cluster/slurm.sbatch"], ids=lambda path: path.name
 )
-def test_their_vrepro_commands_parse(path):
-    commands = typer.main.get_command(app).commands
-    found = re.findall(r"(?m)(?:bin/|^|\()vrepro (\w+)(.*?)(?= 2?>| \||$)", path.read_text())
-    assert "sweep" in dict(found)
-    for name, rest in found:
-        commands[name].make_context(name, shlex.split(rest))
+def test_their_commands_parse_and_download_only_the_headline_models(path):
+    def models(tags):
+        selection = SweepSelection(tags=tags, options={"profile": "full"})
+        return {cell.plan.scenario.model for cell in plan_cells(selection, Cluster())[0]} - {None}
+
+    sweep = commands_in(path)["sweep"]
+    assert sweep["profile"] == "dry" or models(sweep["tags"] or ()) == models(["headline"])
+
+
+def test_the_gate_needs_nothing_that_a_forks_pull_request_lacks():
+    assert not re.search(r"\b(vars|secrets)\.", (EXAMPLES / "nightly/github-actions-gate.yml").read_text())
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,9 @@
 """Sweeps of made-up results."""
 
+import json
+from pathlib import Path
+
+from vrepro.nights.known import load_known_bugs
 from vrepro.records import Metrics
 from vrepro.search.sweep.cells import SweepSelection
 from vrepro.search.sweep.night import SweepPolicy, run_sweep
@@ -21,12 +25,14 @@ class Nights:
         settings=(),
         patched=False,
         profile=None,
+        known=(),
+        files=(),
         **policy,
     ):
-        """Each outcome is that of one try; the last repeats."""
-        files = [self.folder / f"{name}.yaml" for name in names]
-        for file in files:
-            file.write_text(f"{{name: {file.stem}, {self.text}}}")
+        """Each outcome is that of one try; the last repeats. `known` is a file, or its entries."""
+        files = [*files, *(self.folder / f"{name}.yaml" for name in names)]
+        for name in names:
+            (self.folder / f"{name}.yaml").write_text(f"{{name: {name}, {self.text}}}")
         (self.folder / "pr.patch").write_text(PATCH)
         left, self.bench.plans = list(outcomes), []
 
@@ -37,8 +43,11 @@ class Nights:
 
         self.bench.behaviour = behave
         options = {"settings": settings, "profile": profile, "patches": [self.folder / "pr.patch"] * patched}
+        if not isinstance(known, Path):
+            (self.folder / "known.yaml").write_text(json.dumps({"bugs": known}))
+        listed = load_known_bugs([known if isinstance(known, Path) else self.folder / "known.yaml"])
         choice = SweepSelection(list(map(str, files)), builds=builds, options=options, against=against)
-        return run_sweep(choice, SweepPolicy(**policy), self.bench)[0]
+        return run_sweep(choice, SweepPolicy(listed, **policy), self.bench)[0]
 
 
 def kinds(sweep):

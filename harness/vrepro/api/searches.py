@@ -10,12 +10,15 @@ from pydantic import Field, PositiveInt
 from vrepro.api.common import ScenarioLike, announce, checked, file_of, open_runner, say, seconds_of
 from vrepro.builds.cache import Cache
 from vrepro.errors import InputError
+from vrepro.nights.known import load_known_bugs
+from vrepro.nights.summary import Sweep
 from vrepro.options import Options
 from vrepro.records import Result
 from vrepro.report.bisect import BisectProgress, describe_range
 from vrepro.report.junit import junit_xml
 from vrepro.report.progress import SearchProgress
 from vrepro.report.site.pages import write_site
+from vrepro.report.sweep import outline
 from vrepro.report.webhook import check_webhook, post
 from vrepro.search.backends import plan_with_fallback
 from vrepro.search.bisect.bisection import BisectTarget
@@ -29,9 +32,7 @@ from vrepro.search.matrix.sampling import run_matrix
 from vrepro.search.matrix.table import Matrix
 from vrepro.search.minimize.reduction import Minimized, Reduction, run_minimize
 from vrepro.search.sweep.cells import SweepCell, SweepSelection
-from vrepro.search.sweep.known import load_known_bugs
 from vrepro.search.sweep.night import SweepPolicy, run_sweep
-from vrepro.search.sweep.summary import Sweep
 
 Parallel = Annotated[int, Field(ge=1, le=64)] | None
 
@@ -105,7 +106,7 @@ def sweep(
             selection, policy, runner, announce=announce_all, watch=watch, on_failure=report_so_far
         )
     # Trouble with the webhook or the report is always said, and leaves the night's outcome as it is.
-    has_news = night.changes or night.notices or night.marked_nodes or night.outcome == "untested"
+    has_news = outline(night.news) or night.marked_nodes
     if webhook and has_news and night.purpose != "gate" and (trouble := post(webhook, night)):
         say(True, f"vrepro: {trouble}")
     try:

@@ -128,6 +128,16 @@ def unpack(
     extract(commit, "", paths, frozenset())
 
 
+def is_branch(spec: Commit) -> bool:
+    """False for a tag, a hash, `HEAD` and `main~1`, which each name one commit."""
+    if re.fullmatch("HEAD|[0-9a-f]{7,40}", spec.rev):
+        return False
+    if not (is_url(spec.repo) or Path(spec.repo).is_dir()):
+        return True  # Only the cluster's nodes have the repository.
+    listed = git(Path("/"), "ls-remote", "--refs", "--", spec.repo, spec.rev, purpose="list the branches")
+    return any("\trefs/tags/" not in line for line in listed.splitlines())
+
+
 def version_at(repository: Path, commit: str) -> str:
     """As vLLM's own build names it: the next release, the distance from the last, and the commit."""
     described = git(repository, "describe", "--tags", "--long", "--always", "--match", "v[0-9]*", commit)

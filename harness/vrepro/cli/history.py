@@ -106,16 +106,24 @@ def baseline(
         str | None,
         typer.Option("--accept", metavar="RUN", help="Make this run, or a scenario's last, the baseline."),
     ] = None,
+    known: options.Known = None,
     results: options.Results = options.DEFAULT_RESULTS,
     as_json: options.Json = False,
 ) -> None:
     """Show the runs that sweeps compare against, or accept one."""
+    from vrepro.nights.known import load_known_bugs
     from vrepro.store.baselines import accept
     from vrepro.store.folders import find_run, read_result
 
     if run:
-        accept(folder := find_run(run, results), "user")
-        scenario, results = read_result(folder).scenario, folder.parent
+        result = read_result(folder := find_run(run, results))
+        if not load_known_bugs(known or ()).allows_as_baseline(result):
+            raise InputError(
+                f"{folder.name} did not pass ({result.verdict}), so it cannot be a baseline; "
+                "accept a run that passed, or list its failures in known-bugs.yaml"
+            )
+        accept(folder, "user")
+        scenario, results = result.scenario, folder.parent
     baselines = _open_index(results, scenario).baselines().values()
     _print_entries([entry for entry in baselines if scenario in (None, entry.scenario)], as_json)
 
@@ -131,8 +139,8 @@ def prune(
     """Delete old results. Baselines and each scenario's last night and last pass are kept."""
     import json
 
+    from vrepro.nights.retention import expired, remove
     from vrepro.report.site.pages import REPORT_FOLDER, write_site
-    from vrepro.search.sweep.retention import expired, remove
 
     _require_store(results)
     folders = expired(results, days)

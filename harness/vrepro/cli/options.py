@@ -96,6 +96,9 @@ Json = Annotated[
 ]
 MaxRuns = Annotated[int, typer.Option(min=1, metavar="N", help="Over all resumptions.")]
 MaxTime = Annotated[str | None, typer.Option(metavar="TIME", help="Start no run after this: 8h.")]
+Known = Annotated[
+    list[Path] | None, typer.Option(metavar="FILE", help="Known bugs. By default ./known-bugs.yaml.")
+]
 Parallel = Annotated[
     int | None, typer.Option(min=1, max=64, metavar="N", help="Runs at once. By default, as many as fit.")
 ]

@@ -42,9 +42,7 @@ def sweep(
             help="May be repeated. By default, a bundled scenario runs under both.",
         ),
     ] = None,
-    known: Annotated[
-        list[Path] | None, typer.Option(metavar="FILE", help="Known bugs. By default ./known-bugs.yaml.")
-    ] = None,
+    known: options.Known = None,
     retries: Annotated[
         int,
         typer.Option(min=0, max=20, metavar="N", help="More runs of a new failure, or of a change in speed."),
@@ -66,7 +64,7 @@ def sweep(
 ) -> None:
     """Run many scenarios, and say what changed since the last sweep.
 
-    Exits 1 only for a new failure or regression, and 125 if nothing is worse but what had to run did not.
+    Exits 1 for a failure or loss that known-bugs.yaml does not list, and 125 if something could not run.
     """
     from vrepro.report.gate import gate_markdown
     from vrepro.report.sweep import print_sweep

@@ -8,7 +8,7 @@ from typing import Any
 
 from vrepro.judge.intervals import timing_noise
 from vrepro.judge.verdict import format_number
-from vrepro.records import LOGPROBS_FILE, QUESTIONS_FILE, Record, Result
+from vrepro.records import LOGPROBS_FILE, QUESTIONS_FILE, TESTS_FILE, Record, Result
 from vrepro.scenario.identity import SERVER, WHOLE
 from vrepro.scenario.schema import Gates
 from vrepro.steps.flips import flips_between
@@ -35,6 +35,10 @@ class Shift(Record):
     title: str
     flipped: list[Flip] = []
 
+    @property
+    def details(self) -> dict[str, Any]:
+        return self.model_dump(include={"before", "after", "flipped"})
+
 
 class StoredRun:
     """A result with its records, which are read only when a gate needs them."""
@@ -56,6 +60,11 @@ class StoredRun:
     def answers(self, step: str) -> dict[str, bool]:
         return {key: record["counts_as_correct"] for key, record in self.questions.get(step, {}).items()}
 
+    def tests(self, step: str) -> dict[str, str]:
+        return {
+            record["test"]: record["outcome"] for record in self._read(TESTS_FILE) if record["step"] == step
+        }
+
     def logprobs(self, step: str) -> list[float]:
         return [
             value
@@ -67,11 +76,15 @@ class StoredRun:
 
 @dataclass(frozen=True)
 class Gate:
+    name: str
     is_measured: Callable[[StoredRun], bool]
     shift: Callable[[StoredRun, StoredRun], Shift | None]
     """From the first run to the second, both of which measured it."""
     is_timing: bool = False
     has_direction: bool = True
+    is_coverage: bool = False
+    """A loss means that less was tested, and not that the build is worse."""
+    needs_same_fixtures: bool = True
     part: str = WHOLE
     """The part of the scenario that must be the same in both runs; see `conduct_of`."""
 
@@ -95,7 +108,7 @@ def _kv_cache(tolerance: float, part: str) -> Gate:
     def is_measured(run: StoredRun) -> bool:
         return bool(run.result.metrics.kv_cache_gib or run.result.metrics.kv_cache_tokens)
 
-    return Gate(is_measured, shift, part=part)
+    return Gate("the KV cache", is_measured, shift, needs_same_fixtures=False, part=part)
 
 
 def _aiter_kernels(job: str) -> Gate:
@@ -110,7 +123,9 @@ def _aiter_kernels(job: str) -> Gate:
         return Shift(metric=f"aiter.{job}", before=before, after=after, is_worse=bool(before), title=title)
 
     # A run that failed may not have got as far as calling its kernels.
-    return Gate(lambda run: job in run.result.kernels and not run.result.failure, shift)
+    return Gate(
+        f"the kernel of {job}", lambda run: job in run.result.kernels and not run.result.failure, shift
+    )
 
 
 def aiter_kernels(result: Result, job: str) -> int:
@@ -126,7 +141,9 @@ def _fusion(name: str) -> Gate:
             return None
         return _moved(f"fusions.{name}", name, "matches", before, after, is_worse=after < before)
 
-    return Gate(lambda run: bool(run.result.metrics.fusions) and not run.result.failure, shift)
+    return Gate(
+        f"the fusion {name}", lambda run: bool(run.result.metrics.fusions) and not run.result.failure, shift
+    )
 
 
 def _flip(key: str, before: dict[str, Any], after: dict[str, Any]) -> Flip:
@@ -158,7 +175,7 @@ def _accuracy(step: str) -> Gate:
             flipped=[_flip(key, old.questions[step][key], new.questions[step][key]) for key in keys],
         )
 
-    return Gate(lambda run: "accuracy" in run.figures(step), shift, part=step)
+    return Gate(f"the accuracy of {step}", lambda run: "accuracy" in run.figures(step), shift, part=step)
 
 
 def _logprobs(step: str, tolerance: float) -> Gate:
@@ -177,7 +194,39 @@ def _logprobs(step: str, tolerance: float) -> Gate:
         metric = f"{step}.mean_logprob"
         return Shift(metric=metric, before=fmean(before), after=fmean(after), is_worse=True, title=title)
 
-    return Gate(lambda run: "mean_logprob" in run.figures(step), shift, has_direction=False, part=step)
+    return Gate(
+        f"the logprob of {step}",
+        lambda run: "mean_logprob" in run.figures(step),
+        shift,
+        has_direction=False,
+        part=step,
+    )
+
+
+def _tests(step: str) -> Gate:
+    def shift(old: StoredRun, new: StoredRun) -> Shift | None:
+        before, after = old.tests(step), new.tests(step)
+        was, now = (
+            {test for test, outcome in tests.items() if outcome == "passed"} for tests in (before, after)
+        )
+        lost = sorted(test for test in was if after.get(test) == "skipped")
+        # A test that is renamed is not lost.
+        if len(gone := was - after.keys()) > len(now - before.keys()):
+            lost += sorted(gone)
+        if not lost and now <= was:
+            return None
+        title = f"{len(lost)} of the {len(was)} tests that passed in {step} are skipped or gone"
+        title += f": {', '.join(lost[:3])}"
+        return Shift(
+            metric=f"{step}.passed", before=len(was), after=len(now), is_worse=bool(lost), title=title
+        )
+
+    def is_measured(run: StoredRun) -> bool:
+        return "passed" in run.figures(step) and run.result.verdict != "untestable"
+
+    return Gate(
+        f"the tests of {step}", is_measured, shift, is_coverage=True, needs_same_fixtures=False, part=step
+    )
 
 
 def _timing(step: str, name: str, tolerance: float, tonight: StoredRun, nights: Sequence[StoredRun]) -> Gate:
@@ -198,7 +247,7 @@ def _timing(step: str, name: str, tolerance: float, tonight: StoredRun, nights: 
         is_worse = (after < before) == (name == "throughput")
         return _moved(f"{step}.{name}", f"{name} of {step}", _TIMINGS[name], before, after, is_worse=is_worse)
 
-    return Gate(is_measured, shift, is_timing=True)
+    return Gate(f"the {name} of {step}", is_measured, shift, is_timing=True)
 
 
 def kernel_gates(*runs: StoredRun) -> Iterator[Gate]:
@@ -206,11 +255,14 @@ def kernel_gates(*runs: StoredRun) -> Iterator[Gate]:
     yield from map(_fusion, sorted({name for run in runs for name in run.result.metrics.fusions}))
 
 
-def gates_of(tonight: StoredRun, limits: Gates, nights: Sequence[StoredRun]) -> Iterator[Gate]:
+def gates_of(
+    tonight: StoredRun, limits: Gates, nights: Sequence[StoredRun], baselines: Sequence[StoredRun]
+) -> Iterator[Gate]:
     """`nights` are the earlier runs of its series, which show how much timings wander."""
     yield _kv_cache(limits.kv_cache, SERVER if tonight.result.command else WHOLE)
-    yield from kernel_gates(tonight, *nights)
+    yield from kernel_gates(tonight, *baselines)
     for step in tonight.result.steps:  # A gate applies only to the steps that measured its metric.
         yield _accuracy(step.name)
+        yield _tests(step.name)
         yield _logprobs(step.name, limits.logprobs)
         yield from (_timing(step.name, name, limits.timing, tonight, nights) for name in _TIMINGS)

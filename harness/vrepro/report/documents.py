@@ -1,21 +1,25 @@
 """Reads what sweeps, bisects, matrices and triages have left beside their journals."""
 
+from collections.abc import Callable
 from datetime import datetime
 from pathlib import Path
 from typing import TypeVar
 
 from vrepro.errors import InputError
+from vrepro.nights.summary import SWEEP_FILE, Sweep, read_sweep
+from vrepro.nights.unfinished import unfinished_sweep
 from vrepro.search.bisect.result import ANSWER_FILE, BisectResult
-from vrepro.search.journal import SEARCHES_FOLDER, started_at
+from vrepro.search.journal import started_at
 from vrepro.search.matrix.table import MATRIX_FILE, Matrix
-from vrepro.search.sweep.culprits import culprit_sentence
-from vrepro.search.sweep.summary import SWEEP_FILE, Sweep
-from vrepro.search.sweep.unfinished import unfinished_sweep
 from vrepro.search.triage.result import TRIAGE_FILE, Triage
-from vrepro.store.folders import read_document
+from vrepro.store.folders import SEARCHES_FOLDER, read_document
 from vrepro.store.masking import masked_record
 
 Document = TypeVar("Document", Sweep, BisectResult, Matrix, Triage)
+
+
+def _reader(kind: type[Document]) -> Callable[[Path], Document]:
+    return lambda path: read_document(path, kind, "delete its folder")
 
 
 class Documents:
@@ -24,15 +28,13 @@ class Documents:
     def __init__(self, store: Path) -> None:
         self._store = store
         self.problems: list[str] = []
-        self.sweeps = dict(sorted(self._read(SWEEP_FILE, Sweep).items(), key=lambda pair: pair[1].started))
+        self.sweeps = dict(
+            sorted(self._read(SWEEP_FILE, read_sweep).items(), key=lambda pair: pair[1].started)
+        )
         self._add_unfinished_nights()
-        self.bisects = self._read(ANSWER_FILE, BisectResult)
-        self.matrices = self._read(MATRIX_FILE, Matrix)
-        self.triages = self._read(TRIAGE_FILE, Triage)
-        for change in (change for sweep in self.sweeps.values() for change in sweep.changes):
-            # The first release stored a terser note.
-            if change.culprit and (answer := self.bisects.get(change.bisect or "")) and answer.culprit:
-                change.bisect_note = culprit_sentence(change, answer)
+        self.bisects = self._read(ANSWER_FILE, _reader(BisectResult))
+        self.matrices = self._read(MATRIX_FILE, _reader(Matrix))
+        self.triages = self._read(TRIAGE_FILE, _reader(Triage))
 
     def started(self, name: str) -> datetime | None:
         return started_at(self._store / SEARCHES_FOLDER / name)
@@ -54,11 +56,11 @@ class Documents:
             if started and (not last or started > last.started):
                 self.sweeps[folder.name] = masked_record(unfinished_sweep(folder, started))
 
-    def _read(self, name: str, kind: type[Document]) -> dict[str, Document]:
+    def _read(self, name: str, read: Callable[[Path], Document]) -> dict[str, Document]:
         found = {}
         for path in sorted((self._store / SEARCHES_FOLDER).glob(f"*/{name}")):
             try:
-                found[path.parent.name] = masked_record(read_document(path, kind, "delete its folder"))
+                found[path.parent.name] = masked_record(read(path))
             except InputError as error:
                 self.problems.append(str(error))
         return found

@@ -1,15 +1,21 @@
 """A gate as one table: each scenario on both builds, and what differs."""
 
+from vrepro.nights.summary import Sweep, Tested
 from vrepro.report import markdown
-from vrepro.report.sweep import footnotes, headline, sweep_markdown
-from vrepro.search.sweep.summary import Sweep, Tested
+from vrepro.report.sweep import advice_markdown, footnotes, headline, sweep_markdown
 
 _CHANGES = {"new_failure": "WORSE", "regressed": "WORSE", "fixed": "fixed", "improved": "better"}
 
 
 def differences(gate: Sweep, cell: Tested) -> list[str]:
     labelled = [(_CHANGES[change.change], change) for change in gate.changes]
-    others = {"on both": gate.known, "flaky": gate.flaky, "not tested": gate.untestable, "note": gate.notices}
+    others = {
+        "WORSE": gate.standing,
+        "known": gate.known,
+        "flaky": gate.flaky,
+        "not tested": gate.untestable,
+        "note": gate.notices,
+    }
     remarks = [*labelled, *((label, remark) for label, found in others.items() for remark in found)]
     lines = [f"{label}: {remark.title}" for label, remark in remarks if cell.is_subject_of(remark)]
     return lines + [one.bisect_note for one in gate.changes if one.bisect_note and cell.is_subject_of(one)]
@@ -39,7 +45,9 @@ def gate_markdown(gate: Sweep) -> str:
     ]
     table = markdown.table(["Scenario", "Setting", *sides(gate), "Difference"], rows)
     notes = "  \n".join(map(markdown.plain, footnotes(gate)))
-    return f"## {markdown.plain(headline(gate))}\n\n{table}\n\n{notes}\n"
+    return "\n".join(
+        [f"## {markdown.plain(headline(gate))}\n", f"{table}\n", *advice_markdown(gate), f"{notes}\n"]
+    )
 
 
 def markdown_of(sweep: Sweep) -> str:

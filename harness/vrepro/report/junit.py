@@ -1,4 +1,4 @@
-"""A sweep as JUnit XML. As with its exit code, only what is new is a failure."""
+"""A sweep as JUnit XML. It has a failure or an error where, and only where, the exit code is not 0."""
 
 import contextlib
 import re
@@ -6,8 +6,8 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from vrepro.errors import InputError
+from vrepro.nights.summary import Remark, Sweep
 from vrepro.report.sweep import headline, where
-from vrepro.search.sweep.summary import Remark, Sweep
 from vrepro.store.folders import read_result
 from vrepro.store.masking import masked_record
 
@@ -24,10 +24,12 @@ def _excerpt(store: Path, run: str | None) -> str:
 def junit_xml(store: Path, sweep: Sweep) -> str:
     suite = ElementTree.Element("testsuite", name="vrepro", timestamp=f"{sweep.started:%Y-%m-%dT%H:%M:%S}")
     outcomes: list[tuple[str, list[Remark]]] = [
-        ("failure", [change for change in sweep.changes if change.is_bad]),
-        ("failure", sweep.unfinished or []),
-        ("error" if sweep.outcome == "untested" else "skipped", sweep.untestable),
-        ("skipped", [*sweep.known, *sweep.flaky]),
+        (
+            "failure",
+            [*(one for one in sweep.changes if one.is_bad), *sweep.standing, *(sweep.unfinished or [])],
+        ),
+        ("error", [gap for gap in sweep.untestable if not gap.is_excused]),
+        ("skipped", [*sweep.untestable, *sweep.known]),
     ]
     for cell in sweep.cells:
         name = f"{cell.profile}, {cell.backend}, {cell.build}"

@@ -7,11 +7,13 @@ from rich.console import Console
 from rich.text import Text
 
 from vrepro.builds.spec import Current
+from vrepro.nights.known import USUAL_FILE
+from vrepro.nights.summary import NOT_COMPARED, Change, Findings, Remark, Sweep, Tested
 from vrepro.report import markdown
 from vrepro.report.figures import DRY_RUN, counted
 from vrepro.report.terminal import TONE_STYLES
+from vrepro.scenario import dump_yaml
 from vrepro.search.sweep.cells import DEFAULT_BUILD
-from vrepro.search.sweep.summary import NOT_COMPARED, Change, Remark, Sweep, Tested
 from vrepro.text import printable
 
 _CHANGES = {"new_failure": "New failures", "regressed": "Regressed", "fixed": "Fixed", "improved": "Improved"}
@@ -42,11 +44,11 @@ def _grouped(remarks: Sequence[Remark]) -> list[Group]:
     return list(groups.values())
 
 
-def _not_compared(sweep: Sweep) -> list[Remark]:
+def _not_compared(sweep: Findings) -> list[Remark]:
     return [notice for notice in sweep.notices if notice.kind == NOT_COMPARED]
 
 
-def outline(sweep: Sweep) -> list[ReportSection]:
+def outline(sweep: Findings) -> list[ReportSection]:
     parts: list[tuple[str, str, Sequence[Remark]]] = [
         (
             heading,
@@ -56,7 +58,8 @@ def outline(sweep: Sweep) -> list[ReportSection]:
         for kind, heading in _CHANGES.items()
     ]
     parts += [
-        ("Failures so far", "bad", sweep.unfinished or []),
+        ("Standing, and neither listed nor accepted", "bad", sweep.standing),
+        ("Failures so far", "bad", (sweep.unfinished or []) if isinstance(sweep, Sweep) else []),
         ("Not compared with earlier nights", "note", _not_compared(sweep)),
         (
             "Other backends or kernels chosen",
@@ -90,6 +93,7 @@ def headline(sweep: Sweep) -> str:
         for kind, count in counts.items()
         if count
     ]
+    words += [f"{len(sweep.standing)} standing"] if sweep.standing else []
     rest = {"known": sweep.known, "flaky": sweep.flaky, "not compared": _not_compared(sweep)}
     rest["not tested"] = sweep.untestable
     first = ["Incomplete"] if sweep.outcome == "untested" else [] if words else ["No change"]
@@ -111,7 +115,12 @@ def where(remark: Remark) -> str:
         remark.backend,
         f"{since} → {remark.build}" if since else remark.build,
     ]
-    return ", ".join(parts) + (f"; failed {remark.failed} of {remark.tries}" if remark.tries > 1 else "")
+    notes = [", ".join(parts)]
+    if remark.tries > 1:
+        notes.append(f"failed {remark.failed} of {remark.tries}")
+    if remark.first_seen:
+        notes.append(f"since {remark.first_seen:%Y-%m-%d %H:%M} UTC")
+    return "; ".join(notes)
 
 
 def build_of(sweep: Sweep, asked: str) -> str:
@@ -119,12 +128,7 @@ def build_of(sweep: Sweep, asked: str) -> str:
     spec = sweep.builds[asked]
     if spec not in (DEFAULT_BUILD, str(Current())):
         return spec
-    # The first release did not record which build a cell was asked for.
-    ran = (
-        cell.build
-        for cell in sweep.cells
-        if cell.asked == asked or (not cell.asked and len(sweep.builds) == 1)
-    )
+    ran = (cell.build for cell in sweep.cells if cell.asked == asked)
     return next((build for build in ran if build != spec), spec)
 
 
@@ -151,6 +155,27 @@ def footnotes(sweep: Sweep) -> Iterator[str]:
     yield from (f"Skipped: {why}" for why in sweep.skipped)
 
 
+def advice(sweep: Sweep) -> Iterator[tuple[str, str]]:
+    """What a person can do to make the sweep green: a sentence, and the text to copy."""
+    red = [*(one for one in sweep.changes if one.is_bad), *sweep.standing, *sweep.untestable]
+    red = [remark for remark in red if not remark.is_excused]
+    if entries := list({str(one.entry): one.entry for one in red if one.entry}.values()):
+        yield f"To list these as known, add them to {USUAL_FILE}:", dump_yaml({"bugs": entries}).rstrip()
+    if sweep.purpose == "night" and (runs := dict.fromkeys(one.run for one in red if one.metric)):
+        yield (
+            "If a loss is meant, accept its run:",
+            "\n".join(f"vrepro baseline --accept {run}" for run in runs),
+        )
+    if sweep.unseen:
+        yield "These listed bugs no longer show, so their entries can go:", "\n".join(sweep.unseen)
+
+
+def advice_markdown(sweep: Sweep) -> list[str]:
+    return [
+        f"{markdown.plain(sentence)}\n\n{markdown.code_block(text)}\n" for sentence, text in advice(sweep)
+    ]
+
+
 def _details(remark: Remark) -> Iterator[str]:
     yield from remark.links
     if isinstance(remark, Change):
@@ -171,6 +196,8 @@ def print_sweep(output: Console, sweep: Sweep) -> None:
                 output.print(
                     printable("\n      ".join([f"    {where(remark)}", *_details(remark)])), style="dim"
                 )
+    for sentence, text in advice(sweep):
+        output.print(printable(f"\n{sentence}\n{text}"), soft_wrap=True)
     output.print(printable("\n".join(["", *footnotes(sweep)])), style="dim")
 
 
@@ -183,4 +210,6 @@ def sweep_markdown(sweep: Sweep) -> str:
             for remark in group.remarks:
                 lines.append(f"  - {markdown.plain(where(remark))}")
                 lines += [f"    - {markdown.link_or_plain(detail)}" for detail in _details(remark)]
-    return "\n".join([*lines, "", "  \n".join(map(markdown.plain, footnotes(sweep))), ""])
+    return "\n".join(
+        [*lines, "", *advice_markdown(sweep), "  \n".join(map(markdown.plain, footnotes(sweep))), ""]
+    )

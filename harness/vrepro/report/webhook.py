@@ -6,8 +6,8 @@ import time
 import httpx
 
 from vrepro.errors import InputError
+from vrepro.nights.summary import Sweep
 from vrepro.report.sweep import headline, outline, where
-from vrepro.search.sweep.summary import Sweep
 
 _MOST_CHARACTERS = 3500  # Slack splits a message at 4,000.
 _TRIES, _LONGEST_WAIT = 3, 30
@@ -36,8 +36,8 @@ def _send(url: str, body: object) -> httpx.Response:
 def post(url: str, sweep: Sweep) -> str | None:
     """What went wrong, if anything; never with the URL, which is a secret."""
     lines = [f"vrepro: {headline(sweep)}"]
-    for section in outline(sweep):
-        for group in section.groups if section.tone != "note" or sweep.outcome == "untested" else ():
+    for section in outline(sweep.news):
+        for group in section.groups:
             lines.append(f"{section.heading}: {group.title} ({'; '.join(map(where, group.remarks))})")
     # Slack and its like read <...> as a mention or a link.
     text = html.escape("\n".join(lines), quote=False)

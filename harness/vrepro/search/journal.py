@@ -12,10 +12,9 @@ from filelock import lock_descriptor
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from vrepro.errors import InputError, UntestableError
+from vrepro.store.folders import JOURNAL_FILE, SEARCHES_FOLDER
 
 JOURNAL_FORMAT = 1
-JOURNAL_FILE = "journal.jsonl"
-SEARCHES_FOLDER = "searches"
 
 
 class Start(BaseModel):

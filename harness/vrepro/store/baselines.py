@@ -6,17 +6,12 @@ from pathlib import Path
 from typing import Literal
 
 from vrepro.errors import InputError
-from vrepro.store.folders import read_result, write_whole
+from vrepro.store.folders import write_whole
 
 ACCEPTED_FILE = "accepted.json"
 
 
 def accept(folder: Path, by: Literal["user", "sweep"]) -> None:
-    if (result := read_result(folder)).verdict != "pass":
-        raise InputError(
-            f"{folder.name} did not pass ({result.verdict}), so it cannot be a baseline; "
-            "accept a run that passed, or list this failure in known-bugs.yaml"
-        )
     at = datetime.now(UTC).isoformat(timespec="microseconds")
     write_whole(folder / ACCEPTED_FILE, json.dumps({"at": at, "by": by}) + "\n")
 

@@ -6,6 +6,7 @@ import os
 import re
 import secrets
 import shutil
+from collections.abc import Callable
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -18,12 +19,14 @@ from vrepro.scenario import Scenario, dump_yaml, load_scenario
 from vrepro.scenario.files import gather_inputs
 from vrepro.scenario.load import FULL
 from vrepro.scenario.secrets import masked_input, secret_values, secrets_of_inputs, split_secrets
-from vrepro.store.migrations import with_typed_failure
+from vrepro.store.migrations import with_result_fields
 from vrepro.text import suggestion
 
 RESULT_FILE = "result.json"
 SCENARIO_FILE = "scenario.yaml"
 HANDLE_FILE = "job.json"
+SEARCHES_FOLDER = "searches"
+JOURNAL_FILE = "journal.jsonl"
 
 Document = TypeVar("Document", bound=Record)
 
@@ -91,7 +94,9 @@ class RunFolder:
         (self.path / HANDLE_FILE).unlink(missing_ok=True)
 
 
-def read_document(path: Path, kind: type[Document], fix: str) -> Document:
+def read_document(
+    path: Path, kind: type[Document], fix: str, migrate: Callable[[Any], object] = lambda old: old
+) -> Document:
     """`kind` has a field `format`, whose default is the newest that we know. `fix` is for a damaged file."""
     try:
         document = json.loads(path.read_bytes())
@@ -99,7 +104,7 @@ def read_document(path: Path, kind: type[Document], fix: str) -> Document:
             raise InputError(
                 f"{path} has format {document['format']}, from a newer vrepro; upgrade to read it"
             )
-        return kind.model_validate(document)
+        return kind.model_validate(migrate(document))
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}; that run may not have finished") from error
     except (ValueError, LookupError, TypeError) as error:
@@ -108,7 +113,7 @@ def read_document(path: Path, kind: type[Document], fix: str) -> Document:
 
 
 def read_result(folder: Path) -> Result:
-    return with_typed_failure(read_document(folder / RESULT_FILE, Result, f"run its {SCENARIO_FILE} again"))
+    return with_result_fields(read_document(folder / RESULT_FILE, Result, f"run its {SCENARIO_FILE} again"))
 
 
 def read_records(path: Path) -> list[dict[str, Any]]:

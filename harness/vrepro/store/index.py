@@ -15,7 +15,7 @@ from vrepro.store.folders import RESULT_FILE, read_result
 from vrepro.store.lines import Line, line_of
 
 INDEX_FILE = "index.sqlite"
-_LAYOUT = 3
+_LAYOUT = 4
 
 
 class Series(NamedTuple):
@@ -80,7 +80,7 @@ def _entry(folder: Path) -> Entry:
     result = read_result(folder)
     failure, metrics, night = result.failure, result.metrics, result.night
     scored = (step.metrics for step in result.steps if step.metrics.get("accuracy", -1) == metrics.accuracy)
-    line = line_of(night.build, result.build) if night else None
+    line = line_of(night, result.build) if night else None
     return Entry(
         folder.name,
         *series_of(result),
@@ -97,7 +97,7 @@ def _entry(folder: Path) -> Entry:
         boot_seconds=metrics.boot_seconds,
         sweep=night.sweep if night else None,
         asked_build=night.build if night else None,
-        accepted=accepted_at(folder) if result.verdict == "pass" else None,
+        accepted=accepted_at(folder) if result.verdict != "untestable" else None,
         gpus=result.hardware.gpus,
         commit=result.build.commit,
         modified=result.build.modified,

@@ -1,11 +1,11 @@
-"""Lines of builds. The nights of one line form one history, and those of two lines never mix."""
+"""Lines of builds, told from names alone. Each line has its own nights and its own baselines."""
 
 import re
 from typing import NamedTuple
 
 from vrepro.builds.spec import Checkout, Commit, Image, Release, parse_spec
 from vrepro.errors import InputError
-from vrepro.records import BuildRecord
+from vrepro.records import BuildRecord, Night
 
 _RELEASES = "releases"
 _MOVING_RELEASES = ("latest", "default")
@@ -22,30 +22,22 @@ class Line(NamedTuple):
     """Patches, and another AITER."""
 
     @property
-    def is_release(self) -> bool:
-        return self.name in (_RELEASES, *_MOVING_RELEASES)
-
-    @property
-    def follows_a_name(self) -> bool:
-        return self.name in _MOVING_RELEASES
-
-    @property
-    def may_fork(self) -> bool:
-        """Its name does not say which branch a build is on: only git can."""
-        return self.name.endswith(f"@{_PINNED}")
-
-    def is_kin_of(self, other: "Line") -> bool:
-        """`latest` and the releases that are named by number."""
-        return self.is_release and other.is_release and self.additions == other.additions
+    def family(self) -> "Line":
+        """A new line goes on from its family, as when each night clones into a new folder."""
+        if self.name in _MOVING_RELEASES:
+            return self._replace(name=_RELEASES)
+        if self.name.startswith("image:"):
+            return self._replace(name=self.name.rpartition(":")[0])
+        return self._replace(name=_PINNED) if self.name.endswith(f"@{_PINNED}") else self
 
 
 def without_serials(name: str) -> str:
     return _SERIAL.sub(_PINNED, name)
 
 
-def _name(asked: str, resolved: str) -> str:
+def _name(night: Night, resolved: str) -> str:
     try:
-        spec = parse_spec(resolved) if asked not in _MOVING_RELEASES else None
+        spec = parse_spec(resolved) if night.build not in _MOVING_RELEASES else None
     except InputError:
         spec = None
     match spec:
@@ -56,12 +48,11 @@ def _name(asked: str, resolved: str) -> str:
         case Checkout():
             return f"{without_serials(str(spec.path))}@{_PINNED}"
         case Commit():
-            rev = asked.rpartition("@")[2]
-            is_relative = re.search("[~^]", rev) or rev.endswith("HEAD")
-            return f"{spec.repo}@{_PINNED if is_relative else without_serials(rev)}"
-    return asked
+            rev = night.build.rpartition("@")[2] if night.is_branch else _PINNED
+            return without_serials(f"{spec.repo}@{rev}")
+    return night.build
 
 
-def line_of(asked: str, build: BuildRecord) -> Line:
-    additions = [*build.patches, *(["AITER"] if build.aiter_tree else [])]
-    return Line(_name(asked, build.spec), " + ".join(additions))
+def line_of(night: Night, build: BuildRecord) -> Line:
+    aiter = [f"AITER {without_serials(night.aiter)}"] if night.aiter else []
+    return Line(_name(night, build.spec), " + ".join([*build.patches, *aiter]))

@@ -1,8 +1,11 @@
-"""Fills in the fields that results from earlier releases lack."""
+"""Fills in what the records of earlier releases lack. No other module knows of those."""
 
+import contextlib
 import re
+from collections.abc import Callable
+from typing import Any
 
-from vrepro.errors import Origin
+from vrepro.errors import InputError, Origin
 from vrepro.records import Phase, Result
 from vrepro.scenario import dump_yaml
 from vrepro.scenario.load import FULL
@@ -22,7 +25,35 @@ def with_profile(scenario: str, profile: str) -> str:
     return scenario if is_named else scenario + dump_yaml({"profile": profile})
 
 
-def with_typed_failure(result: Result) -> Result:
+def with_sweep_fields(sweep: dict[str, Any], stored: Callable[[str], Result]) -> dict[str, Any]:
+    if "standing" in sweep:
+        return sweep
+    for gap in sweep.get("untestable", ()):
+        gap["is_excused"] = sweep["outcome"] != "untested"
+    for change in sweep.get("changes", ()):
+        if change.get("culprit") and not (change.get("bisect_note") or "").startswith(
+            ("It was ", "Tonight's")
+        ):
+            change["bisect_note"] = f"The first build that shows it is {change['culprit']}."
+    for cell in (cell for cell in sweep["cells"] if "verdict" not in cell):
+        runs = []
+        for run in cell["runs"]:
+            with contextlib.suppress(InputError):
+                runs.append(stored(run))
+        verdicts = {run.verdict for run in runs} - {"untestable"}
+        cell["verdict"] = (
+            "flaky" if len(verdicts) > 1 else next(iter(verdicts), "untestable" if runs else None)
+        )
+        by_spec = (asked for asked, spec in sweep["builds"].items() if spec == cell["build"])
+        cell["asked"] = next(
+            iter([*(run.night.build for run in runs if run.night), *by_spec, *sweep["builds"]]), None
+        )
+    return sweep
+
+
+def with_result_fields(result: Result) -> Result:
+    if (night := result.night) and "is_branch" not in night.model_fields_set:
+        night.is_branch = "@" in night.build and not re.search("[~^]|HEAD$", night.build.rpartition("@")[2])
     if not (failure := result.failure) or "origin" in failure.model_fields_set:
         return result
     has_run = any(step.name == failure.step and step.seconds is not None for step in result.steps)

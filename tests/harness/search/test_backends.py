@@ -3,6 +3,7 @@
 import pytest
 
 from vrepro.builds.cache import Cache
+from vrepro.nights.known import KnownBug, KnownBugs
 from vrepro.records import Metrics
 from vrepro.report.bisect import BisectProgress, print_bisect
 from vrepro.report.minimize import minimized_yaml
@@ -16,7 +17,6 @@ from vrepro.search.bisect.stages import run_bisect
 from vrepro.search.driver import Budget
 from vrepro.search.minimize.reduction import Reduction, run_minimize
 from vrepro.search.sweep.cells import SweepSelection
-from vrepro.search.sweep.known import KnownBug
 from vrepro.search.sweep.night import SweepPolicy, run_sweep
 
 SCENARIO = """
@@ -122,7 +122,7 @@ def test_bundled_nights_carry_over_and_upstream_begins_its_own_series(sweep):
 
 
 def test_a_known_bug_matches_under_upstream(sweep):
-    night = sweep("0.7.0", policy=SweepPolicy([KnownBug(title="the bug", scenario="toy")]))
+    night = sweep("0.7.0", policy=SweepPolicy(KnownBugs([KnownBug(title="the bug", scenario="toy")])))
     assert (night.outcome, [remark.backend for remark in night.known]) == ("no_worse", ["upstream"])
 
 

@@ -8,7 +8,6 @@ from markdown_it import MarkdownIt
 from tests.support.nights import kinds, kv
 from vrepro.report.gate import gate_markdown
 from vrepro.report.junit import junit_xml
-from vrepro.search.sweep.known import KnownBug
 
 
 @pytest.fixture
@@ -32,7 +31,7 @@ def gate(night):
         ([None], [None], "no_worse", []),
         ([None], ["the bug"], "worse", ["new_failure"]),
         ([None], ["the bug", None], "worse", ["new_failure"]),
-        (["the bug"], ["the bug"], "no_worse", []),
+        (["the bug"], ["the bug"], "untested", []),
         (["the bug", None], ["the bug"], "worse", ["new_failure"]),
         (["the bug"], ["another bug"], "worse", ["new_failure"]),
         (["the bug"], [None], "no_worse", ["fixed"]),
@@ -45,15 +44,40 @@ def gate(night):
 )
 def test_a_gate_gives_the_same_answer_each_time(gate, theirs, ours, outcome, changes):
     for _ in range(2):
-        answer = gate(theirs, ours, known=[KnownBug(title="bug")])
+        answer = gate(theirs, ours)
         assert (answer.outcome, kinds(answer), answer.accepted) == (outcome, changes, [])
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours", "outcome"),
+    [
+        (["the bug"], ["the bug"], "no_worse"),
+        ([None], ["the bug", None], "no_worse"),
+        (["an earlier crash"], ["the bug"], "no_worse"),
+        ([None], ["the bug"], "worse"),
+        (["the bug"], ["another crash"], "worse"),
+        (["cannot import"], ["cannot import"], "no_worse"),
+        (["cannot import"], [None], "no_worse"),
+        (["cannot import"], ["another crash"], "untested"),
+        ([None], ["cannot import"], "untested"),
+        (["cannot build"], ["the bug"], "untested"),
+    ],
+)
+def test_a_gate_reads_the_list_but_lets_no_listed_bug_back_in(gate, bench, theirs, ours, outcome):
+    answer = gate(theirs, ours, known=[{"title": "the bug"}, {"title": "cannot import"}])
+    suite = ElementTree.fromstring(junit_xml(bench.store, answer))[0]
+    assert answer.outcome == outcome
+    assert (suite.get("failures"), suite.get("errors")) == (
+        str(+(outcome == "worse")),
+        str(+(outcome == "untested")),
+    )
 
 
 def test_a_gate_neither_reads_nor_writes_the_nights(gate, night):
     night("the bug")
     assert gate([None], ["the bug"]).outcome == "worse"
     gate([None], ["another bug"])
-    assert len(night("the bug").known) == 1
+    assert len(night("the bug").standing) == 1
     assert kinds(night("another bug")) == ["new_failure"]
 
 

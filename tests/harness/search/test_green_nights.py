@@ -10,12 +10,11 @@ from tests.support.nights import killed, kinds, kv
 from tests.support.repositories import commit
 from vrepro.diagnose import make_cause
 from vrepro.errors import InputError, RunCancelledError
+from vrepro.nights.retention import expired, remove
 from vrepro.process.tools import git
-from vrepro.records import BuildRecord, Failure, Hardware, Metrics, PhaseTime, StepRecord
+from vrepro.records import BuildRecord, Failure, Hardware, Metrics, Night, PhaseTime, StepRecord
 from vrepro.report.site.pages import write_site
 from vrepro.report.sweep import headline
-from vrepro.search.sweep.known import KnownBug
-from vrepro.search.sweep.retention import expired, remove
 from vrepro.store.lines import line_of
 
 pytestmark = pytest.mark.slow
@@ -32,7 +31,7 @@ def test_a_patched_sweep_is_never_history(night, bench):
     assert write_site(bench.store)[0].with_name("report.md").read_text() == report
     assert kinds(night(kv(100))) == []
     assert kinds(night("the bug")) == ["new_failure"]
-    assert night("the bug", patched=True).outcome == "no_worse"
+    assert len(night("the bug", patched=True).standing) == 1
 
 
 @pytest.fixture
@@ -47,37 +46,35 @@ def repo(tmp_path):
     return path
 
 
-def merge(repo, how):
-    git(
-        repo,
-        "-c",
-        "user.name=tests",
-        "-c",
-        "user.email=tests@example.invalid",
-        "merge",
-        "-q",
-        how,
-        "pr",
-        "-m",
-        "Merge",
-    )
-
-
-@pytest.mark.parametrize("by_hash", [False, True])
-def test_a_side_branch_is_not_last_night(night, repo, by_hash):
+def test_a_side_branch_is_not_last_night(night, repo):
     def on(branch, outcome):
-        return kinds(
-            night(outcome, builds=[f"{repo}@{git(repo, 'rev-parse', branch) if by_hash else branch}"])
-        )
+        return kinds(night(outcome, builds=[f"{repo}@{branch}"]))
 
     on("night", kv(100))
     assert on("pr", kv(200)) == ["improved"]
     assert on("night", kv(100)) == []
     assert on("pr", "the bug") == ["new_failure"]
-    merge(repo, "--no-ff" if by_hash else "--ff")
+    git(repo, "merge", "-q", "--ff-only", "pr")
     assert on("night", "the bug") == ["new_failure"]
     commit(repo, {})
     assert on("night", "the bug") == []
+
+
+@pytest.mark.parametrize("form", ["{repo}@c{number}", "{url}@c{number}", "image:ci:c{number}"])
+def test_tags_are_one_history(night, repo, form):
+    def on(number, outcome):
+        git(repo, "tag", f"c{number}", commit(repo, {}))
+        return kinds(night(outcome, builds=[form.format(repo=repo, url=repo.as_uri(), number=number)]))
+
+    outcomes = [kv(100), kv(200), kv(100), "the bug", "the bug"]
+    assert list(map(on, range(5), outcomes)) == [[], ["improved"], ["regressed"], ["new_failure"], []]
+
+
+def test_a_slow_decline_is_not_handed_from_one_new_line_to_the_next(night):
+    outcomes = [
+        night(kv(gib), builds=[f"image:ci:pr-{at}"]).outcome for at, gib in enumerate([100, 99.3, 98.6])
+    ]
+    assert outcomes == ["no_worse", "no_worse", "worse"]
 
 
 def test_successive_commits_are_one_history_also_in_new_and_shallow_clones(night, repo, tmp_path):
@@ -114,7 +111,10 @@ def test_a_sweep_of_an_old_release_is_not_the_last_night_of_latest(night, monkey
     ],
 )
 def test_lines_of_builds(one, other, is_one_line):
-    assert (line_of(one, BuildRecord(spec=one)) == line_of(other, BuildRecord(spec=other))) == is_one_line
+    lines = {
+        line_of(Night(sweep="", build=name, is_branch=True), BuildRecord(spec=name)) for name in (one, other)
+    }
+    assert (len(lines) == 1) == is_one_line
 
 
 STEP = "requests: {}, expect: {throughput: {min: 0.9}}"
@@ -139,7 +139,7 @@ def test_one_missed_expectation_does_not_hide_another(night):
     [first] = night(speeds(0.5, 1)).changes
     both = night(speeds(0.5, 0.1))
     [second] = both.changes
-    assert (both.outcome, len(both.known)) == ("worse", 1) and second.title.endswith(" in b")
+    assert (both.outcome, len(both.standing)) == ("worse", 1) and second.title.endswith(" in b")
     assert first.signature != second.signature
     assert kinds(night(speeds(1, 0.1))) == ["fixed"]
 
@@ -147,7 +147,7 @@ def test_one_missed_expectation_does_not_hide_another(night):
 def test_a_signature_without_the_step_still_lists_a_bug(night):
     night.text = TWO_STEPS
     stored = make_cause("expectation", "throughput is not as expected").signature
-    assert night(speeds(0.5, 1), known=[KnownBug(signature=stored)]).outcome == "no_worse"
+    assert night(speeds(0.5, 1), known=[{"signature": stored}]).outcome == "no_worse"
 
 
 def test_the_same_crash_in_an_earlier_step_is_new(night):
@@ -162,9 +162,8 @@ def test_the_same_crash_in_an_earlier_step_is_new(night):
 
 @pytest.mark.parametrize("retries", [0, 1, 3])
 def test_a_flake_that_fails_every_try_is_news_again(night, retries):
-    assert night("the bug", None).outcome == "worse"
-    assert night("the bug", None).outcome == "no_worse"
-    assert [night("the bug", retries=retries).outcome for _ in range(9)] == ["worse", *["no_worse"] * 8]
+    assert [kinds(night("the bug", None)) for _ in range(2)] == [["new_failure"], []]
+    assert [kinds(night("the bug", retries=retries)) for _ in range(9)] == [["new_failure"], *[[]] * 8]
 
 
 def probed(night, text):
@@ -180,16 +179,7 @@ def test_the_kv_cache_is_compared_across_an_edit_of_a_probe(night, edited, notic
     halved = night(kv(50, command=["vllm"]))
     assert (kinds(halved), len(halved.notices), halved.accepted) == (["regressed"], notices, [])
     standing = night(kv(50, command=["vllm"]))
-    assert (standing.changes, standing.notices, len(standing.known)) == ([], [], 1)
-
-
-def test_a_known_failure_stays_known_across_a_comment_only(night):
-    outcomes = []
-    for text in ("x = 1", "x = 1  # Why.", "x = 2"):
-        probed(night, text)
-        night.text = "steps: [{script: probe.py}]"
-        outcomes.append(night("the bug").outcome)
-    assert outcomes == ["worse", "no_worse", "worse"]
+    assert (standing.changes, standing.notices, len(standing.standing)) == ([], [], 1)
 
 
 def test_an_edit_of_the_server_starts_a_history_with_a_notice(night):
@@ -211,14 +201,6 @@ def test_a_node_that_has_lost_its_gpus_is_never_green(night, bench, monkeypatch)
         assert "ran on 8×MI355X before" in dropped.untestable[0].title
     assert night("the bug").outcome == "worse"
     assert night(kv(1), profile="mini").outcome == "no_worse"
-
-
-def test_one_scenario_that_no_longer_runs_on_real_gpus_is_enough(night):
-    def by_name(**outcomes):
-        return night(lambda plan: outcomes[plan.scenario.name], names="abc").outcome
-
-    assert by_name(a=kv(1, hardware=REAL), b=None, c="cannot run") == "no_worse"
-    assert by_name(a="cannot run", b=None, c="cannot run") == "untested"
 
 
 @pytest.mark.parametrize(
@@ -273,7 +255,29 @@ def test_a_resumed_sweep_drops_the_runs_of_an_image_that_has_moved(night):
         night(image("old"), killed, names="ab", builds=["image:nightly"])
     broken = image("new", failure=Failure.of(make_cause("python_exception", "the bug"), "s"))
     assert kinds(night(broken, names="ab", builds=["image:nightly"])) == ["new_failure"] * 2
-    assert len(night(broken, names="ab", builds=["image:nightly"]).known) == 2
+    assert len(night(broken, names="ab", builds=["image:nightly"]).standing) == 2
+
+
+def test_a_sweep_that_was_killed_after_its_last_run_checks_that_the_image_is_the_same(night, bench):
+    sound = night(
+        {"build": BuildRecord(spec="image:nightly", id="old")}, names="ab", builds=["image:nightly"]
+    )
+    folder = bench.store / "searches" / sound.id
+    (folder / "sweep.json").unlink()
+    (folder / "journal.jsonl").write_text(
+        "".join((folder / "journal.jsonl").read_text().splitlines(True)[:-1])
+    )
+    assert kinds(night("the bug", names="ab", builds=["image:nightly"])) == ["new_failure"] * 2
+
+
+def test_a_killed_sweep_does_not_go_on_with_the_old_commit_of_a_branch(night, repo):
+    with pytest.raises(KeyboardInterrupt):
+        night(None, killed, names="ab", builds=[f"{repo}@night"])
+    moved = commit(repo, {})
+    resumed = night(
+        lambda plan: "the bug" if moved in plan.scenario.build else None, names="ab", builds=[f"{repo}@night"]
+    )
+    assert kinds(resumed) == ["new_failure"] * 2
 
 
 @pytest.fixture
@@ -324,16 +328,16 @@ def test_prune_keeps_the_last_finished_night_of_each_line(night, bench):
     for journal in bench.store.glob("searches/*/journal.jsonl"):
         journal.write_text(journal.read_text() + '5\n{"run": []}\n')
     assert json.loads(vrepro("prune", "--days", "0", "--json", "--results", bench.store).stdout)["removed"]
-    assert len(night("the bug", names="ab").known) == 2
+    assert len(night("the bug", names="ab").standing) == 2
 
 
-def test_a_loss_stays_known_when_prune_follows_a_crashed_night(night, bench):
+def test_a_loss_stays_standing_when_prune_follows_a_crashed_night(night, bench):
     for outcome in (kv(100), kv(50), "the bug"):
         night(outcome)
     for folder in expired(bench.store, 0):
         remove(folder)
     after = night(kv(50))
-    assert (kinds(after), len(after.known)) == (["fixed"], 1)
+    assert (kinds(after), len(after.standing)) == (["fixed"], 1)
 
 
 def test_prune_names_a_store_that_it_cannot_write(night, bench, monkeypatch):
@@ -348,19 +352,21 @@ def test_prune_names_a_store_that_it_cannot_write(night, bench, monkeypatch):
         remove(folder)
 
 
-def test_our_own_weights_start_a_new_baseline_and_are_no_regression(night):
-    night(kv(100, fixtures="old"))
-    upgrade = night(kv(50, fixtures="new"))
-    assert (upgrade.outcome, kinds(upgrade), len(upgrade.accepted)) == ("no_worse", [], 1)
-    assert "a new baseline starts" in upgrade.notices[0].title
-    after = night(kv(40, fixtures="new"))
-    assert (kinds(after), after.changes[0].before, after.notices) == (["regressed"], 50, [])
-    crash = night("the bug")
-    assert (kinds(crash), crash.notices) == (["new_failure"], [])
+def test_a_loss_after_our_own_weights_changed_is_neither_green_nor_the_builds_fault(night):
+    def ran(matches, fixtures):
+        return night({"metrics": Metrics(fusions={"all_reduce": matches}), "fixtures": fixtures})
+
+    ran(5, "old")
+    for _ in range(2):
+        upgrade = ran(1, "new")
+        assert (upgrade.outcome, kinds(upgrade), upgrade.accepted) == ("untested", [], [])
+    assert "vrepro's own weights" in upgrade.untestable[0].title
+    assert len(ran(5, "new").accepted) == 1
+    assert kinds(ran(1, "new")) == ["regressed"]
 
 
-def test_the_kv_cache_of_a_result_without_a_digest_is_still_compared(night):
-    night(kv(100, command=["vllm"]))
+@pytest.mark.parametrize("fixtures", [None, "old"])
+def test_the_kv_cache_is_compared_whatever_the_weights(night, fixtures):
+    night(kv(100, command=["vllm"], fixtures=fixtures))
     upgrade = night(kv(50, command=["vllm"], fixtures="new"))
     assert (kinds(upgrade), upgrade.accepted) == (["regressed"], [])
-    assert upgrade.notices[0].title.endswith("failures, KV cache")

@@ -1,8 +1,7 @@
-"""Random histories of sweeps, against a model that knows nothing of series, baselines or journals."""
+"""Random sweeps that share a store, against a model that remembers none of them."""
 
+import contextlib
 import tempfile
-from collections import defaultdict
-from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pytest
@@ -11,100 +10,106 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
 
 from tests.support.bench import Bench
-from tests.support.nights import Nights, killed, kv
-from vrepro.search.sweep.retention import expired, remove
+from tests.support.nights import Nights, kv
+from tests.support.repositories import commit
+from vrepro.nights.retention import expired, remove
+from vrepro.process.tools import git
 
-BRANCH = st.sampled_from(["night", "pr"])
-
-
-@dataclass(frozen=True)
-class Code:
-    bug: str | None = None
-    kv_cache: int = 1024
-
-    @property
-    def outcome(self):
-        return self.bug or kv(self.kv_cache, command=["vllm"])
+BUG = st.sampled_from(["", "", "one bug", "another bug", "cannot run"])
+BUILD = st.sampled_from(["{}@main", "{}@main", "{}@main~1", "{}@HEAD", "{}"])
+CODE = "vllm/__init__.py"
 
 
 class Team(RuleBasedStateMachine):
-    """For each branch: its code, what its last sweep ran, and the KV cache that it last saw."""
+    """A run's fate is written in the build's code, in the probe, or in an exported variable."""
 
     def __init__(self):
         super().__init__()
-        self.temporary = tempfile.TemporaryDirectory()
-        folder = Path(self.temporary.name)
+        self.cleanup = contextlib.ExitStack()
+        folder = Path(self.cleanup.enter_context(tempfile.TemporaryDirectory()))
+        self.variables = self.cleanup.enter_context(pytest.MonkeyPatch.context())
         self.night = Nights(Bench(folder / "results"), folder)
         self.night.text = "model: m, steps: [{script: {path: probe.py, server: true}}]"
-        self.probe = folder / "probe.py"
-        self.probe.write_text("x = 0\n")
-        self.code = dict.fromkeys(["night", "pr"], Code())
-        self.last, self.seen_kv, self.flaked = {}, {}, defaultdict(bool)
-        for branch in self.code:
-            self.sweep(branch)
+        self.repo, self.probe, self.exported, self.known = folder / "vllm", folder / "probe.py", "", []
+        self.probe.write_text("")
+        for _ in range(2):
+            commit(self.repo, {CODE: ""})
+        git(self.repo, "branch", "-M", "main")
 
     def teardown(self):
-        self.temporary.cleanup()
+        self.cleanup.close()
 
-    def run(self, branch, *outcomes, **more):
-        return self.night(*outcomes, builds=[f"image:vllm:{branch}"], fresh=True, **more).outcome
+    def fate(self, build):
+        rev = build.partition("@")[2]
+        code = git(self.repo, "show", f"{rev}:{CODE}") if rev else (self.repo / CODE).read_text()
+        return code or self.exported or self.probe.read_text()
 
-    def is_worse(self, branch, code):
-        if code.bug:
-            return code.bug != self.last.get(branch)
-        return code.kv_cache < self.seen_kv.get(branch, 0)
+    def outcome(self, plan):
+        return self.fate(plan.scenario.build) or kv(100, command=["vllm"])
 
-    @rule(
-        branch=BRANCH,
-        bug=st.sampled_from([None, None, "one bug", "another bug"]),
-        factor=st.sampled_from([1, 1, 0.5, 2]),
-    )
-    def change(self, branch, bug, factor):
-        self.code[branch] = Code(bug, max(1, int(self.code[branch].kv_cache * factor)))
-        self.sweep(branch)
+    def run(self, build, *outcomes, **more):
+        known = [{"title": title} for title in self.known]
+        return self.night(
+            *outcomes, names="ab", builds=[build.format(self.repo)], known=known, **more
+        ).outcome
 
-    @rule()
-    def merge(self):
-        self.code["night"] = self.code["pr"]
-        self.sweep("night")
+    @rule(bug=BUG, is_committed=st.booleans())
+    def edit_the_checkout(self, bug, is_committed):
+        (self.repo / CODE).write_text(bug)
+        if is_committed:
+            commit(self.repo, {})
 
-    @rule(branch=BRANCH)
-    def sweep(self, branch):
-        code = self.code[branch]
-        assert self.run(branch, code.outcome) == ("worse" if self.is_worse(branch, code) else "no_worse")
-        self.last[branch] = code.bug
-        if not code.bug:
-            self.seen_kv[branch] = code.kv_cache
+    @rule(bug=BUG)
+    def edit_the_probe(self, bug):
+        self.probe.write_text(bug)
 
-    @rule(branch=BRANCH, bug=st.sampled_from([None, "one bug"]), factor=st.sampled_from([0.5, 1, 2]))
-    def try_a_patch(self, branch, bug, factor):
-        code = replace(self.code[branch], bug=bug, kv_cache=max(1, int(self.code[branch].kv_cache * factor)))
-        assert self.run(branch, code.outcome, patched=True) == (
-            "worse" if self.is_worse(branch, code) else "no_worse"
-        )
+    @rule(bug=BUG)
+    def export(self, bug):
+        self.exported = bug
+        self.variables.setenv("VLLM_TOY", bug)
 
-    @rule(branch=BRANCH)
-    def flake(self, branch):
-        code = self.code[branch]
-        if not (code.bug or self.last[branch]) and code.kv_cache == self.seen_kv[branch]:
-            outcome = self.run(branch, "one bug", code.outcome)
-            assert outcome == "worse" or self.flaked[branch]
-            self.flaked[branch] = True
+    @rule(known=st.lists(BUG.filter(bool), max_size=1))
+    def edit_the_list(self, known):
+        self.known = known
 
-    @rule(branch=BRANCH)
-    def kill(self, branch):
+    @rule(build=BUILD, patched=st.booleans())
+    def sweep(self, build, patched):
+        fate = self.fate(build)
+        red = "untested" if fate == "cannot run" else "worse"
+        expected = "no_worse" if fate in ("", *self.known) else red
+        assert self.run(build, self.outcome, patched=patched) == expected
+
+    @rule(build=BUILD)
+    def sweep_twice(self, build):
+        for _ in range(2):
+            self.sweep(build, False)
+
+    @rule(build=BUILD, against=BUILD)
+    def gate(self, build, against):
+        is_green = self.run(build, self.outcome, against=against.format(self.repo)) == "no_worse"
+        if (fate := self.fate(build)) not in ("", *self.known):
+            assert not is_green
+        elif fate == self.fate(against):
+            assert is_green
+
+    @rule(build=BUILD)
+    def flake(self, build):
+        if not self.fate(build):
+            assert self.run(build, "a flake", self.outcome, fresh=True) == "worse"
+
+    @rule(build=BUILD)
+    def kill(self, build):
+        def until_b(plan):
+            if plan.scenario.name == "b":
+                raise KeyboardInterrupt
+            return self.outcome(plan)
+
         with pytest.raises(KeyboardInterrupt):
-            self.run(branch, "a third bug" if self.last[branch] else "another bug", killed)
-
-    @rule(is_comment=st.booleans())
-    def edit(self, is_comment):
-        self.probe.write_text(self.probe.read_text() + ("# Why.\n" if is_comment else "x += 1\n"))
-        if not is_comment:  # The probe now does something else, so no failure of it is known.
-            self.last = dict.fromkeys(self.last)
+            self.run(build, until_b)
 
     @rule()
     def prune(self):
-        for folder in expired(self.night.bench.store, 0):
+        for folder in expired(self.night.bench.store, 0) if self.night.bench.store.exists() else ():
             remove(folder)
 
 
@@ -120,8 +125,8 @@ def play(examples):
 
 
 @pytest.mark.slow
-def test_the_first_sweep_to_meet_a_regression_is_red_and_no_other():
-    play(12)
+def test_an_unlisted_failure_is_never_green_and_a_sound_build_always_is():
+    play(8)
 
 
 @pytest.mark.slow

@@ -9,13 +9,13 @@ import pytest
 from markdown_it import MarkdownIt
 
 from tests.support.command import vrepro
-from tests.support.nights import kinds, kv
+from tests.support.nights import killed, kinds, kv
 from vrepro.errors import InputError
+from vrepro.nights.known import load_known_bugs
+from vrepro.nights.retention import expired
 from vrepro.records import Hardware, Metrics, StepRecord
 from vrepro.report.site.pages import write_site
 from vrepro.report.sweep import sweep_markdown
-from vrepro.search.sweep.known import load_known_bugs
-from vrepro.search.sweep.retention import expired
 from vrepro.store.baselines import accept
 from vrepro.store.index import INDEX_FILE, Index
 
@@ -37,7 +37,7 @@ def speed(*rounds):
     return step("bench", {"throughput": sum(rounds) / len(rounds), "rounds": {"throughput": rounds}})
 
 
-def test_a_failure_is_new_once_then_known_then_fixed(night):
+def test_a_failure_is_new_once_then_standing_then_fixed(night):
     assert night(None).outcome == "no_worse"
     broken = night("the bug", builds=["0.2.0"])
     assert (broken.outcome, kinds(broken), broken.changes[0].since_build) == (
@@ -46,8 +46,8 @@ def test_a_failure_is_new_once_then_known_then_fixed(night):
         "0.1.0",
     )
     again = night("the bug")
-    assert (again.outcome, again.changes, len(again.known), len(again.cells[0].runs)) == (
-        "no_worse",
+    assert (again.outcome, again.changes, len(again.standing), len(again.cells[0].runs)) == (
+        "worse",
         [],
         1,
         1,
@@ -63,7 +63,7 @@ def test_a_retry_never_hides_a_crash_and_a_flaky_one_is_news_once(night):
     assert (first.outcome, first.flaky[0].failed, first.flaky[0].tries, first.accepted) == ("worse", 1, 2, [])
     assert kinds(night(None)) == []
     later = night("the bug", None)
-    assert (later.outcome, later.flaky[0].failed, later.flaky[0].tries) == ("no_worse", 2, 5)
+    assert (later.outcome, later.changes, later.flaky[0].failed, later.flaky[0].tries) == ("worse", [], 2, 5)
 
 
 def test_a_slow_slide_does_not_drag_the_baseline(night):
@@ -71,14 +71,14 @@ def test_a_slow_slide_does_not_drag_the_baseline(night):
     assert seen == [[], [], ["regressed"], [], [], ["regressed"], ["improved"]]
 
 
-def test_a_gain_becomes_the_baseline_and_a_loss_stays_listed_until_accepted(night, bench):
+def test_a_gain_becomes_the_baseline_and_a_loss_stands_until_accepted(night, bench):
     night(kv(232))
     assert night(kv(262)).accepted
     assert night(kv(232)).changes[0].title == "KV cache fell from 262 to 232 GiB (-11.5%)"
     standing = night(kv(232))
-    assert (standing.changes, len(standing.known)) == ([], 1)
+    assert (standing.outcome, standing.changes, len(standing.standing)) == ("worse", [], 1)
     accept(bench.store / standing.cells[0].runs[0], "user")
-    assert night(kv(232)).known == []
+    assert night(kv(232)).outcome == "no_worse"
 
 
 def test_a_baseline_never_crosses_hardware_or_content(night):
@@ -94,7 +94,8 @@ def test_each_build_of_a_sweep_is_held_against_itself(night):
         return "the bug" if plan.scenario.build == "0.1.0" else kv(int(plan.scenario.build[2]) * 100)
 
     assert kinds(night(by_build, builds=["0.1.0", "0.2.0", "0.3.0"])) == ["new_failure"]
-    assert kinds(night(by_build, builds=["0.1.0", "0.2.0", "0.3.0"])) == []
+    again = night(by_build, builds=["0.1.0", "0.2.0", "0.3.0"])
+    assert (again.changes, [one.build for one in again.standing]) == ([], ["0.1.0"])
 
 
 def test_accuracy_is_held_question_by_question(night, bench):
@@ -131,24 +132,24 @@ def test_another_backend_is_noticed_without_failing_the_night(night):
 def test_known_bugs_carry_their_links_and_a_wrong_file_names_its_line(night, tmp_path):
     file = tmp_path / "known.yaml"
     file.write_bytes("\ufeffbugs:\r\n  - {title: the bug, links: 'https://example.org/1'}\r\n".encode())
-    listed = night("the\N{NO-BREAK SPACE}bug", known=load_known_bugs([file]))
+    listed = night("the\N{NO-BREAK SPACE}bug", known=file)
     assert (listed.outcome, listed.known[0].links) == ("no_worse", ["https://example.org/1"])
     file.write_text("bugs:\n  - {titel: the bug}\n")
     with pytest.raises(InputError, match=r"known.yaml:2.*did you mean 'title'"):
         load_known_bugs([file])
 
 
-def test_a_killed_sweep_goes_on_with_the_build_that_it_resolved(night, bench, monkeypatch):
-    def killed(_):
-        raise KeyboardInterrupt
-
+@pytest.mark.parametrize(("newest", "again"), [("0.10.0", "b"), ("0.11.0", "ab")])
+def test_a_killed_sweep_goes_on_only_while_its_build_is_the_same(night, bench, monkeypatch, newest, again):
     monkeypatch.setattr("vrepro.builds.releases.list_releases", lambda: ["0.10.0", "0.11.0rc1", "0.9.0"])
     with pytest.raises(KeyboardInterrupt):
         night("the bug", killed, names="ab", builds=["latest"], retries=0)
-    monkeypatch.setattr("vrepro.builds.releases.list_releases", lambda: ["0.11.0"])
+    monkeypatch.setattr("vrepro.builds.releases.list_releases", lambda: [newest])
     resumed = night(None, names="ab", builds=["latest"], retries=0)
-    assert (resumed.builds, kinds(resumed)) == ({"latest": "0.10.0"}, ["new_failure"])
-    assert [(plan.scenario.name, plan.scenario.build) for plan in bench.plans] == [("b", "0.10.0")]
+    assert (resumed.builds, kinds(resumed)) == ({"latest": newest}, ["new_failure"] * (again == "b"))
+    assert [(plan.scenario.name, plan.scenario.build) for plan in bench.plans] == [
+        (one, newest) for one in again
+    ]
 
 
 def test_the_longest_goes_first_and_what_does_not_fit_is_named(night, bench):

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from vrepro.builds.spec import Commit, Image, parse_spec
 from vrepro.errors import InputError
+from vrepro.nights.summary import Sweep, Tested
 from vrepro.report.sweep import build_of
 from vrepro.search.bisect.build_range import short
-from vrepro.search.sweep.summary import Sweep, Tested
 from vrepro.store.index import Entry
 
 MARKS = {"pass": "✓", "fail": "✗", "regressed": "↓", "flaky": "~", "untestable": "?"}
@@ -36,7 +36,7 @@ class Square:
     build: str
     when: str
     fallen: frozenset[str] = frozenset()
-    """The metrics that regressed that night. It is empty for a loss that was known already."""
+    """The metrics that regressed that night. It is empty for a loss that is no news."""
 
     def status_in(self, metric: str) -> str:
         """A plot marks a regression only where it is that plot's."""
@@ -75,17 +75,11 @@ def _tries(cell: Tested, entries: Mapping[str, Entry]) -> list[Entry]:
     return sorted(found, key=lambda entry: ("fail", "pass", "untestable").index(entry.verdict))
 
 
-def status_of(sweep: Sweep, cell: Tested, entries: Mapping[str, Entry]) -> str:
-    # The first release left a cell's verdict to its runs.
-    verdicts = {entry.verdict for entry in _tries(cell, entries)}
-    stored = "flaky" if {"pass", "fail"} <= verdicts else next(iter(verdicts - {"untestable"}), "untestable")
-    if (verdict := cell.verdict or stored) != "pass":
-        return verdict
-    if any(
-        remark.run in cell.runs for remark in (*sweep.known, *(one for one in sweep.changes if one.is_bad))
-    ):
+def status_of(sweep: Sweep, cell: Tested) -> str:
+    losses = (*sweep.known, *sweep.standing, *(one for one in sweep.changes if one.is_bad))
+    if cell.verdict == "pass" and any(remark.run in cell.runs for remark in losses):
         return "regressed"
-    return verdict
+    return cell.verdict or "untestable"
 
 
 def _fallen(sweep: Sweep, cell: Tested) -> frozenset[str]:
@@ -93,12 +87,6 @@ def _fallen(sweep: Sweep, cell: Tested) -> frozenset[str]:
     losses = (one for one in sweep.changes if one.is_bad and one.run in cell.runs)
     names = frozenset(one.metric.rpartition(".")[2] for one in losses if one.metric)
     return names | {"kv_cache_tokens"} if "kv_cache_gib" in names else names  # The gate names only one.
-
-
-def _asked(sweep: Sweep, cell: Tested, entries: Mapping[str, Entry]) -> str:
-    by_runs = (entry.asked_build for entry in _tries(cell, entries))
-    by_spec = (asked for asked, spec in sweep.builds.items() if spec == cell.build)
-    return next(filter(None, [cell.asked, *by_runs, *by_spec, *sweep.builds]), cell.build)
 
 
 def _when(nights: Sequence[Sweep]) -> list[str]:
@@ -123,13 +111,13 @@ def columns(nights: Sequence[Sweep], entries: Mapping[str, Entry]) -> list[Colum
     for night, when in zip(nights, _when(nights), strict=True):
         by_build: dict[str, list[Tested]] = {asked: [] for asked in night.builds}
         for cell in night.cells:
-            by_build.setdefault(_asked(night, cell, entries), []).append(cell)
+            by_build.setdefault(cell.asked or cell.build, []).append(cell)
         for asked, cells in by_build.items() or [("", [])]:
             label = build_label(night, asked, cells) if asked in night.builds else asked
             found.append(column := Column(night, when, label, {}))
             for cell in cells:
                 tries, name = _tries(cell, entries), (cell.scenario, cell.profile, cell.backend)
-                status = status_of(night, cell, entries)
+                status = status_of(night, cell)
                 if status != "untestable":
                     usual[name] = tries[0].hardware if tries else cell.hardware or usual.get(name, "")
                 setting = Setting(*name, usual.get(name, ""), cell.dry)

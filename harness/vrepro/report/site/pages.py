@@ -14,6 +14,7 @@ from filelock import FileLock
 from vrepro.digests import digest
 from vrepro.errors import InputError
 from vrepro.judge.verdict import format_number
+from vrepro.nights.summary import Sweep
 from vrepro.records import Result
 from vrepro.report import bisect, figures, gate, markdown, matrix, sweep
 from vrepro.report.documents import Documents
@@ -26,7 +27,6 @@ from vrepro.report.terminal import result_rows
 from vrepro.runs.identity import provenance
 from vrepro.search.bisect.build_range import short
 from vrepro.search.sweep.cells import DEFAULT_BUILD
-from vrepro.search.sweep.summary import Sweep
 from vrepro.store.folders import RESULT_FILE, SCENARIO_FILE
 from vrepro.store.index import Entry, Index
 

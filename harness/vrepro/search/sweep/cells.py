@@ -8,15 +8,16 @@ from vrepro.cluster.cluster import Cluster
 from vrepro.errors import InputError
 from vrepro.importer.recipe_scenarios import TAG as RECIPES
 from vrepro.importer.recipe_scenarios import amd_recipes, find_scenario
+from vrepro.nights.known import USUAL_FILE
+from vrepro.nights.summary import Purpose
 from vrepro.options import Options
 from vrepro.paths import known_paths, shipped_models
 from vrepro.redaction import redact
 from vrepro.runs import Plan, plan_run
+from vrepro.runs.plan import pinned
 from vrepro.scenario import ScenarioFile
 from vrepro.scenario.load import FULL
 from vrepro.search.backends import plan_with_fallback
-from vrepro.search.sweep.known import USUAL_FILE
-from vrepro.search.sweep.summary import Purpose
 from vrepro.text import suggestion
 
 DEFAULT_BUILD = "default"
@@ -88,7 +89,9 @@ def _plans(file: ScenarioFile, selection: SweepSelection, cluster: Cluster) -> l
     if not selection.backends:
         return list(filter(None, plan_with_fallback(file, cluster, selection.options)))
     backends = dict.fromkeys(selection.backends)
-    return [plan_run(file, cluster, **selection.options | {"backend": backend}) for backend in backends]
+    return [
+        pinned(plan_run(file, cluster, **selection.options | {"backend": backend})) for backend in backends
+    ]
 
 
 def plan_cells(selection: SweepSelection, cluster: Cluster) -> tuple[list[SweepCell], list[str]]:

@@ -10,6 +10,7 @@ from vrepro.builds.repositories import find_commit, is_ancestor, open_repository
 from vrepro.builds.spec import UPSTREAM, Checkout, Commit, Release, parse_spec
 from vrepro.errors import InputError, UntestableError
 from vrepro.judge.failures import check_of, failures_of
+from vrepro.nights.summary import Change
 from vrepro.records import BuildRecord, Result
 from vrepro.redaction import redact
 from vrepro.runs import Runner
@@ -20,7 +21,6 @@ from vrepro.search.bisect.result import BisectResult
 from vrepro.search.bisect.stages import run_bisect
 from vrepro.search.driver import Budget, Watcher, default_width
 from vrepro.search.sweep.cells import SweepCell, SweepSelection
-from vrepro.search.sweep.summary import Change
 from vrepro.store.folders import read_result
 
 _MOST_RUNS = 60
@@ -69,7 +69,7 @@ def _subject(change: Change, cell: SweepCell, bad: Result, metric: str | None) -
     ) else metric
 
 
-def culprit_sentence(change: Change, answer: BisectResult) -> str:
+def _culprit_sentence(change: Change, answer: BisectResult) -> str:
     turn = short(answer.culprit or "") + "".join(f" ({commit.subject})" for commit in answer.commits[:1])
     if change.culprit == answer.culprit:
         return f"It {'was brought in' if change.is_bad else 'was mended'} by {turn}."
@@ -145,4 +145,4 @@ class Culprits:
             whole = plan.build_range.whole or plan.build_range
             position = [one.name for one in whole.changes].index(answer.culprit)
             change.culprit = whole.builds[position + change.is_bad]
-        change.bisect_note = culprit_sentence(change, answer)
+        change.bisect_note = _culprit_sentence(change, answer)

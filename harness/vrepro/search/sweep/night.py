@@ -1,25 +1,30 @@
 """One whole sweep: its journal, its runs, and the baselines that follow."""
 
 import contextlib
-import os
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
 from vrepro.builds.cache import Cache
+from vrepro.builds.repositories import is_branch
+from vrepro.builds.spec import Commit, parse_spec
 from vrepro.cluster.cluster import Cluster
 from vrepro.cluster.nodes import in_words
 from vrepro.digests import digest
 from vrepro.errors import InputError, UntestableError
+from vrepro.nights.history import History
+from vrepro.nights.known import KnownBugs
+from vrepro.nights.summary import SWEEP_FILE, Purpose, Sweep
 from vrepro.records import Night, Result
 from vrepro.redaction import redact
 from vrepro.runs import Plan, Runner
 from vrepro.runs.identity import run_identity
-from vrepro.runs.plan import pinned_spec
+from vrepro.runs.plan import LATEST, pinned_spec
 from vrepro.search.bisect.plan import BisectPlan
 from vrepro.search.driver import Budget, Driver, Watcher
-from vrepro.search.journal import SEARCHES_FOLDER, End, Journal
+from vrepro.search.journal import End, Journal, started_at
 from vrepro.search.sweep.cells import (
     DEFAULT_BUILD,
     SweepCell,
@@ -28,16 +33,14 @@ from vrepro.search.sweep.cells import (
     plan_cells,
     without_patch_options,
 )
-from vrepro.search.sweep.comparison import Comparison, WithBuild, WithNights
-from vrepro.search.sweep.conclusion import Conclusion, tested
+from vrepro.search.sweep.conclusion import Conclusion
 from vrepro.search.sweep.culprits import Culprits
-from vrepro.search.sweep.durations import mark_if_hung, usual_seconds
-from vrepro.search.sweep.known import KnownBug
+from vrepro.search.sweep.durations import mark_if_hung, usual_runs, usual_seconds
 from vrepro.search.sweep.schedule import Schedule
-from vrepro.search.sweep.summary import SWEEP_FILE, Sweep
 from vrepro.store.baselines import accept
-from vrepro.store.folders import write_whole
+from vrepro.store.folders import SEARCHES_FOLDER, write_whole
 from vrepro.store.index import Index
+from vrepro.store.masking import masked_record
 
 _RESUMED_WITHIN = timedelta(hours=20)  # tomorrow's cron job is to test tomorrow's build
 _WIDEST = 64
@@ -45,7 +48,7 @@ _WIDEST = 64
 
 @dataclass(frozen=True)
 class SweepPolicy:
-    known: list[KnownBug] = field(default_factory=list)
+    known: KnownBugs = field(default_factory=KnownBugs)
     retries: int = 1
     seconds: float | None = None
     width: int | None = None
@@ -54,37 +57,22 @@ class SweepPolicy:
     repo: str | None = None
 
 
-def _is_folder(build: str) -> bool:
-    return os.path.isdir(os.path.expanduser(build))  # noqa: PTH111, PTH112 - never raises
-
-
-def _key(cells: list[SweepCell]) -> str:
-    """Equal for sweeps that may go on from each other. An edit to a checkout changes it."""
-    plans = {
-        cell.key: on_build(cell.plan, cell.build) if _is_folder(cell.build) else cell.plan for cell in cells
-    }
-    return digest(part for key, plan in plans.items() for part in (key, run_identity(plan)))[:8]
-
-
-def _open_journal(
-    runner: Runner, selection: SweepSelection, cells: list[SweepCell], *, fresh: bool
-) -> tuple[Journal, dict[str, str]]:
-    """Reopens the journal of the same sweep if it was killed, with its resolved builds; or starts one."""
-    kind, key = "sweep" if selection.purpose == "night" else selection.purpose, _key(cells)
-    asked = list(dict.fromkeys([*(cell.build for cell in cells), *filter(None, [selection.against])]))
-    now, earlier = datetime.now(UTC), (runner.store / SEARCHES_FOLDER).glob(f"{kind}-*-{key}-*")
-    for folder in [] if fresh or selection.against else sorted(earlier)[-1:]:
-        if not (folder / SWEEP_FILE).exists():
+def _open_journal(store: Path, purpose: Purpose, plans: Mapping[str, Plan], *, fresh: bool) -> Journal:
+    """Reopens the journal of a killed sweep of the very same runs, or starts one."""
+    kind, now = "sweep" if purpose == "night" else purpose, datetime.now(UTC)
+    key = digest(part for key, plan in plans.items() for part in (key, run_identity(plan)))[:8]
+    earlier = sorted((store / SEARCHES_FOLDER).glob(f"{kind}-*-{key}-*"))
+    for folder in [] if fresh or purpose == "gate" else earlier[-1:]:
+        if not (folder / SWEEP_FILE).exists() and now - (started_at(folder) or now) < _RESUMED_WITHIN:
             with contextlib.suppress(InputError):  # It is still running, or its journal is damaged.
-                journal = Journal(runner.store, folder.name, {})
-                builds = journal.start.question.get("builds", {})
-                # A spec that held a password is not in the journal as it was.
-                if now - journal.start.at < _RESUMED_WITHIN and builds.keys() == set(asked):
-                    return journal, builds
-                journal.close()
-    builds = {text: text if text == DEFAULT_BUILD else pinned_spec(text, runner.cluster) for text in asked}
-    name = f"{kind}-{now:%Y%m%d-%H%M%S}-{key}-{secrets.token_hex(2)}"
-    return Journal(runner.store, name, {"command": "sweep", "builds": _shown(builds)}), builds
+                return Journal(store, folder.name, {})
+    return Journal(store, f"{kind}-{now:%Y%m%d-%H%M%S}-{key}-{secrets.token_hex(2)}", {"command": "sweep"})
+
+
+def _night(sweep: str, asked: str, aiter: str | None) -> Night:
+    spec = None if asked in (DEFAULT_BUILD, LATEST) else parse_spec(asked)
+    follows_branch = isinstance(spec, Commit) and is_branch(spec)
+    return Night(sweep=sweep, build=redact(asked), aiter=aiter and redact(aiter), is_branch=follows_branch)
 
 
 def _width(cluster: Cluster, cells: list[SweepCell]) -> int:
@@ -95,14 +83,6 @@ def _width(cluster: Cluster, cells: list[SweepCell]) -> int:
     except UntestableError:  # each run will say so, and the night is reported as untested
         return 1
     return max(1, min(_WIDEST, max(rooms) if cluster.is_embedded else sum(rooms)))
-
-
-def _shown(builds: dict[str, str]) -> dict[str, str]:
-    return {redact(asked): redact(spec) for asked, spec in builds.items()}
-
-
-def _other_build_plans(selection: SweepSelection, cells: list[SweepCell], spec: str) -> dict[str, Plan]:
-    return {cell.setting: on_build(without_patch_options(cell.plan, selection), spec) for cell in cells}
 
 
 def run_sweep(
@@ -121,7 +101,10 @@ def run_sweep(
     store, cluster, against = runner.store, runner.cluster, selection.against
     cells, notes = plan_cells(selection, cluster)
     width = policy.width or _width(cluster, cells)
-    journal, builds = _open_journal(runner, selection, cells, fresh=policy.fresh)
+    asked = dict.fromkeys([*(cell.build for cell in cells), *filter(None, [against])])
+    builds = {text: text if text == DEFAULT_BUILD else pinned_spec(text, cluster) for text in asked}
+    plans = {cell.key: on_build(cell.plan, builds[cell.build]) for cell in cells}
+    journal = _open_journal(store, selection.purpose, plans, fresh=policy.fresh)
     with journal, contextlib.closing(Index(store)) as index, Cache() as cache:
         announce(cells)
         name, budget = journal.folder.name, Budget(seconds=policy.seconds, is_strict=True)
@@ -145,48 +128,41 @@ def run_sweep(
             driver.drive(stage, schedule)
             return schedule
 
-        plans = {cell.key: on_build(cell.plan, builds[cell.build]) for cell in cells}
-        theirs: dict[str, list[Result]] = {}
-        comparison: Comparison
+        history, theirs = History(index), dict[str, list[Result]]()
+        nights = {text: _night(name, text, selection.options.get("aiter")) for text in asked}
         if against:
-            # A flake of the other build must not excuse a failure of ours.
-            other_plans = _other_build_plans(selection, cells, builds[against])
-            theirs = drive("against", other_plans, lambda _, results: results[-1].verdict == "fail").results
-            comparison = WithBuild(store, theirs)
-        else:
-            comparison = WithNights(index, selection)
-            aiter = redact(selection.options.get("aiter") or "") or None
-            for cell in cells:
-                plans[cell.key] = replace(
-                    plans[cell.key],
-                    night=Night(sweep=name, build=redact(cell.build), aiter=aiter)
-                    if selection.purpose == "night"
-                    else None,
-                    baselines=comparison.history.baseline_answers(cell.plan),
-                )
-        conclusion = Conclusion(cells, store, comparison, [] if against else policy.known)
+            bases = {cell.setting: without_patch_options(cell.plan, selection) for cell in cells}
+            bases = {setting: on_build(plan, builds[against]) for setting, plan in bases.items()}
+            # A flake of the other build must not pass for a failure on both.
+            theirs = drive("against", bases, lambda _, results: results[-1].verdict == "fail").results
+        for cell in [] if against else cells:
+            night = nights[cell.build] if selection.purpose == "night" else None
+            answers = history.baseline_answers(cell.plan.scenario, cell.plan.profile)
+            plans[cell.key] = replace(plans[cell.key], night=night, baselines=answers)
+        by_key = {cell.key: cell for cell in cells}
+        conclusion = Conclusion(selection, by_key, runner, policy.known, history, nights, theirs)
         schedule = drive("sweep", plans, conclusion.wants_retry)
-        for cell in cells:
-            for result in (trial.result for trial in driver.overdue if trial.key == cell.key):
-                if mark_if_hung(store, result, comparison.passes(cell)) or not schedule.results[cell.key]:
-                    schedule.results[cell.key].append(result)
+        for trial in (trial for trial in driver.overdue if trial.stage == "sweep"):
+            cell, results = by_key[trial.key], schedule.results[trial.key]
+            usual = theirs[cell.setting] if against else usual_runs(index, cell.plan)
+            if mark_if_hung(store, trial.result, [one for one in usual if not one.failure]) or not results:
+                results.append(trial.result)
         sweep = Sweep(
             id=name,
             purpose=selection.purpose,
             started=journal.start.at,
             seconds=0,
             outcome="untested",
-            builds=_shown(builds),
+            builds={redact(text): redact(spec) for text, spec in builds.items()},
             against=against and redact(against),
             cells=[],
             skipped=[*notes, *index.problems()],
         )
         culprits = Culprits(selection, runner, cache, policy.repo, driver.seconds_left, watch)
         conclusion.fill(sweep, schedule.results, schedule.open, culprits if policy.bisect else None)
-        for cell, row in zip(cells, sweep.cells, strict=True) if against else ():
-            row.against = tested(cell, against or "", redact(builds[against or ""]), theirs[cell.setting])
         sweep.marked_nodes = dict(cluster.bad_nodes.reasons)
         sweep.seconds = round((datetime.now(UTC) - sweep.started).total_seconds(), 1)
+        sweep = masked_record(sweep)
         # First the summary: with its baselines moved, a resumed sweep would no longer see its gains.
         write_whole(journal.folder / SWEEP_FILE, sweep.model_dump_json(indent=1) + "\n")
         for run in sweep.accepted:

@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 
 from vrepro.records import Result
 from vrepro.runs import Plan
+from vrepro.runs.identity import is_resolved
 from vrepro.search.driver import Strategy
 
 
@@ -36,20 +37,23 @@ class Schedule(Strategy):
         if result.verdict == "fail" and len(results) == 1:
             self._on_failure()
         may_retry = len(results) <= self._retries
-        if not (may_retry and (result.is_infra_failure or self._wants_retry(key, results))):
+        # Only a new run can tell whether such a name still means the code that was replayed.
+        is_unverified = result.started < self._began and not is_resolved(self._plans[key])
+        if is_unverified and self.open.intersection(self._on_same_build(key)) <= {key}:
+            self.open.add(key)
+        elif not (may_retry and (result.is_infra_failure or self._wants_retry(key, results))):
             self.open.discard(key)
+
+    def _on_same_build(self, key: str) -> list[str]:
+        scenarios = {other: plan.scenario for other, plan in self._plans.items()}
+        names = {other: (one.build, one.patches, one.aiter, one.needs) for other, one in scenarios.items()}
+        return [other for other, name in names.items() if name == names[key]]
 
     def _forget_other_code(self, key: str, build_id: str) -> None:
         """A name such as `current` or an image's tag may mean other code after a resume than before it."""
-
-        def named(key: str) -> tuple[object, ...]:
-            scenario = self._plans[key].scenario
-            return scenario.build, scenario.patches, scenario.aiter, scenario.needs
-
-        for other, results in self.results.items():
-            replayed = {one.build.id for one in results if one.started < self._began}
-            if named(other) == named(key) and replayed - {build_id, None}:
-                results.clear()
+        for other in self._on_same_build(key):
+            if {one.build.id for one in self.results[other] if one.started < self._began} - {build_id, None}:
+                self.results[other].clear()
                 self.open.add(other)
 
     def choose(self, running: Sequence[str]) -> str | None:

@@ -8,9 +8,9 @@ from typing import Any, Literal
 
 from vrepro.errors import InputError
 from vrepro.judge.gates import Flip
-from vrepro.records import Record, Result, Verdict
-from vrepro.search.journal import SEARCHES_FOLDER
-from vrepro.store.folders import read_document
+from vrepro.records import Failure, Record, Result, Verdict
+from vrepro.store.folders import SEARCHES_FOLDER, read_document, read_result
+from vrepro.store.migrations import with_sweep_fields
 
 SWEEP_FORMAT = 1
 SWEEP_FILE = "sweep.json"
@@ -33,16 +33,31 @@ class Remark(Record):
     signature: str | None = None
     kind: str | None = None
     """The failure's kind, or NOT_COMPARED."""
+    metric: str | None = None
     failed: int = 0
     tries: int = 0
     links: list[str] = []
+    is_excused: bool = False
+    """It is listed, or is a profile that nobody named and that this machine could never run."""
+    entry: dict[str, str] | None = None
+    """What would list it in known-bugs.yaml."""
+    first_seen: datetime | None = None
+    """Of a standing failure or loss."""
+    is_new: bool = False
+    """Of what could not be tested: whether the last night could."""
+
+    @property
+    def key(self) -> str:
+        """Equal from night to night."""
+        return self.signature or self.metric or self.title
 
 
-def remark_on(result: Result, title: str, **more: Any) -> Remark:
-    about = {"scenario": result.scenario, "profile": result.profile, "backend": result.backend}
-    return Remark.model_validate(
-        about | more | {"build": str(result.build), "run": result.id, "title": title}
+def remark_on(result: Result, what: Failure | str, **more: Any) -> Remark:
+    about = result.model_dump(include={"scenario", "profile", "backend"})
+    said = (
+        {"title": what} if isinstance(what, str) else what.model_dump(include={"title", "signature", "kind"})
     )
+    return Remark(**about, **said, **more, build=str(result.build), run=result.id)
 
 
 class Change(Remark):
@@ -50,7 +65,6 @@ class Change(Remark):
     since: str | None = None
     """The run that it differs from."""
     since_build: str | None = None
-    metric: str | None = None
     before: float | None = None
     after: float | None = None
     flipped: list[Flip] = []
@@ -67,11 +81,18 @@ class Change(Remark):
 
 class Findings(Record):
     changes: list[Change] = []
+    standing: list[Remark] = []
+    """Failures and losses that are no news, and that nobody has listed or accepted."""
     notices: list[Remark] = []
     """Other backends or kernels were chosen, or something could not be compared with earlier nights."""
     known: list[Remark] = []
+    """Listed failures and losses."""
     flaky: list[Remark] = []
     untestable: list[Remark] = []
+
+    @property
+    def is_worse(self) -> bool:
+        return bool(self.standing) or any(change.is_bad for change in self.changes)
 
 
 class Tested(Record):
@@ -95,12 +116,24 @@ class Tested(Record):
             return remark.run in (*self.runs, *(self.against.runs if self.against else ()))
         return (remark.scenario, remark.backend, remark.build) == (self.scenario, self.backend, self.build)
 
+    def remark(self, title: str, **more: Any) -> Remark:
+        about = self.model_dump(include={"scenario", "profile", "backend", "build"})
+        return Remark(**about, **more, title=title, run=self.runs[-1] if self.runs else None)
 
-def verdict_of(results: Sequence[Result]) -> Verdict | Literal["flaky"] | None:
-    verdicts = {result.verdict for result in results}
-    if {"pass", "fail"} <= verdicts:
-        return "flaky"
-    return min(verdicts, key=("fail", "pass", "untestable").index, default=None)
+
+def tested(runs: Sequence[Result], **known: Any) -> Tested:
+    """`known` holds the fields that stand even if nothing ran."""
+    verdicts = {run.verdict for run in runs}
+    worst = min(verdicts, key=("fail", "pass", "untestable").index, default=None)
+    for last in runs[-1:]:
+        known |= last.model_dump(include={"scenario", "profile", "backend"}) | {"build": str(last.build)}
+        known["hardware"] = last.hardware.key if last.hardware.device else None
+    return Tested(
+        **known,
+        runs=[run.id for run in runs],
+        seconds=sum(run.seconds for run in runs),
+        verdict="flaky" if {"pass", "fail"} <= verdicts else worst,
+    )
 
 
 class Sweep(Findings):
@@ -110,7 +143,7 @@ class Sweep(Findings):
     started: datetime
     seconds: float
     outcome: Literal["worse", "no_worse", "untested"]
-    """`untested`: nothing is worse, but what had to run did not."""
+    """`worse`: a failure or loss is not listed. `untested`: none is, but something did not run."""
     builds: dict[str, str]
     """What each build that was asked for was taken to mean."""
     against: str | None = None
@@ -123,12 +156,26 @@ class Sweep(Findings):
     marked_nodes: dict[str, str] = {}
     skipped: list[str] = []
     """Stored results that could not be read, and scenarios that were left out."""
+    unseen: list[str] = []
+    """The user's listed bugs that did not show."""
+
+    @property
+    def news(self) -> Findings:
+        new_gaps = [gap for gap in self.untestable if gap.is_new]
+        return Findings(changes=self.changes, notices=self.notices, untestable=new_gaps)
 
 
-def reported_runs(store: Path) -> set[str]:
-    """The runs of finished nights. A sweep that was abandoned never reported its failures."""
-    runs: set[str] = set()
+def read_sweep(path: Path) -> Sweep:
+    def stored(run: str) -> Result:
+        return read_result(path.parents[2] / run)
+
+    return read_document(path, Sweep, "delete its folder", lambda old: with_sweep_fields(old, stored))
+
+
+def finished_nights(store: Path) -> list[Sweep]:
+    """Oldest first. A sweep that was abandoned never reported its failures."""
+    nights = []
     for path in (store / SEARCHES_FOLDER).glob(f"sweep-*/{SWEEP_FILE}"):
         with contextlib.suppress(InputError):
-            runs.update(run for cell in read_document(path, Sweep, "delete it").cells for run in cell.runs)
-    return runs
+            nights.append(read_sweep(path))
+    return sorted(nights, key=lambda night: night.started)

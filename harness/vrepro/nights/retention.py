@@ -9,10 +9,16 @@ from pathlib import Path
 from filelock import lock_descriptor
 
 from vrepro.errors import InputError
+from vrepro.nights.summary import finished_nights
 from vrepro.runs.handle import is_followed
-from vrepro.search.journal import JOURNAL_FILE, SEARCHES_FOLDER
-from vrepro.search.sweep.summary import reported_runs
-from vrepro.store.folders import HANDLE_FILE, RESULT_FILE, SCENARIO_FILE, read_records
+from vrepro.store.folders import (
+    HANDLE_FILE,
+    JOURNAL_FILE,
+    RESULT_FILE,
+    SCENARIO_FILE,
+    SEARCHES_FOLDER,
+    read_records,
+)
 from vrepro.store.index import Entry, Index
 
 
@@ -29,15 +35,14 @@ def expired(store: Path, days: float) -> list[Path]:
     """Kept whatever their age: baselines, each line's last night and last pass, and what cannot be read."""
     oldest = datetime.now(UTC) - timedelta(days=days)
     with contextlib.closing(Index(store)) as index:
-        entries, baselines = index.entries(), index.baselines()
-    reported = reported_runs(store)
+        entries = index.entries()
+    reported = {run for night in finished_nights(store) for cell in night.cells for run in cell.runs}
     nights = [entry for entry in entries if entry.id in reported and entry.verdict != "untestable"]
     # The last pass holds the metrics that were last reported, which a crashed night lacks.
     last = _last_of_each_line(nights) + _last_of_each_line(one for one in nights if one.verdict == "pass")
     last_nights, last_sweeps = {(one.series, one.sweep) for one in last}, {one.sweep for one in last}
-    kept = {entry.id for entry in baselines.values()}
-    # The last of a line that forks may be a side branch's.
-    kept |= {entry.id for entry in entries if entry.accepted and entry.line and entry.line.may_fork}
+    # An earlier baseline still serves for a metric that the latest lacks.
+    kept = {entry.id for entry in entries if entry.accepted}
     kept |= {one.id for one in entries if one.sweep and (one.series, one.sweep) in last_nights}
     folders = []
     for journal in (store / SEARCHES_FOLDER).glob(f"*/{JOURNAL_FILE}"):

@@ -6,10 +6,9 @@ from pathlib import Path
 
 from vrepro.errors import InputError
 from vrepro.judge.failures import failures_of
+from vrepro.nights.summary import Sweep, remark_on, tested
 from vrepro.records import Result, hardware_in
-from vrepro.search.journal import JOURNAL_FILE
-from vrepro.search.sweep.summary import Sweep, Tested, remark_on, verdict_of
-from vrepro.store.folders import read_records, read_result
+from vrepro.store.folders import JOURNAL_FILE, read_records, read_result
 
 
 def unfinished_sweep(folder: Path, started: datetime) -> Sweep:
@@ -20,21 +19,13 @@ def unfinished_sweep(folder: Path, started: datetime) -> Sweep:
             result = read_result(store / line["run"])
             tries.setdefault(line["key"], []).append(result)
     failures = {
-        (key, one.signature): remark_on(result, one.title, signature=one.signature, kind=one.kind)
+        (key, one.signature): remark_on(result, one)
         for key, results in tries.items()
         for result in results
         for one in failures_of(result)
     }
     cells = [
-        Tested(
-            **runs[-1].model_dump(include={"scenario", "profile", "backend"}),
-            build=str(runs[-1].build),
-            runs=[run.id for run in runs],
-            seconds=sum(run.seconds for run in runs),
-            asked=runs[-1].night.build if runs[-1].night else None,
-            verdict=verdict_of(runs),
-            dry=runs[-1].is_dry,
-        )
+        tested(runs, asked=runs[-1].night and runs[-1].night.build, dry=runs[-1].is_dry)
         for runs in tries.values()
     ]
     return Sweep(

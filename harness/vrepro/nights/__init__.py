@@ -1,0 +1,1 @@
+"""What sweeps have found, and how tonight compares. History labels a failure, and never excuses it."""

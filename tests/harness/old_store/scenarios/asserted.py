@@ -1,0 +1,3 @@
+import vllm
+
+assert not hasattr(vllm, "BROKEN"), "the build is broken"

@@ -1,0 +1,2 @@
+name: asserted
+steps: [{script: asserted.py}]
