@@ -19,6 +19,7 @@ flags:
   max-num-batched-tokens: 16384
   max-model-len: 524288
   max-num-seqs: 512
+  language-model-only: true  # from 0.35.0 on, only the Rust frontend may load the vision part
 steps:
   - {name: answer, requests: {prompt_tokens: 300, output_tokens: 8}}
 backends:

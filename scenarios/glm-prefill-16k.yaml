@@ -23,6 +23,7 @@ flags:
   max-num-batched-tokens: 16384
   max-model-len: 524288
   max-num-seqs: 512
+  language-model-only: true  # from 0.35.0 on, only the Rust frontend may load the vision part
   kernel-config: {enable_jit_warmup: false}
   compilation-config: {cudagraph_mode: FULL_AND_PIECEWISE}
   enable-prefix-caching: true

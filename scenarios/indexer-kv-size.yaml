@@ -10,7 +10,7 @@ links:
 tags: [history]
 model: deepseek-ai/DeepSeek-V4.1-Flash
 needs: {gpus: 8, accelerator: [MI355X]}
-backend: bundled
+backend: upstream  # the bundled backend has neither this model's attention nor its indexer
 env: {VLLM_ROCM_USE_AITER: 1}
 flags:
   load-format: dummy
@@ -39,8 +39,7 @@ profiles:
     steps:
       - {name: completions, requests: {count: 2, concurrency: 2, prompt_tokens: [301, 601], output_tokens: 4}}
     expect: {kv_cache_gib: {min: 250}}
-  probe:  # for releases too old to serve, or to take the bundled backend
-    backend: upstream
+  probe:  # for releases too old to serve
     model: null
     needs: {gpus: 0}
     describe: MI355X

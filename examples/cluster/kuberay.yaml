@@ -1,6 +1,6 @@
 # For KubeRay 1.5 or later.
 # Workers run in vLLM's ROCm image with Ray and git added, so the build is `current`. Make the image and the token:
-#   FROM vllm/vllm-openai-rocm:v0.35.0
+#   FROM vllm/vllm-openai-rocm:v0.36.0
 #   RUN pip install 'ray[default]==2.61.0' && apt-get update && apt-get install -y git wget
 #   kubectl create secret generic vrepro-token --from-literal=token="$(openssl rand -hex 32)"
 # Then: kubectl port-forward service/vrepro-head-svc 8265, and --address http://127.0.0.1:8265
@@ -15,7 +15,7 @@ spec:
       spec:
         containers:
           - name: head
-            image: vllm-rocm-with-ray:0.35.0
+            image: vllm-rocm-with-ray:0.36.0
             env: &token
               - {name: RAY_AUTH_MODE, value: token}
               - {name: RAY_AUTH_TOKEN, valueFrom: {secretKeyRef: {name: vrepro-token, key: token}}}
@@ -31,7 +31,7 @@ spec:
         spec:
           containers:
             - name: worker
-              image: vllm-rocm-with-ray:0.35.0
+              image: vllm-rocm-with-ray:0.36.0
               env: *token
               securityContext: {capabilities: {add: [SYS_PTRACE]}}  # for the stacks of a stalled server
               resources: {limits: {amd.com/gpu: "8", cpu: "96", memory: 1000Gi}}

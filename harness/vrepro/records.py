@@ -132,6 +132,8 @@ class BuildRecord(Record):
     interpreter: str | None = None
     tree: str | None = None
     """The folder that was put first on the path; None for a vLLM used as installed."""
+    added: list[str] = []
+    """Folders of packages that came next on the path."""
     python: str | None = None
     torch: str | None = None
     triton: str | None = None

@@ -1,8 +1,11 @@
+import json
 import os
+import shutil
 
 import pytest
 
-from tests.support.command import Started
+from tests.e2e.dry_configs import DEEPSEEK_R1
+from tests.support.command import ROOT, Started
 from tests.support.repositories import STAND_IN_SERVER, commit
 from vrepro.cluster.embedded import EmbeddedRay
 from vrepro.gpus import Gpus
@@ -52,3 +55,13 @@ def start(request, tmp_path):
 @pytest.fixture
 def run(start):
     return lambda *arguments, **options: start(*arguments, **options).finish()
+
+
+@pytest.fixture
+def headline_configs(tmp_path):
+    """For `--hf-config`: the headline scenarios' models, in their published shape."""
+    folder = tmp_path / "configs"
+    shutil.copytree(ROOT / "examples/reports/glm-5.3-flash", folder / "zai-org--GLM-5.3-Flash")
+    (folder / "deepseek-ai--DeepSeek-R1").mkdir()
+    (folder / "deepseek-ai--DeepSeek-R1/config.json").write_text(json.dumps(DEEPSEEK_R1))
+    return folder

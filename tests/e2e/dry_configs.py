@@ -158,7 +158,9 @@ GLM_5_3_FLASH = {
     "hc_mult": 4,
     "mhc": True,  # vLLM 0.35.0 reads it, and transformers has no default
     "first_k_dense_replace": 3,
-    "layer_types": ["indexed_attention" if layer % 4 == 3 else "linear_attention" for layer in range(45)],
+    "layer_types": [
+        "deepseek_sparse_attention" if layer % 4 == 3 else "linear_attention" for layer in range(45)
+    ],
     "mlp_layer_types": ["dense"] * 3 + ["sparse"] * 42,
 }
 QWEN3_VL_8B = {

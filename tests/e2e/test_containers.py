@@ -156,7 +156,7 @@ def test_the_container_goes_when_the_command_is_killed(start, image):
 @pytest.mark.extended
 def test_real_vllm_boots_in_a_container(run, image, tmp_path):
     with Cache() as cache:
-        build = prepare_build("0.35.0", [], cache)
+        build = prepare_build("0.36.0", [], cache)
         # The cache is mounted, so the image can borrow 6 GB of dependencies from it.
         paths = [build.tree, *build.python.parents[1].glob("lib/*/site-packages")]
         name = import_image(f"{image}-vllm", {"vllm.pth": "\n".join(map(str, paths))}, tmp_path)
@@ -165,4 +165,4 @@ def test_real_vllm_boots_in_a_container(run, image, tmp_path):
             assert (done.failure, containers_of(name)) == (None, [])
         finally:
             podman("rmi", "--force", name)
-    assert done.result["build"]["version"] == "0.35.0" and done.result["metrics"]["kv_cache_gib"] > 200
+    assert done.result["build"]["version"] == "0.36.0" and done.result["metrics"]["kv_cache_gib"] > 200

@@ -44,14 +44,14 @@ def test_a_torch_that_does_not_load_ends_the_stages_and_no_secret_is_written(tmp
 
 @pytest.mark.extended
 def test_without_a_gpu_what_applies_is_run(tmp_path):
-    done, _, stages = doctor(tmp_path, "--build=0.35.0")
+    done, _, stages = doctor(tmp_path, "--build=0.36.0")
     assert done.returncode == 0, done.stdout
     assert [name for name, stage in stages.items() if stage["level"] == "ok"] == ["torch", "miniature"]
 
 
 @pytest.mark.extended
 def test_the_checks_pass_on_a_cpu_and_notice_a_wrong_kernel():
-    done = vrepro("python", "--build=0.35.0", "--describe=MI355X", "-c", RUN_CHECKS, CHECKS)
+    done = vrepro("python", "--build=0.36.0", "--describe=MI355X", "-c", RUN_CHECKS, CHECKS)
     assert "are right" in done.stdout and "routing, attention in Triton" in done.stdout, done.stderr
     assert "not as the torch reference: Triton's routing" in done.stderr
-    assert "right on 2 of 2 ranks" in vrepro("python", "--build=0.35.0", CHECKS, "collective").stdout
+    assert "right on 2 of 2 ranks" in vrepro("python", "--build=0.36.0", CHECKS, "collective").stdout

@@ -16,6 +16,7 @@ from vrepro.node.server import launch
 from vrepro.node.server.server import serve_command
 from vrepro.paths import shipped_models, shipped_paths
 from vrepro.scenario import load_scenario
+from vrepro.syntax.flags import ABBREVIATED, ALIASES, long_name
 
 AITER = {"VLLM_ROCM_USE_AITER": "1"}
 FUSION = AITER | {"VLLM_ROCM_USE_AITER_FUSION_SHARED_EXPERTS": "1"}
@@ -23,7 +24,7 @@ GLM = (
     "zai-org/GLM-5.3-Flash --tensor-parallel-size 8 --enable-expert-parallel "
     "--distributed-executor-backend mp "
     "--attention-backend ROCM_AITER_MLA_SPARSE --max-num-batched-tokens 16384 --max-model-len 524288 "
-    "--max-num-seqs 512"
+    "--max-num-seqs 512 --language-model-only"
 )
 SERVED = {
     "glm-boot": (GLM, AITER),
@@ -60,6 +61,7 @@ ALWAYS = {
     "HSA_DISABLE_COREDUMP_ON_EXCEPTION": "1",
 }
 PATHS = {"PATH", "PYTHONPATH", "TMPDIR", "VREPRO_EVENTS", "VLLM_RPC_BASE_PATH", "AITER_JIT_DIR"}
+PATHS |= {"FLYDSL_RUNTIME_CACHE_DIR"}
 PATHS |= launch.JIT_CACHES.keys()
 PARSE = """
 import json, sys
@@ -97,5 +99,34 @@ def test_the_exact_command_and_environment(name, tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_the_pinned_vllm_accepts_their_flags():
     commands = json.dumps([shlex.split(command) for command, _ in SERVED.values()])
-    done = vrepro("python", "--build", "0.35.0", "--describe", "MI355X", "-c", PARSE, commands)
+    done = vrepro("python", "--describe", "MI355X", "-c", PARSE, commands)
     assert f"ranks {[8] * len(SERVED)}" in done.stdout, done.stderr
+
+
+ABBREVIATIONS = """
+known = parser._subparsers._group_actions[0].choices["serve"]._option_string_actions
+for spelling, name in json.loads(sys.argv[2]).items():
+    found = [known[f"-{spelling}"]] if f"-{spelling}" in known else [
+        action for flag, action in known.items() if flag.startswith(f"--{spelling}")
+    ]
+    assert {*found} == {known[f"--{name}"]}, (spelling, [action.dest for action in found])
+print("all alike")
+"""
+
+
+@pytest.mark.slow
+def test_the_pinned_vllm_reads_aliases_and_abbreviations_as_we_do():
+    spellings = [*ALIASES.keys() - {"O"}, *(flag.partition("|")[0] for flag in ABBREVIATED)]
+    names = json.dumps({spelling: long_name(spelling) for spelling in spellings})
+    done = vrepro("python", "--describe", "MI355X", "-c", PARSE + ABBREVIATIONS, "[]", names)
+    assert "all alike" in done.stdout, done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", [one for one in shipped_paths() if "headline" in load_scenario(one).resolve().tags]
+)
+def test_a_headline_scenario_runs_dry_as_published(name, run, headline_configs):
+    done = run(name, "--profile=dry", "--hf-config", headline_configs)
+    assert done.exit_code == 0, done.failure
+    assert done.result["flags"] == load_scenario(name).resolve().flags

@@ -8,7 +8,7 @@ import pytest
 from tests.support.command import ROOT, vrepro
 from tests.support.repositories import commit
 from vrepro.builds.cache import Cache
-from vrepro.builds.releases import shared_python
+from vrepro.builds.environments import pinned_python
 from vrepro.gpus import local_gpus
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(bool(local_gpus().count), reason="declares its own GPU")]
@@ -32,7 +32,7 @@ def command(tmp_path):
     # A cache of its own, since a fault leaves a mark on its GPU there.
     (tmp_path / "cache").mkdir()
     with Cache() as cache:
-        (tmp_path / "cache/environments").symlink_to(shared_python(cache).parents[2])
+        (tmp_path / "cache/environments").symlink_to(pinned_python(cache).parents[2])
     scenario = {"name": "stray", "build": "./vllm", "needs": {"gpus": 1}}
     scenario["env"] = {"PYTHONPATH": str(tmp_path / "tools")}
     scenario["steps"] = [{"script": {"path": str(ROOT / "tests/support/faulting_launch.py")}}]

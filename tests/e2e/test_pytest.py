@@ -68,7 +68,7 @@ def test_an_exported_run_fails_as_the_run_did(run, tmp_path):
 @pytest.mark.extended
 def test_one_of_vllms_own_rocm_test_files_passes_on_a_described_gpu(run):
     steps = [{"pytest": ["tests/v1/attention/test_rocm_aiter_fa_kv_view_cache.py"]}]
-    done = run({"name": "rocm-tests", "build": "0.35.0", "describe": "MI355X", "steps": steps})
+    done = run({"name": "rocm-tests", "build": "0.36.0", "describe": "MI355X", "steps": steps})
     assert done.failure is None
     outcomes = [test["outcome"] for test in done.records("tests.jsonl")]
     assert outcomes.count("passed") == done.result["steps"][0]["metrics"]["passed"] > 0

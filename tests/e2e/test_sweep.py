@@ -189,7 +189,7 @@ def test_a_gate_on_real_vllm_prints_a_table_and_junit(ray_address, tmp_path):
         "shared-expert-routing",
         "--profile=mini",
         "--backend=upstream",
-        "--against=0.35.0",
+        "--against=0.36.0",
         "--patch",
         patch,
         "--retries=0",

@@ -10,7 +10,7 @@ from tests.support.command import ROOT, vrepro
 
 pytestmark = pytest.mark.slow
 
-HOSTILE = """vLLM 0.35.0 hangs on my MI300X.
+HOSTILE = """vLLM 0.36.0 hangs on my MI300X.
 ```sh
 touch {trap}/script; echo $(touch {trap}/substitution)
 export PYTHONPATH={trap} LD_PRELOAD={trap}/a.so VLLM_CACHE_ROOT={trap}/cache TRITON_CACHE_DIR={trap}/triton

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.command import wait_until
 from tests.support.repositories import commit
-from vrepro.builds import PINNED_RELEASE, parse_spec, releases
+from vrepro.builds import parse_spec
 from vrepro.builds.cache import Cache, prune
 from vrepro.builds.patches import Patch, patched_tree
 from vrepro.builds.repositories import checkout_source, commit_source
@@ -46,19 +46,6 @@ def test_specs(repo):
     for wrong in ("nightly", "87f1b8ca2", "1234567", f"{repo}@--output=x", ""):
         with pytest.raises(InputError):
             parse_spec(wrong, must_exist=True)
-
-
-@pytest.mark.parametrize(("release", "needs"), [(None, "pinned"), ("0.9.0", "pinned"), ("0.100.0", "later")])
-def test_only_a_later_release_gets_its_own_dependencies(release, needs, cache, tmp_path, monkeypatch):
-    for version, package in ((PINNED_RELEASE, "pinned"), ("0.100.0", "later")):
-        (folder := tmp_path / version / f"vllm-{version}.dist-info").mkdir(parents=True)
-        (folder / "METADATA").write_text(f"Name: vllm\nRequires-Dist: {package}\n")
-    commands = []
-    monkeypatch.setattr(releases, "release_tree", lambda version, cache: tmp_path / version)
-    monkeypatch.setattr(releases, "uv", lambda *words, purpose: commands.append(words))
-    python = releases.shared_python(cache, release)
-    assert needs in commands[-1]
-    assert (python == releases.shared_python(cache)) == (needs == "pinned")
 
 
 def test_a_commit_is_not_its_work_tree_and_a_checkout_is(repo, cache):
@@ -173,3 +160,30 @@ def test_symbolic_links_lead_where_they_do_in_a_checkout(repo, cache, tmp_path):
             for name in ("far.py", "alias/b.py"):
                 assert (tree / "vllm" / name).read_text() == (repo / "vllm" / name).read_text()
         assert "value = 1" in (source.tree / "vllm/alias/up.py").read_text()
+
+
+def test_the_cache_keeps_to_its_limit_by_evicting_what_was_used_longest_ago(tmp_path, monkeypatch):
+    monkeypatch.setenv("VREPRO_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("VREPRO_CACHE_LIMIT", "4.5MB")
+
+    def make(cache, name):
+        return cache.entry("trees", name, lambda folder: (folder / "data").write_bytes(b"x" * 1_000_000))
+
+    with Cache() as running:
+        os.utime(make(running, "in-use"), (0, 0))
+        for age, name in enumerate(["a", "b", "c"], 1):
+            with Cache() as cache:
+                os.utime(last := make(cache, name), (age, age))
+        with Cache() as cache:  # A file that two entries share counts once.
+            cache.entry("trees", "linked", lambda folder: os.link(last / "data", folder / "data"))
+        assert entries(tmp_path) == ["a", "b", "c", "in-use", "linked"]
+        with Cache() as cache:
+            make(cache, "d")
+        assert entries(tmp_path) == ["c", "d", "in-use", "linked"]
+
+
+@pytest.mark.parametrize("limit", ["60", "plenty", "-1GB"])
+def test_a_limit_that_is_no_size_is_refused(limit, monkeypatch):
+    monkeypatch.setenv("VREPRO_CACHE_LIMIT", limit)
+    with pytest.raises(UntestableError, match="write it as 60GB"):
+        Cache()

@@ -10,6 +10,7 @@ from tests.support.hub import SHARDS, serve_hub
 from vrepro.errors import Origin
 from vrepro.node.health import doctor
 from vrepro.node.job.channel import Channel
+from vrepro.node.models import hub
 from vrepro.node.models.downloads import download, downloads_of
 from vrepro.node.models.hub import hub_models
 from vrepro.scenario import Scenario
@@ -87,3 +88,12 @@ def test_a_data_set_that_cannot_be_had_stops_the_run_before_the_weights(env, fet
     offline = {"HF_DATASETS_OFFLINE": "1", "HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)}
     failure = fetch(env | offline, steps=[{"eval": {"task": "gsm8k"}}])
     assert "get the data of gsm8k" in failure.title and "openai/gsm8k" in failure.excerpt and not fetched
+
+
+def test_a_busy_hub_is_asked_again_and_never_called_a_refusal(env, monkeypatch):
+    monkeypatch.setattr(hub, "_PAUSES", (0, 0))
+    with serve_hub(first_answers=[503] * 3) as busy:
+        title = fetch(env | busy).title
+    assert "busy" in title and "503" in title and "licence" not in title
+    with serve_hub(first_answers=[429, 503]) as busy:
+        assert fetch(env | busy) is None

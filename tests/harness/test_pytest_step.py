@@ -126,7 +126,7 @@ def test_the_first_failing_test_and_its_cause_are_the_title_and_the_signature(ru
                 (["tests/test_a.py", "--no-such-option"], "environment", "unrecognized arguments"),
                 ([f"{A}passes", f"{A}stops_pytest"], "environment", "did not finish"),
                 ([f"{A}needs_a_package"], "environment", "'packages'"),
-                (["tests/test_newer_api.py"], "environment", "not_there_yet"),
+                (["tests/test_newer_api.py"], "python_exception", "not_there_yet"),
                 (["tests/test_broken.py"], "python_exception", "tests/test_broken.py: NameError"),
             )
         ),
@@ -191,3 +191,9 @@ def test_a_kind_of_step_cannot_leave_out_its_export():
 
     with pytest.raises(TypeError, match="export"):
         Forgetful()
+
+
+def test_a_test_of_another_build_that_does_not_fit_is_untestable(run, tmp_path):
+    commit(tmp_path, FILES)
+    failure = run("tests/test_newer_api.py", tests_from=str(tmp_path))[0]
+    assert failure.kind == "environment" and "do not fit" in failure.title

@@ -24,7 +24,8 @@ class _Handler(BaseHTTPRequestHandler):
         name = self.path.partition("/resolve/")[2].partition("/")[2]
         listing = {"id": "a/b", "sha": _COMMIT, "siblings": [{"rfilename": name} for name in FILES]}
         body = (FILES[name] if name else json.dumps(listing)).encode()
-        self.send_response(200 if self.headers["Authorization"] == f"Bearer {TOKEN}" else 401)
+        status = 200 if self.headers["Authorization"] == f"Bearer {TOKEN}" else 401
+        self.send_response(next(self.server.first_answers, status))
         self.send_header("Content-Length", str(len(body)))
         self.send_header("X-Repo-Commit", _COMMIT)
         self.send_header("ETag", hashlib.sha256(body).hexdigest())
@@ -38,10 +39,10 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 @contextlib.contextmanager
-def serve_hub(on_download=lambda name: None):
-    """Gives the variables that point a client at it."""
+def serve_hub(on_download=lambda name: None, first_answers=()):
+    """Gives the variables that point a client at it. The first requests get the `first_answers`."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
-        server.on_download = on_download
+        server.on_download, server.first_answers = on_download, iter(first_answers)
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",

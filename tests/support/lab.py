@@ -14,7 +14,7 @@ import psutil
 
 from tests.support.command import still_alive, wait_until
 from vrepro.builds.cache import Cache
-from vrepro.builds.releases import shared_python
+from vrepro.builds.environments import pinned_python
 from vrepro.cluster.api import RayApi, RayError
 from vrepro.cluster.embedded import ray_environment
 from vrepro.gpus import ACCELERATORS
@@ -61,7 +61,7 @@ class Lab:
 
     def __enter__(self):
         with Cache() as cache:  # the nodes cannot download vLLM's dependencies, so they borrow ours
-            self._environments = shared_python(cache).parents[2]
+            self._environments = pinned_python(cache).parents[2]
         with self._undo:
             self._undo.callback(shutil.rmtree, self.folder, ignore_errors=True)
             for name in ("client", "n"):

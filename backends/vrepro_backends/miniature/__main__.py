@@ -25,12 +25,17 @@ from .shrink import SIZES, shrink
 from .tokenizer import VOCABULARY_SIZE, write_tokenizer
 from .weights import random_weights
 
+# transformers renamed this kind of layer. It still reads the old name, and older ones read no other.
+_PUBLISHED_NAMES = {"indexed_attention": "deepseek_sparse_attention"}
+
 
 def _spelled_out(config: Config) -> Config:
     """With the sizes and the kinds of layers that the file leaves to the architecture's defaults."""
     defaults, text = parsed(config).get_text_config().to_dict(), text_part(config)
     if "num_hidden_layers" not in defaults:
         raise UnsupportedModelError("vrepro does not know what this architecture calls its sizes")
+    if kinds := defaults.get("layer_types"):
+        defaults["layer_types"] = [_PUBLISHED_NAMES.get(kind, kind) for kind in kinds]
     keys = [key for key in (*SIZES, *keys_about_layers(defaults)) if defaults.get(key)]
     # vLLM has its own names for some kinds of layers, and works those out itself.
     keys = [key for key in keys if not (key == "layer_types" and len(set(defaults[key])) == 1)]

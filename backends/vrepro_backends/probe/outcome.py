@@ -25,12 +25,14 @@ def _described(error: BaseException) -> str:
 
 @contextlib.contextmanager
 def setting_up(what: str = "set itself up") -> Iterator[None]:
-    """Any error in here makes the build untestable. The reason reads: The probe could not `what`."""
+    """Any error in here but a broken import makes the build untestable: The probe could not `what`."""
     try:
         yield
     except UntestableError:
         raise
     except Exception as error:
+        if _is_broken_import(error):
+            raise
         raise UntestableError(f"The probe could not {what}: {_described(error)}") from error
 
 
@@ -39,12 +41,18 @@ def _raised_inside_build(error: BaseException) -> bool:
     return any(module.partition(".")[0] in _BUILD_PACKAGES for module in modules)
 
 
+def _is_broken_import(error: BaseException) -> bool:
+    """Whether the build fails to import something. The harness tells if that is a package we lack."""
+    if isinstance(error, SyntaxError):
+        return any(f"/{package}/" in (error.filename or "") for package in _BUILD_PACKAGES)
+    return isinstance(error, ImportError | NameError) and _raised_inside_build(error)
+
+
 def why_untestable(error: BaseException) -> str | None:
     """None if the error is a finding, as it is when vLLM's own code misses an attribute."""
     if isinstance(error, UntestableError):
         return str(error)
-    misused = isinstance(error, AttributeError | TypeError) and not _raised_inside_build(error)
-    if misused or isinstance(error, ImportError):
+    if isinstance(error, AttributeError | TypeError | ImportError) and not _raised_inside_build(error):
         return f"The probe does not fit this build: {_described(error)}"
     if "VREPRO_DESCRIBE" in os.environ:
         from vrepro_backends.emulation.emulation_errors import missing_stand_in

@@ -137,12 +137,10 @@ def check(
     """`flags` are the server's. `on_answered` is called once the server has nothing more to do."""
     folder, report = _model_folder(client.model["root"]), Report()
     changes = flags.get("hf-overrides") or {}
-    changes = json.loads(changes) if isinstance(changes, str) else changes
     config = overridden(json.loads((folder / "config.json").read_bytes()), changes)
     has_window = text_part(config).get("use_sliding_window", True)
     span = first_of(config, *["sliding_window"] * has_window, "attention_chunk_size", "index_topk")
-    budget = str(flags.get("max-num-batched-tokens"))
-    chunk = int(budget) if budget.isdecimal() else traffic.LONGEST_PROMPT
+    chunk = flags.get("max-num-batched-tokens") or traffic.LONGEST_PROMPT
     is_on_cpu = os.environ.get("VREPRO_DEVICE") == "cpu"  # where the scheduler makes short chunks for us
     length = traffic.prompt_length(client, span, CHUNK_TOKENS if is_on_cpu else chunk)
     counters = ("prefix_cache_hits", "spec_decode_num_draft_tokens", "spec_decode_num_accepted_tokens")

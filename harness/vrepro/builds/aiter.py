@@ -6,6 +6,7 @@ from pathlib import Path
 
 from vrepro.builds.cache import Cache
 from vrepro.builds.repositories import Source, file_at, find_commit, open_repository, resolve_commit, unpack
+from vrepro.builds.requirements import arguments_of
 from vrepro.builds.spec import Commit, is_url, parse_spec
 from vrepro.builds.trees import BASE_DOCKERFILE
 from vrepro.errors import InputError, UntestableError
@@ -40,8 +41,7 @@ def aiter_option(rev: str | None, repo: str | None) -> str | None:
 
 
 def pin_in(dockerfile: str) -> str | None:
-    match = re.search(r"""^ARG AITER_BRANCH=["']?([^\s"']+)""", dockerfile, re.M)
-    return match[1] if match else None
+    return arguments_of(dockerfile).get("AITER_BRANCH")
 
 
 def pin_at(repository: Path, commit: str) -> str | None:
@@ -90,3 +90,10 @@ def aiter_tree(spec: Commit, pin: str | None, cache: Cache, *, on_amd: bool) -> 
 
     folder = cache.entry("trees", f"aiter-{'whole' if on_amd else 'python'}-{commit}", fill)
     return AiterTree(folder, commit, is_pin=bool(pin) and find_commit(repository, pin or "") == commit)
+
+
+def python_needs(aiter: AiterTree) -> list[str]:
+    """What AITER's own Python imports besides vLLM's dependencies, for a dry run."""
+    setup = aiter.path / "setup.py"
+    pins = re.findall(r"flydsl[=>]=[\w.+]+", setup.read_text()) if setup.exists() else []
+    return ["pandas<3", "python-dateutil", "pytz", "tzdata", "pybind11", *pins[:1]]

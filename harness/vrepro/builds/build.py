@@ -1,9 +1,11 @@
 """A vLLM that is ready to run."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from vrepro.builds.aiter import AiterTree
+from vrepro.builds.requirements import Requirements
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,19 @@ class Build:
     """The compiled modules that came with the installed AITER."""
     unchecked: tuple[str, ...] = ()
     container: Container | None = None
+    requirements: Requirements | None = None
+    """None for a build that comes without its sources."""
+    added: tuple[Path, ...] = ()
+    """Folders of packages that go on the path, before those of its Python."""
+    variables: Mapping[str, str] = field(default_factory=dict)
+    """What its Python needs in the environment."""
+    prebuilt_flydsl: Path | None = None
+    """The cache of FlyDSL kernels that came with the installed AITER."""
+
+    @property
+    def tested(self) -> Mapping[str, str]:
+        """The version of each package in the build's own CI, as far as that is known."""
+        return self.requirements.tested if self.requirements else {}
 
     @property
     def compiled(self) -> bool:

@@ -132,6 +132,7 @@ def image_build(name: str, patches: list[Patch], cache: Cache) -> Build:
         commit=identity.commit,
         aiter_version=identity.aiter,
         prebuilt_aiter=identity.prebuilt_aiter,
+        prebuilt_flydsl=identity.prebuilt_flydsl,
         container=container,
     )
     if not patches:

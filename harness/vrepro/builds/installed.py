@@ -3,8 +3,8 @@
 import os
 import shutil
 import sys
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from pydantic import TypeAdapter
@@ -31,11 +31,18 @@ class Identity:
     rocm: str | None
     aiter: str | None
     prebuilt_aiter: tuple[Path, ...] = ()
+    prebuilt_flydsl: Path | None = None
+    timeouts: tuple[str, ...] = ()
+    """The settings by which this vLLM limits how long a collective may wait."""
+    packages: dict[str, str] = field(default_factory=dict)
+    """The version of each."""
+    absent: tuple[str, ...] = ()
+    """Those of the modules asked for that it cannot find."""
 
 
-def identify(python: Path, env: Mapping[str, str] | None = None) -> Identity:
+def identify(python: Path, env: Mapping[str, str] | None = None, modules: Iterable[str] = ()) -> Identity:
     source = Path(__file__).with_name("identify.py").read_text()
-    output = run_tool([python, "-c", source], f"run {python}", cwd=Path("/"), env=env)
+    output = run_tool([python, "-c", source, *modules], f"run {python}", cwd=Path("/"), env=env)
     return TypeAdapter(Identity).validate_json(output.splitlines()[-1])
 
 

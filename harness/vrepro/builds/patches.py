@@ -2,12 +2,13 @@
 
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 from vrepro.builds.cache import Cache
-from vrepro.builds.trees import changes_native_code, copy_files
+from vrepro.builds.trees import ENVIRONMENT_INPUTS, changes_native_code, copy_files
 from vrepro.digests import digest
 from vrepro.errors import InputError, UntestableError
 from vrepro.paths import files_under
@@ -58,7 +59,10 @@ class Patch:
         paths = tuple(dict.fromkeys(_unquoted(name)[2:] for name in names))
         if not paths:
             raise InputError(f"{path}: not a unified diff; make one with `git diff > fix.patch`")
-        if not any(changed.startswith("vllm/") or changes_native_code(changed) for changed in paths):
+        if not any(
+            changed.startswith("vllm/") or changes_native_code(changed) or changed in ENVIRONMENT_INPUTS
+            for changed in paths
+        ):
             raise InputError(
                 f"{path}: it changes nothing under vllm/ (only {', '.join(paths[:3])}), so it would change "
                 "nothing that runs; make it from the top of the repository"
@@ -80,12 +84,13 @@ def refuse_native(patches: list[Patch]) -> None:
 
 
 def apply_patches(
-    folder: Path, patches: list[Patch], build_name: str, cache: Cache, under: str = "vllm"
+    folder: Path, patches: list[Patch], build_name: str, cache: Cache, only: Sequence[str] = ("vllm/*",)
 ) -> None:
     for patch in patches:
         cache.announce(f"applying {patch.name}")
         # The folder holds only a part of the repository, and pasted patches lose white space.
-        command = ("apply", f"--include={under}/*", "--ignore-whitespace", "--whitespace=nowarn")
+        included = (f"--include={path}" for path in only)
+        command = ("apply", *included, "--ignore-whitespace", "--whitespace=nowarn")
         try:
             git(folder, *command, "-", stdin=patch.text.encode())
         except ToolError as error:

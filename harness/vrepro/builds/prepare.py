@@ -9,8 +9,10 @@ from pathlib import Path
 from vrepro.builds.aiter import aiter_tree, parse_aiter, pin_in, pin_of
 from vrepro.builds.build import Build
 from vrepro.builds.cache import Cache
+from vrepro.builds.environments import environment_for, pinned_requirements
+from vrepro.builds.image_parity import with_packages_from_git, with_rocm_headers
 from vrepro.builds.images import image_build
-from vrepro.builds.installed import find_installed, installed_id, installed_tree, over_compiled_code
+from vrepro.builds.installed import find_installed, identify, installed_id, installed_tree, over_compiled_code
 from vrepro.builds.native import (
     IMAGE,
     Installed,
@@ -20,9 +22,12 @@ from vrepro.builds.native import (
     native_of_source,
 )
 from vrepro.builds.patches import Patch, patched_tree, refuse_native
-from vrepro.builds.releases import release_tree, shared_python
+from vrepro.builds.releases import release_tree
 from vrepro.builds.repositories import Source, checkout_source, commit_source
-from vrepro.builds.sources import NoSourceArchiveError, release_sources
+from vrepro.builds.requirements import Requirements
+from vrepro.builds.resolver import added_packages
+from vrepro.builds.source_files import own_requirements
+from vrepro.builds.sources import NoSourceArchiveError, archived_before, release_sources
 from vrepro.builds.spec import (
     PINNED_RELEASE,
     BuildSpec,
@@ -46,6 +51,7 @@ def prepare_build(
     on_amd: bool = False,
     aiter: str | None = None,
     env: Mapping[str, str] | None = None,
+    packages: Sequence[str] = (),
 ) -> Build:
     """Without a spec: the installed vLLM, else the pinned release.
 
@@ -66,7 +72,7 @@ def prepare_build(
     elif isinstance(spec, Current):
         build = _as_installed(name, _current(installed, on_amd), patches, cache)
     elif not on_amd:
-        build = _python_only(name, source or Source(release_tree(str(spec), cache)), patches, cache)
+        build = _python_only(name, spec, source or Source(release_tree(str(spec), cache)), patches, cache)
     else:
         try:
             if source:
@@ -75,14 +81,34 @@ def prepare_build(
             else:
                 native = native_of_release(str(spec), installed, settings, cache)
                 build = _as_installed(name, native, patches, cache)
+            if source or not (installed and native.python == installed[0]):
+                build = _with_requirements(build, spec, source, patches, cache)
+                build = with_packages_from_git(build, native.identity, settings, cache)
+                build = with_rocm_headers(build, native.identity, settings, cache)
         except NoRocmBuildError as error:
             build = _official_image(name, source, patches, cache, error)
+    if packages:
+        added = added_packages(packages, identify(build.python), build.tested, cache)
+        build = replace(build, added=(added, *build.added))
     if not aiter:
         return build
     tree = aiter_tree(
         parse_aiter(aiter), pin_of(source) or _pin_of_release(spec, cache), cache, on_amd=on_amd
     )
     return replace(build, id=f"{build.id}-aiter-{tree.commit[:12]}", aiter=tree)
+
+
+def _with_requirements(
+    build: Build, spec: BuildSpec, source: Source | None, patches: list[Patch], cache: Cache
+) -> Build:
+    """A ROCm wheel runs without its sources, which a node with only a mirror of the wheels cannot get."""
+    try:
+        return replace(build, requirements=own_requirements(spec, source, patches, cache))
+    except UntestableError:
+        if source:
+            raise
+        note = "The release's sources were out of reach, so what its image adds to its wheel is not known."
+        return replace(build, unchecked=(*build.unchecked, note))
 
 
 def _pin_of_release(spec: BuildSpec, cache: Cache) -> str | None:
@@ -126,12 +152,17 @@ def _current(installed: Installed | None, on_amd: bool) -> Native:
     return Native(*installed, "the installed vLLM")
 
 
-def _python_only(name: str, source: Source, patches: list[Patch], cache: Cache) -> Build:
+def _python_only(name: str, spec: BuildSpec, source: Source, patches: list[Patch], cache: Cache) -> Build:
     tree = patched_tree(source.tree, patches, name, cache) if patches else source.tree
     natives = [patch.name for patch in patches if patch.native_paths]
     unchecked = [f"{patch} changes native code, which was not compiled." for patch in natives]
-    python = shared_python(cache, None if source.repository or source.is_checkout else source.version)
-    return _from_tree(name, source, tree, patches, python, unchecked)
+    if not (requirements := own_requirements(spec, source, patches, cache)):
+        lender = archived_before(spec.version) if isinstance(spec, Release) else PINNED_RELEASE
+        borrowed = Requirements.read(release_sources(lender, cache)) or pinned_requirements(cache)
+        requirements = replace(borrowed, is_borrowed=True)
+        unchecked.append(f"This build has no requirements/common.txt, so it got the packages of {lender}.")
+    build = _from_tree(name, source, tree, patches, environment_for(requirements, cache), unchecked)
+    return replace(build, requirements=requirements)
 
 
 def _from_tree(
@@ -184,7 +215,12 @@ def _over_native(
 
 
 def _with_aiter_of(native: Native, build: Build) -> Build:
-    return replace(build, aiter_version=native.identity.aiter, prebuilt_aiter=native.identity.prebuilt_aiter)
+    return replace(
+        build,
+        aiter_version=native.identity.aiter,
+        prebuilt_aiter=native.identity.prebuilt_aiter,
+        prebuilt_flydsl=native.identity.prebuilt_flydsl,
+    )
 
 
 def _is_pinned(version: str, pin: str) -> bool:

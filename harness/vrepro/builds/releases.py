@@ -1,41 +1,21 @@
-"""Official releases from the package index: their Python files, and the dependencies that all trees share."""
+"""Official releases from the package index, and their Python files."""
 
 import json
 import os
 import shutil
 import sys
-from importlib.metadata import PathDistribution
 from pathlib import Path
 
-from packaging.requirements import Requirement
-from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from vrepro.builds.cache import Cache
 from vrepro.builds.spec import PINNED_RELEASE
 from vrepro.builds.trees import is_python_side
-from vrepro.digests import digest
 from vrepro.errors import UntestableError
 from vrepro.paths import files_under
 from vrepro.process.tools import ToolError, uv
 
 LATEST = "latest"
-# A ROCm install has none of NVIDIA's kernel libraries, and vLLM takes other paths when it finds them.
-_LEFT_OUT = (
-    "fastsafetensors",
-    "flashinfer",
-    "humming-kernels",
-    "instanttensor",
-    "nvidia-",
-    "nvtx",
-    "pynvvideocodec",
-    "quack-kernels",
-    "tilelang",
-    "tokenspeed-mla",
-    "torchaudio",
-    "torchcodec",
-)
-_FOR_OLDER_RELEASES = ("gguf",)
 # No compiled file is kept, so any release's wheel will do on any machine and Python.
 _ANY_WHEEL = ("--python-version", "3.12", "--python-platform", "x86_64-manylinux_2_39")
 
@@ -91,27 +71,3 @@ def release_tree(version: str, cache: Cache) -> Path:
                 file.unlink()
 
     return cache.entry("trees", version, download)
-
-
-def shared_python(cache: Cache, release: str | None = None) -> Path:
-    """The Python of an environment that holds the pinned release's dependencies, but no vLLM.
-
-    A later release may need packages that the pinned one lacks, so it gets an environment of its own.
-    """
-    version = max(PINNED_RELEASE, release or PINNED_RELEASE, key=Version)
-
-    def install(folder: Path) -> None:
-        metadata = PathDistribution(next(release_tree(version, cache).glob("vllm-*.dist-info")))
-        wanted = [
-            str(requirement)
-            for requirement in map(Requirement, metadata.requires or [])
-            if (requirement.marker is None or requirement.marker.evaluate({"extra": ""}))
-            and not canonicalize_name(requirement.name).startswith(_LEFT_OUT)
-        ]
-        cache.announce(f"installing the dependencies of vLLM {version} (6 GB, once)")
-        purpose = "install vLLM's dependencies"
-        uv("venv", "--relocatable", "--python", sys.executable, folder, purpose=purpose)
-        uv("pip", "install", "--python", folder, *wanted, *_FOR_OLDER_RELEASES, purpose=purpose)
-
-    key = digest([sys.version, sys.base_prefix, *_LEFT_OUT, *_FOR_OLDER_RELEASES])
-    return cache.entry("environments", f"{version}-{key}", install) / "bin" / "python"

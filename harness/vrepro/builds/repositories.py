@@ -9,7 +9,7 @@ from pathlib import Path
 
 from vrepro.builds.cache import Cache, writing
 from vrepro.builds.spec import Checkout, Commit, is_url
-from vrepro.builds.trees import copy_files, is_python_side, write_metadata
+from vrepro.builds.trees import ENVIRONMENT_INPUTS, copy_files, is_python_side, write_metadata
 from vrepro.digests import digest, digest_files
 from vrepro.errors import UntestableError
 from vrepro.paths import files_under
@@ -173,7 +173,8 @@ def checkout_source(spec: Checkout, cache: Cache) -> Source:
         raise UntestableError(f"{root} is no vLLM checkout on this node: it has no vllm/__init__.py")
     files = [file for file in files_under(root / "vllm") if is_python_side(str(file.relative_to(root)))]
     commit = find_commit(root, "HEAD") if (root / ".git").exists() else None
-    modified = bool(commit and git(root, "status", "--porcelain", "--", "vllm"))
+    modified = bool(commit and git(root, "status", "--porcelain", "--", "vllm", *ENVIRONMENT_INPUTS))
+    needs = digest_files(root, filter(Path.is_file, (root / name for name in ENVIRONMENT_INPUTS)))
     content, version = digest_files(root, files), version_at(root, commit) if commit else "0.0.0.dev0"
 
     def copy(folder: Path) -> None:
@@ -184,5 +185,5 @@ def checkout_source(spec: Checkout, cache: Cache) -> Source:
         pyproject = (root / "pyproject.toml").read_text() if (root / "pyproject.toml").is_file() else ""
         write_metadata(folder, version, commit, pyproject)
 
-    tree = cache.entry("trees", f"checkout-{digest([content, commit or '', version])}", copy)
+    tree = cache.entry("trees", f"checkout-{digest([content, needs, commit or '', version])}", copy)
     return Source(tree, root if commit else None, commit, modified, is_checkout=True)

@@ -29,21 +29,32 @@ class NoSourceArchiveError(UntestableError):
     """Some releases have only wheels."""
 
 
-def _download(version: str, archive: Path) -> None:
-    index = next(filter(None, map(os.environ.get, _INDEX_VARIABLES)), "https://pypi.org/simple")
-    page = f"{index.rstrip('/')}/vllm/"
+def _get(url: str, purpose: str) -> httpx.Response:
     try:
-        with httpx.Client(follow_redirects=True, timeout=120) as client:
-            listing = client.get(page).raise_for_status()
-            link = re.search(rf'href="([^"]*vllm-{re.escape(version)}\.tar\.gz[^"]*)"', listing.text)
-            if not link:
-                raise NoSourceArchiveError(f"vLLM {version} has no source archive; use a commit")
-            url, checksum = urldefrag(urljoin(str(listing.url), link[1]))
-            archive.write_bytes(content := client.get(url).raise_for_status().content)
+        return httpx.get(url, follow_redirects=True, timeout=120).raise_for_status()
     except httpx.HTTPError as error:
-        raise UntestableError(
-            redact(f"cannot get the sources of vLLM {version} from {page}: {error}")
-        ) from error
+        raise UntestableError(redact(f"cannot {purpose} from {url}: {error}")) from error
+
+
+def _archives() -> dict[str, str]:
+    """The URL of each release's source archive."""
+    index = next(filter(None, map(os.environ.get, _INDEX_VARIABLES)), "https://pypi.org/simple")
+    listing = _get(f"{index.rstrip('/')}/vllm/", "list vLLM's source archives")
+    links = re.findall(r'href="([^"]*vllm-([\w.]+)\.tar\.gz[^"]*)"', listing.text)
+    return {version: urljoin(str(listing.url), link) for link, version in links}
+
+
+def archived_before(version: str) -> str:
+    """The nearest earlier release that has a source archive."""
+    earlier = (one for one in _archives() if Version(one) < Version(version))
+    return max(earlier, key=Version, default=PINNED_RELEASE)
+
+
+def _download(version: str, archive: Path) -> None:
+    if not (link := _archives().get(version)):
+        raise NoSourceArchiveError(f"vLLM {version} has no source archive; use a commit")
+    url, checksum = urldefrag(link)
+    archive.write_bytes(content := _get(url, f"get the sources of vLLM {version}").content)
     if checksum.startswith("sha256=") and checksum != f"sha256={hashlib.sha256(content).hexdigest()}":
         raise UntestableError(f"the sources of vLLM {version} arrived damaged; run again")
 

@@ -9,7 +9,7 @@ from packaging.version import InvalidVersion, Version
 
 from vrepro.errors import InputError
 
-PINNED_RELEASE = "0.35.0"
+PINNED_RELEASE = "0.36.0"
 UPSTREAM = "https://github.com/vllm-project/vllm.git"
 _FORMS = f"a build is a release ({PINNED_RELEASE}), 'current', a checkout's path, REPO@REV or image:NAME"
 

@@ -8,6 +8,15 @@ from pathlib import Path
 
 BASE_DOCKERFILE = "docker/Dockerfile.rocm_base"
 """Pins torch, Triton and AITER."""
+IMAGE_DOCKERFILE = "docker/Dockerfile.rocm"
+LOCK_FILES = tuple(f"requirements/{name}.txt" for name in ("test/rocm", "rocm-test", "test/cuda", "test"))
+"""The versions that vLLM's CI tests with, under their old and new names. The first whole one counts."""
+ENVIRONMENT_INPUTS = (
+    *(f"requirements/{name}.txt" for name in ("common", "rocm", "cuda")),
+    *LOCK_FILES,
+    IMAGE_DOCKERFILE,
+)
+"""They decide which packages a build gets."""
 NATIVE_SOURCES = ("csrc", "cmake", "rust", "CMakeLists.txt", "pyproject.toml")
 BUILD_INPUTS = (
     *NATIVE_SOURCES,

@@ -82,7 +82,10 @@ Settings = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key: flags.block-size=64.")
 ]
 HfConfig = Annotated[
-    str | None, typer.Option(metavar="FOLDER", help="A folder or Hub name with the config, for a dry run.")
+    str | None,
+    typer.Option(
+        metavar="FOLDER", help="A folder or Hub name with the config, or a folder of ORG--NAME folders."
+    ),
 ]
 Address = Annotated[
     str | None,

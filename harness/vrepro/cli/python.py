@@ -48,7 +48,9 @@ def python(
         Cache(lambda detail: print(detail, file=sys.stderr)) as cache,
         scratch_folder() as scratch,
     ):
-        prepared = prepare_build(build, patches or (), cache, aiter=aiter_option(aiter, aiter_repo))
+        prepared = prepare_build(
+            build, patches or (), cache, aiter=aiter_option(aiter, aiter_repo), packages=scenario.packages
+        )
         launch = plan_launch(scenario, prepared, allocate_gpus(scenario), cache, scratch)
         command = [str(prepared.python), *safe_path_option(verify_build(launch).python or "")]
         env = launch.env | {"PYTHONPATH": launch.env["PYTHONPATH"] + os.pathsep + str(Path.cwd())}

@@ -52,6 +52,9 @@ def _settings(result: Result, scenario: Scenario) -> Iterator[str]:
     if tree := result.build.tree:
         yield f"TREE=${{TREE:-{shell.quote(tree)}}}  # the folder that holds `vllm`"
         path.append("$TREE")
+    if added := result.build.added:
+        yield f"PACKAGES=${{PACKAGES:-{shell.quote(':'.join(added))}}}  # folders with the added packages"
+        path.append("$PACKAGES")
     if uses_our_backends(result):
         yield f"export VREPRO_BACKEND={shell.quote(result.backend)}"
         path.append("$HERE")

@@ -5,7 +5,7 @@ from typing import Any
 from vrepro.errors import InputError
 from vrepro.scenario.deviations import config_at, shipped_miniature_lacks
 from vrepro.scenario.files import MINIATURE_PREFIX, miniature_names
-from vrepro.scenario.miniature import LEFT_OUT, context_asked, fitted
+from vrepro.scenario.miniature import LEFT_OUT, fitted
 from vrepro.scenario.schema import AUTO, Scenario
 from vrepro.syntax.flags import whole_number
 from vrepro.text import suggestion
@@ -25,7 +25,7 @@ def _changed_flags(flags: dict[str, Any], model: str) -> dict[str, Any]:
     }
     limits = {
         "max-model-len": (
-            context_asked(flags),
+            whole_number(flags.get("max-model-len")),
             min(_LONGEST_CONTEXT, first_of(config, "max_position_embeddings")),
         ),
         "max-num-seqs": (whole_number(flags.get("max-num-seqs")), _MOST_REQUESTS),

@@ -10,21 +10,14 @@ from typing import Any
 from vrepro.errors import InputError
 from vrepro.importer.repair import SMART_QUOTES
 from vrepro.importer.words import Word
-from vrepro.syntax.flags import ALIASES
+from vrepro.syntax.flags import long_name, whole_number
 
-# argparse takes any unambiguous start of a name; these are the ones that people rely on.
-_ABBREVIATIONS = {
-    "tensor-parallel": "tensor-parallel-size",
-    "pipeline-parallel": "pipeline-parallel-size",
-    "gpu-memory-util": "gpu-memory-utilization",
-}
 _FLAG = re.compile(r"(--?)([A-Za-z][\w-]*)((?:\.[\w-]+)*)(\+?)(?:=(.*))?", re.DOTALL | re.ASCII)
 _SWITCH = re.compile(
     r"(?:no|enable|disable|enforce|trust|skip)-.*|async-scheduling|headless|language-model-only"
 )
 _LIST = re.compile(r"(?!max-|num-).*s|served-model-name|api-key|middleware|.*-plugin")
 _HOLDS_JSON = re.compile(r".*-(?:config|kwargs|overrides)|rope-scaling")
-_SIZE = re.compile(r"(\d{1,12}(?:\.\d{1,6})?)([kmgtKMGT])")
 
 
 @dataclass
@@ -35,8 +28,8 @@ class Options:
     notes: list[str] = field(default_factory=list)
 
 
-def read_options(words: list[Word], aliases: dict[str, str] = ALIASES, strict: bool = True) -> Options:
-    """With `strict`, broken JSON is refused."""
+def read_options(words: list[Word], aliases: dict[str, str] | None = None, strict: bool = True) -> Options:
+    """`aliases` are those of another program than vLLM. With `strict`, broken JSON is refused."""
     options, index = Options(), 0
     while index < len(words):
         word = words[index]
@@ -47,7 +40,8 @@ def read_options(words: list[Word], aliases: dict[str, str] = ALIASES, strict: b
             continue
         values = [] if flag[5] is None else [word._replace(text=flag[5])]
         name = flag[2].replace("_", "-")
-        name = _ABBREVIATIONS.get(name, name) if name == "n" and flag[1] == "--" else _long(name, aliases)
+        if flag[1] + name != "--n":  # a benchmark's own flag, where `-n` is the server's
+            name = long_name(name) if aliases is None else aliases.get(name, name)
         while (
             flag[5] is None
             and index < len(words)
@@ -120,10 +114,6 @@ def parse_mapping(text: str) -> dict[str, Any] | None:
     return None
 
 
-def _long(name: str, aliases: dict[str, str]) -> str:
-    return aliases.get(name) or _ABBREVIATIONS.get(name, name)
-
-
 def _takes(name: str, values: list[Word], word: Word, has_model: bool) -> bool:
     if _FLAG.fullmatch(word.text):
         return False
@@ -146,9 +136,8 @@ def _value(name: str, texts: list[str], strict: bool) -> Any:
 
 
 def _dotted_value(text: str) -> Any:
-    if size := _SIZE.fullmatch(text):
-        base = 1000 if size[2].islower() else 1024
-        return int(float(size[1]) * base ** ("kmgt".index(size[2].lower()) + 1))
+    if text[-1:].isalpha() and (size := whole_number(text)) is not None:
+        return size
     wrapped = parse_mapping(f'{{"value": {text}}}')
     return wrapped["value"] if wrapped and list(wrapped) == ["value"] and text != "None" else text
 

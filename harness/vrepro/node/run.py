@@ -10,6 +10,7 @@ from typing import Any
 
 from vrepro.builds import Build, prepare_build
 from vrepro.builds.cache import Cache
+from vrepro.diagnose import Cause
 from vrepro.errors import EmulationError, Origin, RunCancelledError, UnfitNodeError, UntestableError
 from vrepro.node.health.before_run import check_launch, check_node, note_outcome
 from vrepro.node.health.hardware import GpuAllocation, allocate_gpus, hardware_of
@@ -24,6 +25,7 @@ from vrepro.node.models.served import served_model
 from vrepro.node.server.events import apply_events, bundled_note, memory_fault, read_events
 from vrepro.node.server.knobs import overridden_flags, replaced_variables, settings_in, unknown_variables
 from vrepro.node.server.launch import Launch, plan_launch, verify_build
+from vrepro.node.server.missing_modules import MissingModules
 from vrepro.node.server.server import Server
 from vrepro.node.server.warm import DEVIATION, WarmStarts, may_start_warm
 from vrepro.process.scratch import scratch_folder
@@ -44,6 +46,7 @@ class NodeRun:
         self._evidence = blank_evidence(scenario)
         self._at: Phase | str = Phase.CHECKS
         self._server: Server | None = None
+        self._modules: MissingModules | None = None
         self._refusal: str | None = None
 
     async def run(self) -> Evidence:
@@ -66,8 +69,8 @@ class NodeRun:
             try:
                 await self._run(cleanup)
             except FailedError as error:
-                evidence.failure = Failure.of(error.cause, self._at)
-                evidence.other_failures = [Failure.of(cause, self._at) for cause in error.others]
+                evidence.failure = self._failure_of(error.cause)
+                evidence.other_failures = list(map(self._failure_of, error.others))
             except UntestableError as error:
                 evidence.failure = Failure.untestable(error, self._at)
             except asyncio.CancelledError:
@@ -86,6 +89,11 @@ class NodeRun:
                 if failure.is_in_step(record.name):
                     record.verdict = "untestable" if failure.kind == "environment" else "fail"
         return evidence
+
+    def _failure_of(self, cause: Cause) -> Failure:
+        judged = self._modules.judge(cause) if self._modules else cause
+        is_emulated = judged is not cause and self._evidence.hardware.gpu != "real"
+        return Failure.of(judged, self._at, Origin.EMULATION if is_emulated else Origin.BUILD)
 
     def _enter(self, at: Phase | str, detail: str = "") -> None:
         self._at = at
@@ -120,13 +128,20 @@ class NodeRun:
         scenario, evidence = self._scenario, self._evidence
         patches = list(map(Path, scenario.patches))
         build = prepare_build(
-            scenario.build, patches, cache, on_amd=allocation.on_amd, aiter=scenario.aiter, env=scenario.env
+            scenario.build,
+            patches,
+            cache,
+            on_amd=allocation.on_amd,
+            aiter=scenario.aiter,
+            env=scenario.env,
+            packages=scenario.packages,
         )
         scenario = self._scenario = self._adapted_to(build)
         launch = plan_launch(scenario, build, allocation, cache, scratch)
         evidence.build = verify_build(launch)
         evidence.env = launch.recorded_env(scenario)
-        evidence.hardware.unchecked += build.unchecked
+        self._modules = launch.modules
+        evidence.hardware.unchecked += [*build.unchecked, *launch.modules.unchecked()]
         evidence.deviations += launch.deviations
         evidence.ignored |= unknown_variables(list(scenario.env), build.package)
         return launch

@@ -1,9 +1,8 @@
 """Decides what exactly one run will be, and refuses bad input before anything starts."""
 
 import json
-import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self, Unpack
@@ -22,10 +21,13 @@ from vrepro.process.tools import git
 from vrepro.records import Night
 from vrepro.redaction import redact
 from vrepro.scenario import Scenario, ScenarioFile
+from vrepro.scenario.configs import config_for, holds_several
 from vrepro.scenario.deviations import deviations
 from vrepro.scenario.dry import check_dry_run, without_values
-from vrepro.scenario.files import gather_inputs
+from vrepro.scenario.files import gather_inputs, miniature_folder
+from vrepro.scenario.layers import Varied
 from vrepro.scenario.load import FULL
+from vrepro.scenario.schema import AUTO
 
 LARGEST_FIRST = (FULL, "mini-gpu", "mini")
 
@@ -44,6 +46,8 @@ class Plan:
     """How the scenario differs from its file's top level."""
     stands_in: bool = False
     """See `JobSpec.stands_in`."""
+    configured_model: str | None = None
+    """The model that an option gave one config for, whatever model that is of."""
     failure_stands: bool = False
     """A failure counts even if the run is stopped before another node has confirmed it."""
     hints: SearchHints = field(default_factory=SearchHints)
@@ -118,21 +122,35 @@ def _by_hash(spec: BuildSpec) -> str:
     return str(spec)
 
 
-def _settings(options: Options) -> list[str]:
-    """With `hf_config` as one more, whose path starts here and not at the scenario's file."""
-    settings = list(options.get("settings", ()))
-    if hf_config := options.get("hf_config"):
-        where = Path(hf_config).resolve() if os.path.exists(hf_config) else hf_config  # noqa: PTH110
-        settings.append(f"hf_config={json.dumps(str(where), ensure_ascii=False)}")
-    return settings
+def _real_model(file: ScenarioFile, profile: str, settings: Sequence[str]) -> str | None:
+    """The model that a run serves, or that its miniature stands for."""
+    model = file.resolve(profile, settings).model
+    return file.resolve().model if model == AUTO or miniature_folder(model) else model
+
+
+def refuse_one_config_for_several(plans: Iterable[Plan]) -> None:
+    """A run on another model's config would pass, and say nothing about its own."""
+    if len(models := sorted({plan.configured_model for plan in plans if plan.configured_model})) > 1:
+        raise InputError(
+            f"one config was given for {len(models)} models ({', '.join(models[:3])}); give --hf-config a "
+            f"folder with one for each, as in configs/{models[0].replace('/', '--')}/config.json"
+        )
 
 
 def plan_run(file: ScenarioFile, cluster: Cluster, **options: Unpack[Options]) -> Plan:
-    profile, build, settings, why = options.get("profile"), options.get("build"), _settings(options), None
+    profile, build, why = options.get("profile"), options.get("build"), None
+    settings = list(options.get("settings", ()))
     aiter = aiter_option(options.get("aiter"), options.get("aiter_repo"))
     if not profile:
         profile, why = _choose_profile(file, cluster, settings)
     profile = file.profiles[0] if profile == FULL else profile
+    given = options.get("hf_config")
+    is_set = any(one.startswith("hf_config=") and not isinstance(one, Varied) for one in settings)
+    model = _real_model(file, profile, settings) if given or is_set else None
+    if given and (
+        config := config_for(model, given)
+    ):  # Its path starts here, and not at the scenario's file.
+        settings.append(f"hf_config={json.dumps(config, ensure_ascii=False)}")
     scenario = file.resolve(profile, settings, options.get("backend"))
     gather_inputs(scenario)  # It refuses files that cannot be read.
     reported = file.resolve()
@@ -156,5 +174,10 @@ def plan_run(file: ScenarioFile, cluster: Cluster, **options: Unpack[Options]) -
     if chosen := aiter or scenario.aiter:
         update["aiter"] = _exact_aiter(chosen, Path.cwd() if aiter else file.folder, cluster)
     return Plan(
-        scenario.model_copy(update=update), profile, why, deviations=tuple(notes), stands_in=stands_in
+        scenario.model_copy(update=update),
+        profile,
+        why,
+        deviations=tuple(notes),
+        stands_in=stands_in,
+        configured_model=None if given and holds_several(given) else model,
     )

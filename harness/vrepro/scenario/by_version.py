@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from pydantic import AfterValidator
 
+from vrepro.syntax.flags import long_name
 from vrepro.syntax.values import OneOrMore, Options, Section, Text, VariableName, Word
 
 COMMIT_CONDITION = re.compile(r"(before|since) ([0-9a-f]{7,40})")
@@ -18,10 +19,6 @@ def _condition(text: str) -> str:
     except InvalidSpecifier:
         pass
     raise ValueError("write 'when' as \"<0.20\", \">=0.18,<0.20\", 'before COMMIT' or 'since COMMIT'")
-
-
-def long_name(flag: str) -> str:
-    return flag.lstrip("-").replace("_", "-")
 
 
 def _long_names(flags: dict[str, Any]) -> dict[str, Any]:

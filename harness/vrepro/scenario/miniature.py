@@ -1,7 +1,6 @@
 """Fitting a scenario to its miniature, and telling what only a miniature would refuse."""
 
 import json
-import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ from vrepro.scenario.schema import AUTO, Miniature, Scenario
 from vrepro.steps.base import Action
 from vrepro.steps.eval import Eval
 from vrepro.steps.requests import Traffic
-from vrepro.syntax.flags import PARALLEL_SIZES, whole_number
+from vrepro.syntax.flags import PARALLEL_SIZES, as_mapping, long_name, whole_number
 from vrepro.syntax.yaml_text import Mapping
 from vrepro_backends.miniature.config import (
     DRAFT_KEYS,
@@ -38,22 +37,6 @@ LEFT_OUT = {
 }
 
 
-def as_mapping(value: Any) -> dict[str, Any]:
-    """A flag's JSON, which a scenario may hold as text."""
-    try:
-        parsed = json.loads(value) if isinstance(value, str) else value
-    except ValueError:
-        return {}
-    return parsed if isinstance(parsed, dict) else {}
-
-
-def context_asked(flags: dict[str, Any]) -> int | None:
-    """`--max-model-len`, which vLLM also takes as `32k` or `1M`."""
-    if not (found := re.fullmatch(r"(\d{1,12}(?:\.\d+)?)([kKmM]?)", str(flags.get("max-model-len")))):
-        return None
-    return int(float(found[1]) * {"": 1, "k": 1000, "K": 1 << 10, "m": 10**6, "M": 1 << 20}[found[2]])
-
-
 def real_model_settings(top_level: Mapping, document: Mapping, settings: Sequence[str]) -> Iterator[str]:
     """What `mini/auto` takes from the scenario's top level, as more `--set` settings."""
     model, flags, expect = (top_level.get(key) for key in ("model", "flags", "expect"))
@@ -61,7 +44,8 @@ def real_model_settings(top_level: Mapping, document: Mapping, settings: Sequenc
         return
     if isinstance(model, str) and not document.get("hf_config"):
         yield f"hf_config={json.dumps(model, ensure_ascii=False)}"
-    is_set = any(setting.replace("_", "-").startswith(f"flags.{TENSOR_PARALLEL}=") for setting in settings)
+    keys = (setting.partition("=")[0].partition(".") for setting in settings)
+    is_set = any(section == "flags" and long_name(name) == TENSOR_PARALLEL for section, _, name in keys)
     ranks = whole_number(flags.get(TENSOR_PARALLEL)) if isinstance(flags, Mapping) else None
     if ranks and not is_set and "real_ranks" not in as_mapping(document.get("miniature")):
         yield f"miniature.real_ranks={ranks}"
@@ -98,7 +82,7 @@ def fitted(scenario: Scenario) -> tuple[Scenario, list[str]]:
         flags[name] = size
         kept = ", each with the heads of a real rank" if name == TENSOR_PARALLEL else ""
         notes.append(f"--{name} was {size} for {asked}{kept}; 'miniature.max_ranks' allows more.")
-    if (context_asked(flags) or 0) > LONGEST_CONTEXT:
+    if (whole_number(flags.get("max-model-len")) or 0) > LONGEST_CONTEXT:
         notes.append(f"--max-model-len was the miniature's longest for {flags.pop('max-model-len')}.")
     speculation = as_mapping(flags.get("speculative-config"))
     if speculation.get("model") == scenario.hf_config:
@@ -141,10 +125,12 @@ def misfits(scenario: Scenario, config: Config, *, counts_bytes: bool) -> dict[s
     ):
         found["drafts"] = "has no MTP layer"
     allows_longer = scenario.env.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "").strip().lower() in ("1", "true")
-    if context and (context_asked(flags) or 0) > context and not allows_longer:
+    if context and (whole_number(flags.get("max-model-len")) or 0) > context and not allows_longer:
         found["context"] = f"takes {context:,} tokens, fewer than --max-model-len"
     for name, step in scenario.named_steps.items():
-        if counts_bytes and 0 < (longest := context_asked(flags) or context) < _text_bytes(step.action):
+        if counts_bytes and 0 < (
+            longest := whole_number(flags.get("max-model-len")) or context
+        ) < _text_bytes(step.action):
             found["text"] = f"makes a token of each byte, so the step {name} needs over {longest:,} tokens"
         if not isinstance(traffic := step.action, Traffic):
             continue

@@ -6,15 +6,16 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from vrepro.gpus import ACCELERATORS
-from vrepro.scenario.by_version import VersionRule, long_name
+from vrepro.scenario.by_version import VersionRule
 from vrepro.steps import Requests, Step
-from vrepro.syntax.flags import to_arguments
+from vrepro.syntax.flags import long_name, to_arguments
 from vrepro.syntax.values import (
     Bound,
     Duration,
     Name,
     OneOrMore,
     Options,
+    Package,
     Section,
     Share,
     Text,
@@ -147,6 +148,8 @@ class Scenario(Section):
     """The default build spec."""
     patches: Annotated[list[Word], OneOrMore] = []
     """Patch files to apply to a copy of the build."""
+    packages: Annotated[list[Package], OneOrMore] = []
+    """More packages for the build's Python, as pip takes them. They go beside the build, never into it."""
     aiter: Word | None = None
     """An AITER in place of the build's: `REV` or `REPO@REV`. The revision `pinned` is the build's pin."""
     tests_from: Word | None = None

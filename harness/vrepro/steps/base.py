@@ -51,6 +51,8 @@ class StepContext(Protocol[M]):
     scratch: Path
     cache: Cache
     is_dry: bool
+    has_own_tests: bool
+    """Whether `copy_sources` gives the tests of this very build."""
 
     @property
     def server(self) -> ServerHandle:
@@ -58,6 +60,15 @@ class StepContext(Protocol[M]):
 
     def record(self, file: str, fields: dict[str, Any]) -> None:
         """Adds a line to a JSON Lines file of the result folder."""
+
+    def reference_python(self) -> str:
+        """The build's, or one with a newer transformers. It takes `env` too."""
+
+    def install(self, packages: Sequence[str], *, with_dependencies: bool = True) -> Path:
+        """A folder for the path, with what the build lacks of these."""
+
+    def blame(self, cause: Cause) -> Cause:
+        """The cause; or one of the kind `environment`, if it follows from a module that the run lacks."""
 
     def copy_sources(self, folder: Path) -> str:
         """Fills `folder` with the build's repository, less its `vllm` package. Returns where that is from."""

@@ -15,6 +15,7 @@ from vrepro.steps.failures import ending
 from vrepro.steps.requests import failed, refusal, two_requests_for
 from vrepro.steps.traffic import logprob_bodies
 from vrepro.syntax import shell
+from vrepro.syntax.flags import as_mapping, whole_number
 from vrepro.syntax.values import Section, Word
 
 _BEAR_ON_THE_REFERENCE = (
@@ -93,8 +94,10 @@ class Logprobs(Section, Action[LogprobsMetrics]):
         server, file = context.server, context.scratch / "reference.json"
         file.unlink(missing_ok=True)
         flags = {name: server.flags[name] for name in _BEAR_ON_THE_REFERENCE if name in server.flags}
+        flags["max-num-batched-tokens"] = whole_number(flags.get("max-num-batched-tokens"))
+        flags["hf-overrides"] = as_mapping(flags.get("hf-overrides"))
         command = [
-            context.python,
+            context.reference_python(),
             *self._command(),
             "--flags",
             json.dumps(flags),

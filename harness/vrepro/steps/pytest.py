@@ -5,32 +5,38 @@ import contextlib
 import json
 import os
 import re
-import sys
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import BeforeValidator, Field
 
 from vrepro.diagnose import Cause, diagnose_bytes, make_cause
 from vrepro.digests import digest
 from vrepro.errors import UntestableError
-from vrepro.process.tools import uv
 from vrepro.records import TESTS_FILE, Record
 from vrepro.steps.base import Action, ExportContext, ProgramExit, StepContext
 from vrepro.steps.failures import FailedError, ending
 from vrepro.syntax import shell
-from vrepro.syntax.values import OneOrMore, Section, Text, Word
+from vrepro.syntax.values import OneOrMore, Package, Section, Text
 
-# vLLM's conftest.py imports tblib, and its CI uses these plugins.
-_TOOLS = ("pytest", "pytest-reportlog", "pytest-asyncio", "pytest-timeout", "pytest-forked", "tblib")
+# vLLM's conftest.py imports tblib, and its CI uses these plugins. The versions are known to work together,
+# which vLLM's own are not: under pytest 9.2.0, pytest-forked fails every test.
+_TOOLS = (
+    *("pytest==9.1.1", "pytest-reportlog==1.0.0", "pytest-asyncio==1.4.0", "pytest-timeout==2.3.1"),
+    *("pytest-forked==1.6.0", "tblib==3.1.0"),
+)
 # Captured output would die with the process, and take the driver's report of a GPU fault along.
 _OPTIONS: tuple[str, ...] = ("--verbose", "--capture=no", "--tb=native", "--color=no")
 _OPTIONS += ("--continue-on-collection-errors", "-p", "vrepro_backends.collected_tests")
 _PYTESTS_OWN_EXIT_CODES = range(6)
-_MISSING_PACKAGE = re.compile(r"ModuleNotFoundError: No module named '(?!vllm[.'])")
+# An import that fails in a test file itself, as pytest prints it.
+_OWN_IMPORT = re.compile(
+    r"^tests/\S+: in <module>\n(?:    .*\n)+E +(?:ModuleNotFound|Import)Error", re.MULTILINE
+)
+_BROKEN_CONFTEST = re.compile(r"^E +((?:ModuleNotFound|Import|Syntax|Name)Error: .*)", re.MULTILINE)
 _ENGINE_IS_GONE = re.compile(
     r"EngineDeadError|EngineGenerateError|Engine core initialization failed|Server exited"
 )
@@ -58,18 +64,12 @@ class PytestMetrics(Record):
     """Selected, but pytest ended before they did."""
 
 
-def _not_an_option(package: str) -> str:
-    if package.startswith("-"):
-        raise ValueError(f"'{package}' is no package; write it as 'name' or 'name==1.2'")
-    return package
-
-
 class Pytest(Section, Action[PytestMetrics]):
     """pytest, run by the build's Python in a copy of the build's own source tree."""
 
     args: Annotated[list[Text], Field(min_length=1), OneOrMore]
     """For pytest. Paths start at the top of the repository."""
-    packages: Annotated[list[Annotated[Word, AfterValidator(_not_an_option)]], OneOrMore] = []
+    packages: Annotated[list[Package], OneOrMore] = []
     """More packages that the tests import. They are installed without their dependencies."""
 
     metrics_type: ClassVar = PytestMetrics
@@ -81,31 +81,25 @@ class Pytest(Section, Action[PytestMetrics]):
         tree, report = context.scratch / f"source-{context.name}", context.scratch / f"{context.name}.jsonl"
         context.metrics.source = context.copy_sources(tree)
         # Both come last, so that they cannot shadow the build.
-        path = os.pathsep.join([context.env["PYTHONPATH"], str(tree), str(self._tools(context))])
+        path = os.pathsep.join([context.env["PYTHONPATH"], str(tree), *self._tools(context)])
         command = [context.python, "-m", "pytest", f"--report-log={report}", *_OPTIONS, *self.args]
         try:
             done = await context.run_program("pytest", command, context.env | {"PYTHONPATH": path}, tree)
         except FailedError as error:  # It ran out of time.
             tests = _keep(report, context)[0]
             raise FailedError(
-                _in_running_test(tests, error.cause), *_causes(tests, None), *_left(tests)
+                _in_running_test(tests, error.cause), *_causes(tests, None, context), *_left(tests)
             ) from None
         except asyncio.CancelledError:
             _keep(report, context)
             raise
         context.metrics.exit_code = done.code
-        _judge(*_keep(report, context), done)
+        _judge(*_keep(report, context), done, context)
 
-    def _tools(self, context: StepContext[PytestMetrics]) -> Path:
-        def install(folder: Path) -> None:
-            command = ("pip", "install", "--target", str(folder), "--python-version", context.python_version)
-            uv(*command, "--python", sys.executable, *_TOOLS, purpose="install pytest")
-            if self.packages:  # Their dependencies would shadow the build's own torch.
-                purpose = f"install {', '.join(self.packages)}; check the step's 'packages'"
-                uv(*command, "--python", sys.executable, "--no-deps", *self.packages, purpose=purpose)
-
-        key = digest([context.python_version, *_TOOLS, *self.packages])
-        return context.cache.entry("environments", f"pytest-{key}", install)
+    def _tools(self, context: StepContext[PytestMetrics]) -> Iterator[str]:
+        yield str(context.install(_TOOLS))
+        if self.packages:
+            yield str(context.install(self.packages, with_dependencies=False))
 
     def export(self, context: ExportContext) -> Iterator[str]:
         source = context.record.metrics.get("source", "the build")
@@ -183,20 +177,29 @@ def _in_running_test(tests: list[Outcome], cause: Cause) -> Cause:
     return _in_test(running[-1], cause) if running else cause
 
 
-def _cause_of(test: Outcome, in_the_log: Cause | None) -> Cause:
-    is_import = test.outcome == "not_collected" and test.traceback.startswith("ImportError while importing")
-    if is_import or _MISSING_PACKAGE.match(test.message):
-        fix = "if a package is missing, add it to the step's 'packages'"
-        return make_cause("environment", f"{test.message}; {fix}", excerpt=test.traceback)
+def _failed_import(message: str, traceback: str, context: StepContext[PytestMetrics]) -> Cause:
+    if not context.has_own_tests and _OWN_IMPORT.search(traceback):
+        why = "the tests are another build's, and do not fit this one"
+        return make_cause("environment", f"{message}; {why}", excerpt=traceback)
+    return context.blame(make_cause("python_exception", message, excerpt=traceback))
+
+
+def _cause_of(test: Outcome, in_the_log: Cause | None, context: StepContext[PytestMetrics]) -> Cause:
+    if test.outcome == "not_collected" and test.traceback.startswith("ImportError while importing"):
+        return _failed_import(test.message, test.traceback, context)
     if _ENGINE_IS_GONE.search(test.message) and in_the_log:  # The test sees only that the engine is gone.
-        return in_the_log
+        return context.blame(in_the_log)
     cause = diagnose_bytes(test.traceback.encode(errors="replace"), failed=True).cause
-    return cause or make_cause("python_exception", test.message or "it failed", excerpt=test.traceback)
+    return context.blame(
+        cause or make_cause("python_exception", test.message or "it failed", excerpt=test.traceback)
+    )
 
 
-def _causes(tests: list[Outcome], in_the_log: Cause | None) -> list[Cause]:
+def _causes(
+    tests: list[Outcome], in_the_log: Cause | None, context: StepContext[PytestMetrics]
+) -> list[Cause]:
     broken = (test for test in tests if test.outcome in ("failed", "not_collected"))
-    return [_in_test(test, _cause_of(test, in_the_log)) for test in broken]
+    return [_in_test(test, _cause_of(test, in_the_log, context)) for test in broken]
 
 
 def _left(tests: list[Outcome]) -> Iterator[Cause]:
@@ -205,8 +208,10 @@ def _left(tests: list[Outcome]) -> Iterator[Cause]:
         yield make_cause("environment", f"{title}; drop -x, or deselect the test that stops it")
 
 
-def _judge(tests: list[Outcome], has_ended: bool, done: ProgramExit) -> None:
-    causes, outcomes = _causes(tests, done.cause), {test.outcome for test in tests}
+def _judge(
+    tests: list[Outcome], has_ended: bool, done: ProgramExit, context: StepContext[PytestMetrics]
+) -> None:
+    causes, outcomes = _causes(tests, done.cause, context), {test.outcome for test in tests}
     has_crashed = done.code not in _PYTESTS_OWN_EXIT_CODES
     if has_crashed or (tests and not has_ended):
         title = f"pytest {ending(done.code)} {'after its tests' if has_ended else 'early'}"
@@ -216,6 +221,8 @@ def _judge(tests: list[Outcome], has_ended: bool, done: ProgramExit) -> None:
         causes.append(_in_running_test(tests, crash))
     elif causes and "unfinished" in outcomes:
         causes.append(_in_running_test(tests, make_cause("environment", "it made pytest stop")))
+    elif not tests and (broken := _BROKEN_CONFTEST.search(done.last_lines)):
+        causes.append(_failed_import(broken[1], done.last_lines, context))
     if causes:
         # A test that could not be tested must not hide one that failed.
         raise FailedError(*sorted([*causes, *_left(tests)], key=lambda cause: cause.kind == "environment"))

@@ -41,6 +41,21 @@ ALIASES = {
     "r": "node-rank",
     "O": "optimization-level",
 }
+# argparse takes any start of a name that only one flag has. A bar marks the shortest such start of each flag
+# that vrepro itself reads.
+ABBREVIATED = (
+    *("tensor-p|arallel-size", "pip|eline-parallel-size", "prefill-con|text-parallel-size"),
+    *("decode-c|ontext-parallel-size", "enable-expert-p|arallel", "distributed-e|xecutor-backend"),
+    *("gpu-m|emory-utilization", "max-model|-len", "max-num-b|atched-tokens", "max-num-se|qs"),
+    *("speculative-c|onfig", "compilation|-config", "load-f|ormat", "hf-o|verrides"),
+    *("served-m|odel-name", "download|-dir", "trust-rem|ote-code", "language-m|odel-only"),
+)
+_LONG_NAMES = ALIASES | {
+    start + rest[:length]: start + rest
+    for start, _, rest in (flag.partition("|") for flag in ABBREVIATED)
+    for length in range(len(rest))
+}
+_SIZE = re.compile(r"([0-9]{1,18}(?:\.[0-9]{1,6})?)([kmgtKMGT])")
 # Stored scenarios may hold the other aliases, and must still open.
 _REFUSED_ALIASES = ("tp", "pp", "dp", "ep", "cc", "q", "O")
 PARALLEL_SIZES = tuple(f"{kind}-parallel-size" for kind in ("tensor", "pipeline", "data", "prefill-context"))
@@ -73,20 +88,31 @@ def as_text(value: Any) -> Any:
     return str(value) if isinstance(value, int | float) else value
 
 
+def long_name(flag: str) -> str:
+    """The name that vLLM's parser takes this spelling for."""
+    name = flag.lstrip("-").replace("_", "-")
+    return _LONG_NAMES.get(name, name)
+
+
 def with_canonical_names(flags: Mapping) -> Mapping:
     """One spelling for each flag, so that a profile overrides it however it was typed."""
-    canonical = Mapping(flags.place)
+    canonical, shortened = Mapping(flags.place), set[str]()
     for written, value in flags.items():
         place = flags.places[written]
-        name, *path = written.lstrip("-").split(".")
-        name = name.replace("_", "-")
-        if name in _REFUSED_ALIASES:
-            raise InputError(f"{place}: flags go by their long names; did you mean '{ALIASES[name]}'?")
+        spelled, *path = written.lstrip("-").split(".")
+        name = long_name(spelled)
+        if spelled in _REFUSED_ALIASES:
+            raise InputError(f"{place}: flags go by their long names; did you mean '{name}'?")
         if name == "model":
             raise InputError(f"{place}: the model is no flag; did you mean the top-level key 'model'?")
         if not re.fullmatch(r"[A-Za-z][A-Za-z0-9-]*", name):
             raise InputError(f"{place}: '{written}' is no flag name; write it as 'max-model-len: 4096'")
-        parent = canonical
+        # A stored scenario may hold a flag under two names. The last counts, as it did in vLLM.
+        is_shortened, parent = name != spelled.replace("_", "-"), canonical
+        if not path and (is_shortened or name in shortened):
+            canonical.pop(name, None)
+        if is_shortened:
+            shortened.add(name)
         for key in path:
             if not isinstance(parent.get(name), Mapping):
                 parent.add(name, Mapping(place), place)
@@ -96,8 +122,20 @@ def with_canonical_names(flags: Mapping) -> Mapping:
 
 
 def whole_number(value: Any) -> int | None:
-    """Also of a quoted one, as an imported command has them."""
+    """As vLLM reads one, from text too: `32k` is 32,000 and `32K` is 32,768."""
+    if size := _SIZE.fullmatch(str(value)):
+        base = 1000 if size[2].islower() else 1024
+        return int(float(size[1]) * base ** ("kmgt".index(size[2].lower()) + 1))
     return int(value) if re.fullmatch(r"[0-9]{1,18}", str(value)) else None
+
+
+def as_mapping(value: Any) -> dict[str, Any]:
+    """A flag's JSON, which a scenario may hold as text."""
+    try:
+        parsed = json.loads(value) if isinstance(value, str) else value
+    except ValueError:
+        return {}
+    return parsed if isinstance(parsed, dict) else {}
 
 
 def world_size(flags: dict[str, Any]) -> int:

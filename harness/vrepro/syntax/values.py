@@ -3,6 +3,7 @@
 import re
 from typing import Annotated, Any, Self
 
+from packaging.requirements import InvalidRequirement, Requirement
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from vrepro.syntax.flags import as_text, typed
@@ -118,3 +119,14 @@ def _span(value: Any) -> Any:
 
 
 Range = Annotated[Span, BeforeValidator(_span, json_schema_input_type=int | str | list[int] | Span)]
+
+
+def _requirement(text: str) -> str:
+    try:
+        Requirement(text)
+    except InvalidRequirement:
+        raise ValueError(f"'{text}' is no package; write it as 'name' or 'name==1.2'") from None
+    return text
+
+
+Package = Annotated[str, AfterValidator(_requirement)]

@@ -1,16 +1,15 @@
 """Builds for a real AMD GPU, from a loopback index of made-up wheels and from tiny repositories."""
 
 import os
+import shutil
 import socket
 import subprocess
 import sys
-import threading
-import zipfile
-from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 
+from tests.support.index import serve_folder, write_wheel
 from tests.support.repositories import commit
 from vrepro.builds import prepare, prepare_build, wheels
 from vrepro.builds.cache import Cache
@@ -19,10 +18,11 @@ from vrepro.builds.installed import identify
 from vrepro.builds.wheels import find_wheel
 from vrepro.errors import UntestableError
 from vrepro.process.tools import git
+from vrepro.search.bisect.build_range import Revision
+from vrepro.search.bisect.priors import changes_what_runs
 
 pytestmark = pytest.mark.slow
 
-ABI = f"cp3{sys.version_info.minor}"
 # Stands in for vLLM's: the "binary" holds its source and what the build was told.
 SETUP = """\
 import os, pathlib, zipfile
@@ -37,49 +37,30 @@ with zipfile.ZipFile("dist/vllm-1-py3-none-any.whl", "w") as wheel:
 """
 
 
-def write_wheel(folder, name, version, files, requires=""):
-    (folder / name).mkdir(parents=True)
-    info = f"{name}-{version}.dist-info"
-    files |= {
-        f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{requires}",
-        f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: false\n",
-        f"{info}/RECORD": "",
-    }
-    with zipfile.ZipFile(
-        folder / name / f"{name}-{version}-{ABI}-{ABI}-linux_{os.uname().machine}.whl", "w"
-    ) as wheel:
-        for path, text in files.items():
-            wheel.writestr(path, text)
-
-
-class Quiet(SimpleHTTPRequestHandler):
-    def log_message(self, *_):
-        pass
+@pytest.fixture
+def url(tmp_path):
+    with serve_folder(tmp_path / "index") as url:
+        yield url
 
 
 @pytest.fixture
-def publish(tmp_path, monkeypatch):
+def publish(tmp_path, monkeypatch, url):
     """Puts a wheel whose binary holds `kernel` in the default index, under a hash or a release."""
-    server = ThreadingHTTPServer(("127.0.0.1", 0), partial(Quiet, directory=tmp_path / "index"))
-    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-    url = f"http://127.0.0.1:{server.server_port}"
     monkeypatch.delenv("VREPRO_ROCM_INDEX", raising=False)
     monkeypatch.setattr(wheels, "OFFICIAL_INDEX", f"{url}/rocm")
     monkeypatch.setenv("UV_DEFAULT_INDEX", f"{url}/empty")
     monkeypatch.setenv("UV_CACHE_DIR", str(tmp_path / "uv"))
 
-    def publish(name, kernel, variant="rocm721", hip="'7.2.1'", built_at=None):
+    def publish(name, kernel, variant="rocm721", hip="'7.2.1'", built_at=None, requires=""):
         version = f"{name}+{variant}" if "." in name else f"0.9.1.dev1+g{(built_at or name)[:9]}.{variant}"
         folder = tmp_path / "index" / "rocm" / name / variant
         files = {"vllm/__init__.py": "", "vllm/_C.so": kernel, "vllm/_version.py": f"version = '{version}'"}
-        write_wheel(folder, "vllm", version, files, "Requires-Dist: torch==2.0+git1\n")
+        write_wheel(folder, "vllm", version, files, f"Requires-Dist: torch==2.0+git1\n{requires}")
         write_wheel(
             folder, "torch", "2.0+git1", {"torch/__init__.py": "", "torch/version.py": f"hip = {hip}"}
         )
 
-    yield publish
-    server.shutdown()
-    server.server_close()
+    return publish
 
 
 @pytest.fixture
@@ -235,3 +216,42 @@ def test_the_architecture_comes_from_the_driver(monkeypatch):
     assert architectures({}) == "gfx90a;gfx950"
     assert architectures({"PYTORCH_ROCM_ARCH": "gfx942;gfx950:xnack+;gfx1100"}) == "gfx950:xnack+"
     assert architectures({"PYTORCH_ROCM_ARCH": "gfx942"}) == "gfx942"
+
+
+def test_a_wheel_gets_the_kernels_that_the_image_pins_and_a_bisect_sees_their_bump(publish, build, tmp_path):
+    kernels, built = tmp_path / "kernels", []
+    # The package is its own build backend, so that nothing else need be on the index.
+    backend = "import glob, shutil, os\ndef build_wheel(to, *_):\n"
+    backend += "    return os.path.basename(shutil.copy(glob.glob('*/*.whl')[0], to))\n"
+    project = '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n'
+    for version in ("1", "2"):
+        shutil.rmtree(kernels / "amd-kernels", ignore_errors=True)
+        write_wheel(kernels, "amd-kernels", version, {"amd_kernels.py": version})
+        commit(kernels, {"backend.py": backend, "pyproject.toml": project})
+        git(kernels, "tag", f"v{version}")
+        dockerfile = f'ARG REPO="{kernels.as_uri()}"\nARG TAG="v{version}"\n'
+        dockerfile += 'RUN pip install --no-deps \\\n  "amd-kernels @ git+${REPO}@${TAG}"\n'
+        files = {"vllm/__init__.py": "", "requirements/common.txt": "x", "docker/Dockerfile.rocm": dockerfile}
+        built.append(commit(tmp_path / "repo", files))
+    publish(built[0], "k1")
+    assert [(build(one).added[0] / "amd_kernels.py").read_text() for one in built] == ["1", "2"]
+    assert changes_what_runs(Revision("bump", files=("docker/Dockerfile.rocm",)), compiled=True)
+    shutil.rmtree(kernels)
+    unreachable = build(commit(tmp_path / "repo", {"docker/Dockerfile.rocm": dockerfile.replace("v2", "v3")}))
+    assert "This build's image has amd-kernels v3, but none is here." in unreachable.unchecked
+
+
+def test_a_wheel_that_brings_rocm_as_packages_gets_its_headers_too(publish, build, url, tmp_path):
+    dockerfile = f'ARG ROCM_RELEASE_WHEELS_MULTIARCH_URL="{url}/sdk/" # AMD\'s own\n'
+    files = {
+        "vllm/__init__.py": "",
+        "requirements/common.txt": "x",
+        "docker/Dockerfile.rocm_base": dockerfile,
+    }
+    publish(head := commit(tmp_path / "repo", files), "k1", requires="Requires-Dist: rocm-sdk-core\n")
+    unpack = "import os, rocm_sdk_devel as d; os.mkdir(os.path.dirname(d.__file__) + '/_rocm_sdk_devel')"
+    write_wheel(tmp_path / "index/rocm" / head / "rocm721", "rocm-sdk-core", "10.1", {"rocm_sdk.py": unpack})
+    with pytest.raises(UntestableError, match="ROCm's headers"):
+        build(head)
+    write_wheel(tmp_path / "index/sdk", "rocm-sdk-devel", "10.1", {"rocm_sdk_devel.py": ""})
+    assert Path(build(head).variables["ROCM_PATH"]).is_dir() and build(head).variables

@@ -143,7 +143,7 @@ def test_what_cannot_run_is_untestable(triage):
 
 @pytest.mark.parametrize(
     ("version", "builds"),
-    [("vLLM 0.29.1rc1.dev5+gabcdef123", ["0.30.0", "0.29.0"]), ("vLLM 0.11.0", ["0.26.0", "0.35.0"])],
+    [("vLLM 0.29.1rc1.dev5+gabcdef123", ["0.30.0", "0.29.0"]), ("vLLM 0.11.0", ["0.26.0", "0.36.0"])],
 )
 def test_which_releases_stand_for_a_version(triage, version, builds):
     answer = triage(report_of(BUG, version), lambda plan: None, {"profile": "dry-compile"})

@@ -9,9 +9,11 @@ from typing import Any
 
 import psutil
 
+from vrepro.builds.environments import reference_python
 from vrepro.builds.patches import Patch, apply_patches
+from vrepro.builds.resolver import added_packages
 from vrepro.builds.sources import copy_sources
-from vrepro.diagnose import make_cause
+from vrepro.diagnose import Cause, make_cause
 from vrepro.node.job.channel import Channel
 from vrepro.node.server.launch import Launch, inherited_env, safe_path_option, shadows_in
 from vrepro.node.server.log import Log
@@ -44,6 +46,7 @@ class NodeStepContext:
         self.env.pop("VREPRO_DRY", None)  # Only the server is dry: other programs compute real values.
         if server:
             self.env |= {"VREPRO_SERVER_URL": server.url, "VREPRO_MODEL": server.model_name}
+        self.has_own_tests = not scenario.tests_from
         self.cache, self.python_version = launch.cache, python_version
         self._scenario, self._launch, self._channel, self._server = scenario, launch, channel, server
         # A client that runs over has a slow server, which the run's own limit reports.
@@ -54,12 +57,24 @@ class NodeStepContext:
         assert self._server
         return self._server
 
+    def reference_python(self) -> str:
+        return str(reference_python(self._launch.build, self.cache))
+
+    def install(self, packages: Sequence[str], *, with_dependencies: bool = True) -> Path:
+        build, identity = self._launch.build, self._launch.modules.identity
+        return added_packages(
+            packages, identity, build.tested, self.cache, with_dependencies=with_dependencies
+        )
+
+    def blame(self, cause: Cause) -> Cause:
+        return self._launch.modules.judge(cause)
+
     def copy_sources(self, folder: Path) -> str:
         scenario, build = self._scenario, self._launch.build
         source = copy_sources(scenario.tests_from, build, self.cache, folder)
         if not scenario.tests_from:  # A pull request's diff brings its own tests.
             patches = [Patch.read(Path(path)) for path in scenario.patches]
-            apply_patches(folder, patches, build.spec, self.cache, under="tests")
+            apply_patches(folder, patches, build.spec, self.cache, only=["tests/*"])
         return source
 
     async def run_program(

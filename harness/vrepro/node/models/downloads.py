@@ -3,11 +3,12 @@
 import json
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from functools import partial
 
 from vrepro.errors import UntestableError
 from vrepro.node.job.channel import Channel
 from vrepro.node.job.spec import blank_evidence
-from vrepro.node.models.hub import DownloadError, HubModel, hub_models, missing_files
+from vrepro.node.models.hub import DownloadError, HubModel, hub_models, missing_files, patiently
 from vrepro.node.server.launch import inherited_env
 from vrepro.records import Evidence, Failure, Phase
 from vrepro.scenario import Scenario
@@ -33,7 +34,8 @@ def _download_model(model: HubModel, env: Mapping[str, str], channel: Channel) -
     missing, done = missing_files(model, env), 0
     with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
         names = {
-            pool.submit(hf_hub_download, filename=name, **model.hub_options(env)): name for name in missing
+            pool.submit(patiently, partial(hf_hub_download, filename=name, **model.hub_options(env))): name
+            for name in missing
         }
         for future in as_completed(names):
             try:

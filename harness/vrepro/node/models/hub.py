@@ -3,21 +3,25 @@
 import json
 import re
 import shutil
-from collections.abc import Iterable, Mapping
+import time
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from vrepro.errors import Origin, UntestableError
 from vrepro.paths import model_cache
 from vrepro.scenario import Scenario
-from vrepro.scenario.miniature import as_mapping
+from vrepro.syntax.flags import as_mapping
 
 _NAME = re.compile(r"(?!mini/)\w[\w.-]*/[\w.-]+")
 _SMALL_FILES = (".json", ".py", ".txt", ".model", ".tiktoken", ".jinja")
 # The formats that vLLM's default loader reads. The others fetch their own files, or none.
 _READS_WEIGHTS = ("auto", "hf", "mistral", "safetensors", "fastsafetensors", "instanttensor")
 _CONSOLIDATED = "consolidated"
+_PAUSES, _LONGEST_PAUSE = (1, 4, 15, 40), 300  # seconds
+
+T = TypeVar("T")
 
 
 class DownloadError(UntestableError):
@@ -97,6 +101,29 @@ def _is_whole_in_cache(model: HubModel, env: Mapping[str, str]) -> bool:
     return bool(weights) and not any(re.search(r"\d+-of-\d+", name) for name in weights)
 
 
+def _busy_answer(error: BaseException | None) -> Any:
+    """The Hub's response, if it is one that a later try may not get."""
+    while error is not None:
+        response = getattr(error, "response", None)
+        if response is not None and (response.status_code == 429 or response.status_code >= 500):
+            return response
+        error = error.__cause__
+    return None
+
+
+def patiently(ask: Callable[[], T]) -> T:
+    """Asks again while the Hub is busy, after the pause that it names."""
+    for pause in _PAUSES:
+        try:
+            return ask()
+        except Exception as error:
+            if (response := _busy_answer(error)) is None:
+                raise
+            asked = response.headers.get("Retry-After", "")
+            time.sleep(min(int(asked), _LONGEST_PAUSE) if asked.isdecimal() else pause)
+    return ask()
+
+
 def _ask_hub(model: HubModel, env: Mapping[str, str]) -> dict[str, int]:
     import huggingface_hub as hub
 
@@ -118,11 +145,15 @@ def missing_files(model: HubModel, env: Mapping[str, str]) -> dict[str, int]:
 
     if Path(model.name).exists():
         return {}
+    is_whole = _is_whole_in_cache(model, env)
     try:
-        missing = _ask_hub(model, env)
+        missing = _ask_hub(model, env) if is_whole else patiently(lambda: _ask_hub(model, env))
     except (errors.HTTPError, OSError, ValueError) as error:
-        if _is_whole_in_cache(model, env):
+        if is_whole:
             return {}
+        if (response := _busy_answer(error)) is not None:
+            says = f"the hub is busy, and keeps answering {response.status_code} for {model.name}"
+            raise DownloadError(says, "run again later; with HF_TOKEN set, it allows more requests") from None
         if isinstance(error, errors.HfHubHTTPError):
             says = f"the hub refuses {model.name} with status {error.response.status_code}"
             raise DownloadError(says, "check its name and licence, and HF_TOKEN") from None

@@ -1,15 +1,19 @@
 """Miniature models: served from the cache, and generated there if they have no weights."""
 
 import json
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from vrepro.builds import Build
 from vrepro.builds.cache import Cache
+from vrepro.builds.environments import reference_python
 from vrepro.builds.trees import copy_files
 from vrepro.digests import digest, digest_files
 from vrepro.errors import EmulationError, UntestableError
+from vrepro.node.models.hub import patiently
 from vrepro.node.server.launch import inherited_env
 from vrepro.paths import BACKENDS_PACKAGE, files_under, model_cache
 from vrepro.process.tools import ToolError, run_tool
@@ -42,7 +46,7 @@ def _generate(name: str, files: dict[str, bytes], options: Sequence[str], build:
         link.parent.mkdir()
         link.symlink_to(BACKENDS_PACKAGE)
         command: list[str | Path] = [
-            build.python,
+            reference_python(build, cache),
             "-m",
             "vrepro_backends.miniature",
             folder,
@@ -53,7 +57,7 @@ def _generate(name: str, files: dict[str, bytes], options: Sequence[str], build:
             run_tool(
                 command,
                 f"generate {name}",
-                env=inherited_env() | {"PYTHONPATH": str(link.parent)},
+                env=inherited_env() | {"PYTHONPATH": os.pathsep.join(map(str, [link.parent, *build.added]))},
                 cwd=folder,
             )
         except ToolError as error:
@@ -85,14 +89,17 @@ def _download(name: str, revision: str | None, env: dict[str, str]) -> Path:
     from huggingface_hub import errors, snapshot_download
 
     try:
-        folder = snapshot_download(
-            name,
-            revision=revision,
-            allow_patterns=[_CONFIG, MODELOPT_FILE],
-            cache_dir=env.get("HF_HUB_CACHE") or model_cache(env) / "hub",
-            token=env.get("HF_TOKEN"),
-            endpoint=env.get("HF_ENDPOINT"),
-            local_files_only=env.get("HF_HUB_OFFLINE", "0") not in ("", "0"),
+        folder = patiently(
+            partial(
+                snapshot_download,
+                name,
+                revision=revision,
+                allow_patterns=[_CONFIG, MODELOPT_FILE],
+                cache_dir=env.get("HF_HUB_CACHE") or model_cache(env) / "hub",
+                token=env.get("HF_TOKEN"),
+                endpoint=env.get("HF_ENDPOINT"),
+                local_files_only=env.get("HF_HUB_OFFLINE", "0") not in ("", "0"),
+            )
         )
     except errors.GatedRepoError:
         raise UntestableError(f"{name} is gated; accept its terms and set HF_TOKEN, or {_FIX}") from None

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from vrepro.scenario import Scenario
+from vrepro.syntax.flags import as_mapping, whole_number
 
 _NAME_IN_CONFIG = {"max-model-len": "max_seq_len"}
 _NUMBER_OR_SWITCH = re.compile(r"\d+(\.\d+)?|true|false")
@@ -55,10 +56,10 @@ def overridden_flags(flags: dict[str, Any], in_effect: Mapping[str, str]) -> Ite
     asked = {
         name: (_NAME_IN_CONFIG.get(name, name.replace("-", "_")), value) for name, value in flags.items()
     }
-    if isinstance(compilation := flags.get("compilation-config"), dict) and "cudagraph_mode" in compilation:
+    if "cudagraph_mode" in (compilation := as_mapping(flags.get("compilation-config"))):
         asked["compilation-config.cudagraph_mode"] = ("cudagraph_mode", compilation["cudagraph_mode"])
     for name, (key, value) in asked.items():
-        wanted, actual = str(value).lower(), in_effect.get(key, "").lower()
+        wanted, actual = str(whole_number(value) or value).lower(), in_effect.get(key, "").lower()
         if key == "cudagraph_mode":
             differs = bool(actual) and not wanted.isdecimal() and wanted != actual
         else:

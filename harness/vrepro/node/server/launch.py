@@ -5,22 +5,25 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from importlib import metadata
 from pathlib import Path
 
 from packaging.version import Version
 
 from vrepro.builds import PINNED_RELEASE, Build
-from vrepro.builds.aiter_jit import aiter_jit_folder
-from vrepro.builds.aiter_packages import aiter_packages
+from vrepro.builds.aiter import python_needs
+from vrepro.builds.aiter_jit import aiter_jit_folder, flydsl_folder
 from vrepro.builds.cache import Cache
 from vrepro.builds.installed import identify
+from vrepro.builds.resolver import added_packages
 from vrepro.builds.sources import op_declarations
 from vrepro.digests import digest
 from vrepro.errors import UntestableError
 from vrepro.gpus import VISIBILITY_VARIABLES
 from vrepro.node.health.hardware import GpuAllocation
 from vrepro.node.server.container import container_settings, visible_inside
+from vrepro.node.server.missing_modules import MissingModules
 from vrepro.node.server.stacks import may_read_stacks
 from vrepro.node.server.warm import WarmStarts
 from vrepro.paths import BACKENDS_PACKAGE
@@ -30,6 +33,7 @@ from vrepro.process.tree import ProcessTree
 from vrepro.records import BuildRecord
 from vrepro.scenario import Scenario
 from vrepro.scenario.secrets import masked
+from vrepro.syntax.flags import long_name, world_size
 
 _DEFAULTS = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -46,6 +50,8 @@ _DEFAULTS = {
 _A_DAY = "86400"
 _STEP_TIMEOUT, _READY_TIMEOUT = "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", "VLLM_ENGINE_READY_TIMEOUT_S"
 JIT_CACHES = {"VLLM_CACHE_ROOT": "vllm", "TRITON_CACHE_DIR": "triton", "TORCHINDUCTOR_CACHE_DIR": "inductor"}
+_FLYDSL_CACHE = "FLYDSL_RUNTIME_CACHE_DIR"
+_AITER_CACHES = ("AITER_JIT_DIR", _FLYDSL_CACHE)
 # Ray's own settings would send a vLLM that uses Ray to the cluster whose GPUs this job already holds.
 # PYTHONSAFEPATH reaches AITER's code generators, which import their sibling modules.
 _NOT_INHERITED = re.compile(
@@ -68,6 +74,16 @@ class Launch:
     @property
     def events(self) -> Path:
         return Path(self.env["VREPRO_EVENTS"])
+
+    @cached_property
+    def modules(self) -> MissingModules:
+        return MissingModules(self.build, self.env)
+
+    def lifted_limits(self, scenario: Scenario) -> dict[str, str]:
+        """Flags that let ranks wait for one that compiles, past RCCL's ten minutes and gloo's thirty."""
+        if scenario.dry or world_size(scenario.flags) == 1 or not may_read_stacks():
+            return {}
+        return {long_name(setting): _A_DAY for setting in self.modules.identity.timeouts}
 
     def start(
         self, command: Sequence[str], on_output: Callable[[bytes], object], env: Mapping[str, str], cwd: Path
@@ -133,10 +149,13 @@ def _python_path(
     backends.symlink_to(BACKENDS_PACKAGE)
     folders = [
         build.aiter and build.aiter.path,
-        build.aiter and scenario.dry and aiter_packages(build, cache),
+        build.aiter
+        and scenario.dry
+        and added_packages(python_needs(build.aiter), identify(build.python), {}, cache),
         allocation.described and backends / "emulation" / "site",
         scenario.backend == "bundled" and backends / "bundled" / "site",
         build.tree,
+        *build.added,
         backends.parent,
         scenario.env.get("PYTHONPATH"),
         # An installed vLLM may count on the node's own.
@@ -164,7 +183,7 @@ def plan_launch(
     sockets = {"VLLM_RPC_BASE_PATH": str(scratch), "TMPDIR": str(scratch / "tmp")}
     # Without stacks, a rank that spins looks busy, so vLLM's limit on a step is all that finds a hang.
     lifted = dict.fromkeys([_READY_TIMEOUT, *([_STEP_TIMEOUT] if may_read_stacks() else [])], _A_DAY)
-    env = lifted | inherited | _DEFAULTS | sockets
+    env = lifted | inherited | dict(build.variables) | _DEFAULTS | sockets
     if not build.compiled:
         env.pop("PYTHONDONTWRITEBYTECODE", None)  # the cache is ours, and each process would compile anew
         env["VREPRO_BYTECODE"] = str(cache.entry("jit", f"bytecode-{PINNED_RELEASE}"))
@@ -177,7 +196,10 @@ def plan_launch(
     env |= {name: str(jit / folder) for name, folder in JIT_CACHES.items()}
     if build.aiter or build.container or (build.compiled and "AITER_JIT_DIR" not in inherited):
         is_warm = scenario.jit_cache == "warm"
-        env["AITER_JIT_DIR"] = str(aiter_jit_folder(build, allocation.gpus, cache, None if is_warm else jit))
+        aiter_jit = aiter_jit_folder(build, allocation.gpus, cache, None if is_warm else jit)
+        env["AITER_JIT_DIR"] = str(aiter_jit)
+        if build.container or _FLYDSL_CACHE not in inherited:
+            env[_FLYDSL_CACHE] = str(flydsl_folder(build, aiter_jit, cache))
     if build.aiter and scenario.dry:
         env["VREPRO_AITER"] = "pinned" if build.aiter.is_pin else "other"
     env |= scenario.env
@@ -208,10 +230,10 @@ def plan_launch(
             *allocation.variables,
             *JIT_CACHES,
             *lifted,
-            "AITER_JIT_DIR",
+            *_AITER_CACHES,
         }
         ours |= env.keys() - inherited.keys()
-        caches = [Path(env[name]) for name in (*JIT_CACHES, "AITER_JIT_DIR") if name in scenario.env]
+        caches = [Path(env[name]) for name in (*JIT_CACHES, *_AITER_CACHES) if name in scenario.env]
         env[RUN_VARIABLE] = container_settings(
             scenario, build.container, allocation, env, ours, [scratch, *caches], jit / "home"
         )
@@ -220,7 +242,7 @@ def plan_launch(
 
 def verify_build(launch: Launch) -> BuildRecord:
     """What will really run; refuses if that is not the build asked for."""
-    build, identity = launch.build, identify(launch.build.python, launch.env)
+    build, identity = launch.build, launch.modules.identity
     if identity.package not in (build.package, build.package.resolve()):
         raise UntestableError(
             f"asked for vLLM {build.spec} at {build.package}, but its Python imports {identity.package}; "
@@ -230,6 +252,7 @@ def verify_build(launch: Launch) -> BuildRecord:
     found["commit"] = build.commit or identity.commit
     found |= {"interpreter": str(build.python), "tree": build.tree and str(build.tree)}
     found |= {"native": build.native, "image_digest": build.container and build.container.digest}
+    found |= {"added": list(map(str, build.added))}
     if build.aiter:
         found |= {"aiter": build.aiter.commit, "aiter_tree": str(build.aiter.path)}
     return BuildRecord(

@@ -27,8 +27,9 @@ def serve_command(python: str, model: str, flags: dict[str, Any]) -> list[str]:
 
 class Server:
     def __init__(self, scenario: Scenario, model: str, launch: Launch, channel: Channel) -> None:
+        defaults = {"port": free_ports(1)[0], **launch.lifted_limits(scenario)}
         # Loopback whatever a pasted command said: nothing but this job is to reach the server.
-        flags: dict[str, Any] = {"port": free_ports(1)[0]} | scenario.flags | {"host": LOOPBACK}
+        flags: dict[str, Any] = defaults | scenario.flags | {"host": LOOPBACK}
         self.flags, self._port = flags, int(flags["port"])
         keys = flags.get("api-key") or launch.env.get("VLLM_API_KEY", "")
         self.api_key = str(keys[0] if isinstance(keys, list) else keys)

@@ -18,6 +18,7 @@ from vrepro.node.server.stacks import Stack, StackFrame, take_stack
 _COMPILERS = re.compile(r"cc1|cc1plus|clang.*|hipcc|lld|ld(\..*)?|ptxas|cicc|nvcc|llc|opt|as|lto1")
 _COMPILING = re.compile(
     r"/triton/(compiler|backends)/|/torch/_(inductor/(?!output_code|utils)|dynamo/(symbolic|convert))"
+    r"|/flydsl/(compiler|_mlir)/|/tilelang/(engine|contrib)/"
 )
 _WAITING = re.compile(
     r"/(threading|selectors|queue|socket|asyncio/.*|multiprocessing/.*|concurrent/.*|zmq/.*|uvloop/.*"

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
+from vrepro.builds.trees import ENVIRONMENT_INPUTS, IMAGE_DOCKERFILE
 from vrepro.records import Phase, Result
 from vrepro.search.bisect.belief import Floats
 from vrepro.search.bisect.build_range import Revision
@@ -15,9 +16,10 @@ _IN_TRACEBACK, _ABOUT_ROCM = 6.0, 3.0
 
 
 def changes_what_runs(change: Revision, *, compiled: bool) -> bool:
-    """Without a real AMD GPU nothing is compiled or installed, so only the package and its metadata count."""
+    """Without a real AMD GPU nothing is compiled, so only the package and what it depends on count."""
+    around = ("pyproject.toml", *((IMAGE_DOCKERFILE,) if compiled else ENVIRONMENT_INPUTS))
     return (compiled and change.native) or any(
-        path.startswith("vllm/") or path == "pyproject.toml" for path in change.files
+        path.startswith("vllm/") or path in around for path in change.files
     )
 
 

@@ -8,7 +8,7 @@ from vrepro.cluster.cluster import Cluster
 from vrepro.errors import InputError
 from vrepro.options import Options
 from vrepro.runs import Plan, plan_run
-from vrepro.runs.plan import pinned, pinned_spec
+from vrepro.runs.plan import pinned, pinned_spec, refuse_one_config_for_several
 from vrepro.scenario import ScenarioFile
 from vrepro.scenario.layers import Varied
 
@@ -83,4 +83,5 @@ def plan_cells(
             "settings": [*options.get("settings", ()), *(Varied("=".join(pair)) for pair in chosen.items())],
         }
         plans[values] = pinned(plan_run(file, cluster, **options | own))
+    refuse_one_config_for_several(plans.values())
     return plans

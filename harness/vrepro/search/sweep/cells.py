@@ -14,7 +14,7 @@ from vrepro.options import Options
 from vrepro.paths import known_paths, shipped_models
 from vrepro.redaction import redact
 from vrepro.runs import Plan, plan_run
-from vrepro.runs.plan import pinned
+from vrepro.runs.plan import pinned, refuse_one_config_for_several
 from vrepro.scenario import ScenarioFile
 from vrepro.scenario.load import FULL
 from vrepro.search.backends import plan_with_fallback
@@ -105,6 +105,7 @@ def plan_cells(selection: SweepSelection, cluster: Cluster) -> tuple[list[SweepC
         for plan in _plans(file, selection, cluster)
         for build in dict.fromkeys(builds or [plan.scenario.build or DEFAULT_BUILD])
     ]
+    refuse_one_config_for_several(cell.plan for cell in cells)
     keys = [cell.key for cell in cells]
     if twice := next((cell for cell in cells if keys.count(cell.key) > 1), None):
         raise InputError(f"two scenarios are named '{twice.plan.scenario.name}'; rename one")
