@@ -2,6 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 UV := .tools/bin/uv
+INSTALL := $(UV) pip install --quiet --python .venv --constraints constraints.txt
 VREPRO := $(BIN)/vrepro
 PYTEST := $(BIN)/python -m pytest
 # A file's tests share a Ray or a cluster, so they stay together.
@@ -18,7 +19,7 @@ unexport SCENARIO BUILD PROFILE BACKEND ADDRESS RESULTS PATCH GOOD BAD REPO TAG 
 RUN_OPTIONS = $(call option,PROFILE,--profile) $(call option,BACKEND,--backend) $(call option,PATCH,--patch) \
 	$(call option,ADDRESS,--address) $(call option,RESULTS,--results) $(ARGS)
 
-.PHONY: help install dev triage repro nightly bisect history test test-quick test-extended lint schema
+.PHONY: help install dev triage repro nightly bisect history test test-quick test-extended lint schema lock
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1\t\2/p' Makefile | expand -t 20
@@ -63,6 +64,10 @@ lint: dev ## run ruff on all code, mypy on the source, and check that imports ru
 schema: install ## write scenarios/schema.json anew
 	$(VREPRO) schema > scenarios/schema.json
 
+lock: | $(UV) ## write constraints.txt anew after a change of dependencies; ARGS=--upgrade takes the newest
+	$(UV) pip compile --quiet --universal --python-version 3.11 --extra dev --no-header --no-annotate \
+		--output-file constraints.txt pyproject.toml $(ARGS)
+
 # Debian's Python has no ensurepip without python3-venv, so an installed uv or pip comes first.
 $(UV):
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "vrepro needs Python 3.11 or later; name one with PYTHON=python3.12")'
@@ -71,14 +76,14 @@ $(UV):
 	elif $(PYTHON) -m pip --version >/dev/null 2>&1; then $(PYTHON) -m pip install -qq --upgrade --target .tools uv; \
 	else $(PYTHON) -m venv .tools && .tools/bin/python -m pip install -qq uv; fi
 
-.venv/.installed: pyproject.toml | $(UV)
+.venv/.installed: pyproject.toml constraints.txt | $(UV)
 	@echo "installing vrepro in .venv" >&2
 	@test -x $(BIN)/python || $(UV) venv --quiet --clear --python "$$($(PYTHON) -c 'import sys; print(sys.executable)')" .venv
-	@$(UV) pip install --quiet --python .venv --compile-bytecode --editable .
+	@$(INSTALL) --compile-bytecode --editable .
 	@$(BIN)/python -m compileall -q harness
 	@touch $@
 
 .venv/.dev-installed: .venv/.installed
-	@$(UV) pip install --quiet --python .venv --editable '.[dev]'
-	@$(UV) pip install --quiet --python .venv --target "$(TEST_TOOLS)" pytest pytest-xdist hypothesis
+	@$(INSTALL) --editable '.[dev]'
+	@$(INSTALL) --target "$(TEST_TOOLS)" pytest pytest-xdist hypothesis
 	@touch $@

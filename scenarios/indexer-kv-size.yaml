@@ -28,6 +28,7 @@ expect:
 profiles:
   mini:
     model: mini/glm-dsa
+    backend: bundled
     needs: {gpus: 0}
     describe: MI355X
     flags:

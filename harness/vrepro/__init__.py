@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from vrepro.search.minimize.reduction import Minimized
     from vrepro.search.triage.result import Triage
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "BisectResult", "Comparison", "Explanation", "Failure", "InputError", "Matrix", "Minimized", "Options",
     "Origin", "Phase", "Result", "SweepResult", "Triage", "UntestableError", "bisect", "compare", "explain",

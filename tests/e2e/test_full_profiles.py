@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.command import vrepro
-from vrepro.builds import Build
+from vrepro.builds import PINNED_RELEASE, Build, prepare_build
 from vrepro.builds.cache import Cache
 from vrepro.gpus import Gpus
 from vrepro.node.health import hardware
@@ -130,3 +130,21 @@ def test_a_headline_scenario_runs_dry_as_published(name, run, headline_configs):
     done = run(name, "--profile=dry", "--hf-config", headline_configs)
     assert done.exit_code == 0, done.failure
     assert done.result["flags"] == load_scenario(name).resolve().flags
+
+
+@pytest.mark.slow
+def test_ranks_may_wait_a_day_for_one_that_compiles(tmp_path, monkeypatch):
+    monkeypatch.setattr(launch, "may_read_stacks", lambda: True)
+    one, eight = (load_scenario("glm-boot").resolve(profile) for profile in ("mini", "mini-tp8"))
+    with Cache() as cache:
+        build = prepare_build(PINNED_RELEASE, [], cache)
+        planned = launch.plan_launch(eight, build, hardware.allocate_gpus(eight), cache, tmp_path)
+        names = ["distributed-timeout-seconds", "cpu-distributed-timeout-seconds"]
+        assert planned.lifted_limits(eight) == dict.fromkeys(names, "86400")
+        assert not planned.lifted_limits(one)
+
+
+def test_a_scenario_that_names_the_bundled_backend_expects_its_ops():
+    for scenario in (load_scenario(name).resolve() for name in shipped_paths()):
+        if scenario.backend == "bundled" and scenario.needs_server:
+            assert any(op.startswith("bundled/") for op in scenario.expect.ops.values()), scenario.name

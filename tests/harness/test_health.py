@@ -25,6 +25,7 @@ from vrepro.node.health.hardware import GpuAllocation
 from vrepro.node.job.channel import Channel
 from vrepro.node.server import container, knobs, stacks
 from vrepro.node.server.launch import plan_launch
+from vrepro.node.server.stalls import StallDetector
 from vrepro.process.tree import ProcessTree
 from vrepro.records import Failure
 from vrepro.scenario import Scenario
@@ -200,3 +201,16 @@ def test_a_run_says_when_py_spy_may_not_attach(scope, capabilities, level, launc
 def test_import_and_the_checks_count_the_same_ranks():
     imported = import_paste(b"vllm serve a/b -tp 2 -pcp 2").scenario
     assert imported["needs"]["gpus"] == world_size(imported["flags"]) == 4
+
+
+def test_flydsl_compiles_outside_aiters_package_and_keeps_its_prebuilt_kernels(launch, tmp_path):
+    (prebuilt := tmp_path / "aiter/jit/flydsl_cache").mkdir(parents=True)
+    (prebuilt / "kernel").write_text("built")
+    folder = Path(launch(native="a wheel", prebuilt_flydsl=prebuilt).env["FLYDSL_RUNTIME_CACHE_DIR"])
+    assert folder.is_relative_to(tmp_path / "cache") and (folder / "kernel").read_text() == "built"
+
+
+def test_a_rank_inside_flydsls_compiler_is_at_work():
+    frame = stacks.StackFrame(function="run", file="/site-packages/flydsl/compiler/jit_function.py", line=1)
+    detector, stack = StallDetector(1), stacks.Stack(pid=1, frames=(frame,), text="")
+    assert detector._moves(stack) and detector._moves(stack)
