@@ -37,12 +37,22 @@ variables = []
 for node in ast.walk(ast.parse(inspect.getsource(envs))):
     if isinstance(node, ast.AnnAssign) and getattr(node.target, "id", "").startswith("VLLM_ROCM_"):
         kind, usual = eval(ast.unparse(node.annotation), vars(typing)), getattr(envs, node.target.id)
-        values = (0, 1) if kind is bool else kind.__args__ if typing.get_origin(kind) is typing.Literal else ()
+        is_choice = typing.get_origin(kind) is typing.Literal
+        values = (0, 1) if kind is bool else kind.__args__ if is_choice else ()
         variables += [{"env": {node.target.id: value}} for value in values if value != usual]
 print(json.dumps([switches, variables]))
 """
 # These need other machines, a cluster manager or other traffic, or are set in every draw.
-NOT_DRAWN = ("-lb", "elastic", "fault-tolerance", "ray-", "numa", "tokenizer", "remote-code", "checkpoint-prep")
+NOT_DRAWN = (
+    "-lb",
+    "elastic",
+    "fault-tolerance",
+    "ray-",
+    "numa",
+    "tokenizer",
+    "remote-code",
+    "checkpoint-prep",
+)
 # Flags that take a value, with the values that AMD's recipes and users' reports give them.
 VALUES: dict[str, list[Any]] = {
     "kv-cache-dtype": ["fp8", "fp8_e4m3"],

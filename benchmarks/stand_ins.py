@@ -17,20 +17,18 @@ from types import ModuleType
 from typing import Any
 from unittest import mock
 
-os.environ.setdefault("VREPRO_DESCRIBE", "MI355X")
+os.environ.setdefault("VREPRO_EMULATION", '{"gpu": "MI355X", "mode": "cuda"}')
 
 import torch
 import triton
 from nvidia_peers import fit_aiter_to_nvidia
 
-from vrepro_backends.emulation.stand_ins import (
-    FP8,
-    aiter_attention,
-    aiter_gemm,
-    aiter_indexer,
-    aiter_moe,
-    aiter_quant,
-)
+from vrepro_backends.emulation.aiter import attention as aiter_attention
+from vrepro_backends.emulation.aiter import gemm as aiter_gemm
+from vrepro_backends.emulation.aiter import indexer as aiter_indexer
+from vrepro_backends.emulation.aiter import moe as aiter_moe
+from vrepro_backends.emulation.aiter import quant as aiter_quant
+from vrepro_backends.emulation.aiter.table import FP8
 from vrepro_backends.ops import index_cache
 from vrepro_backends.ops.quantization import dequantize, dequantize_mxfp4, quantize_fp8, quantize_mxfp4
 

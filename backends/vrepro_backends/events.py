@@ -4,6 +4,10 @@ import contextvars
 import functools
 import json
 import os
+from typing import Literal
+
+TEST_VARIABLE = "VREPRO_TEST"  # set while a test of a `pytest` step runs
+KernelKind = Literal["aiter", "aiter_native", "compiled_op", "torch", "triton"]
 
 
 class UntestableError(RuntimeError):
@@ -57,14 +61,20 @@ def deviation(what: str) -> None:
 
 
 @functools.cache
-def skipped(kind: str, name: str) -> None:
-    """Record that a dry run left out the kernel `name`. `kind` is a plural, such as "Triton kernels"."""
+def skipped(kind: KernelKind, name: str) -> None:
+    """Record that a dry run left out the kernel `name`."""
     _emit("skipped", kind=kind, name=name)
 
 
 @functools.cache
 def patched(name: str, reason: str) -> None:
     _emit("patched", name=name, reason=reason)
+
+
+@functools.cache
+def patch_missed(name: str, reason: str) -> None:
+    """Record that this build lacks the target of a patch."""
+    _emit("patch_missed", name=name, reason=reason)
 
 
 @functools.cache
@@ -108,6 +118,6 @@ def environment_set(variables: dict[str, str]) -> None:
 
 
 def untestable(reason: str) -> UntestableError:
-    """Make the run untestable, even if vLLM swallows the error. Use as `raise untestable(...)`."""
-    _emit("untestable", reason=reason)
+    """Make the run or the running test untestable, even if vLLM swallows the error. Raise the result."""
+    _emit("untestable_test" if TEST_VARIABLE in os.environ else "untestable", reason=reason)
     return UntestableError(reason)

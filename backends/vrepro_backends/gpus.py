@@ -1,9 +1,6 @@
 """The GPUs that can be described. The harness reads this table too."""
 
-import os
 from dataclasses import dataclass
-
-from vrepro_backends.events import untestable
 
 GIB = 1 << 30
 GPUS_IN_NODE = 8
@@ -39,10 +36,3 @@ GPUS = {
         Gpu("MI355X", "gfx950", "0x75a3", 288 * GIB, 256, 160 << 10),
     )
 }
-
-
-def described_gpu() -> Gpu:
-    name = os.environ.get("VREPRO_DESCRIBE", "")
-    if name not in GPUS:
-        raise untestable(f"VREPRO_DESCRIBE is {name!r}; set it to one of {', '.join(GPUS)}.")
-    return GPUS[name]

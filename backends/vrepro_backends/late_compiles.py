@@ -9,9 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from vrepro_backends import events
-from vrepro_backends.patching import PatchSet
-
-PATCHES = PatchSet()
+from vrepro_backends.patching import Patch
 
 
 def _is_capturing() -> bool:
@@ -45,11 +43,6 @@ class Watch:
             self._next_listener(src=src, **details)
 
 
-@PATCHES.wrap(
-    "vllm.v1.worker.gpu_worker",
-    "Worker.compile_or_warm_up_model",
-    "the result lists the kernels that were compiled late.",
-)
 def watch(warm_up: Callable[..., Any]) -> Callable[..., Any]:
     """A worker on a CPU replaces the method that is wrapped here, so there nothing is measured."""
 
@@ -64,3 +57,11 @@ def watch(warm_up: Callable[..., Any]) -> Callable[..., Any]:
         return result
 
     return watched
+
+
+PATCH = Patch(
+    "vllm.v1.worker.gpu_worker",
+    "Worker.compile_or_warm_up_model",
+    watch,
+    "the result lists the kernels that were compiled late.",
+)

@@ -1,52 +1,85 @@
-"""The only way in which we change vLLM, torch or Triton. Each change is recorded with its reason.
+"""The only way in which we change vLLM, torch or Triton. Each change and each miss is recorded.
 
 A patch waits for its module, so a tree without that module is left alone. A module that lacks the patch's
-name makes the run untestable, unless the patch is optional.
+name makes the run untestable, unless the patch says that only some versions have it.
 """
 
+import functools
 import inspect
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
 from vrepro_backends import events
-from vrepro_backends.imports import Context, when_imported, while_importing
+from vrepro_backends.imports import when_imported, while_importing
 
-T = TypeVar("T")
-Replace = Callable[[Any], Any]
+Function = Callable[..., Any]
+_installed: set["Patch"] = set()
 
 
 @dataclass(frozen=True)
-class Replacement:
+class Patch:
     module: str
-    name: str  # `function` or `Class.method`
-    replace: Replace  # takes the original, and returns what to use in its place
+    name: str
+    """`function` or `Class.method`. If it is empty, `make` is given the module, and adds to it."""
+    make: Function
+    """Takes the original, and returns what to use in its place."""
     reason: str
-    optional: bool = False  # the name exists only in some trees, and the others do without the patch
+    versions: str = ""
+    """The versions known to have the name, such as `vllm>=0.30`. Empty means that every one must have it."""
+    during_import: bool = False
+    """`make` takes nothing, and returns a context in which the module's own code runs."""
+    adds: str = ""
+    """For a patch with no name: what it changes in the module."""
 
-    def __str__(self) -> str:
-        return f"{self.module}.{self.name}"
+    @property
+    def target(self) -> str:
+        return self.adds or f"{self.module}.{self.name}".rstrip(".")
 
-    def apply(self, module: ModuleType) -> None:
+    def install(self) -> None:
+        if self in _installed:  # vLLM loads its plugins more than once.
+            return
+        _installed.add(self)
+        if self.during_import:
+            while_importing(self.module, self.make)
+        if _is_absent(self.module):
+            events.patch_missed(self.target, self.reason)
+        when_imported(self.module, self._apply)
+
+    def _apply(self, module: ModuleType) -> None:
+        if not self.name:
+            if not self.during_import:
+                self.make(module)
+            return events.patched(self.target, self.reason)
         *path, name = self.name.split(".")
-        owner: Any = module
         try:
-            for step in path:
-                owner = getattr(owner, step)
+            owner = functools.reduce(getattr, path, module)
             original = inspect.getattr_static(owner, name)
         except AttributeError:
-            if self.optional:
-                return
+            events.patch_missed(self.target, self.reason)
+            if self.versions:
+                return None
             raise events.untestable(
-                f"vrepro's patch of {self} no longer applies: this build has no such name. "
+                f"vrepro's patch of {self.target} no longer applies: this build has no such name. "
                 f"It is there because {self.reason}"
             ) from None
-        setattr(owner, name, replacement := self.replace(original))
-        events.patched(str(self), self.reason)
+        setattr(owner, name, replacement := self.make(original))
         if callable(original) and not path:
             _reach_importers(name, original, replacement)
+        return events.patched(self.target, self.reason)
+
+
+def _is_absent(module: str) -> bool:
+    """Whether the build lacks this module of vLLM. Nothing is imported to find out."""
+    package, *path = module.split(".")
+    if package != "vllm" or not (spec := find_spec(package)) or not spec.origin:
+        return False
+    place = Path(spec.origin).parent.joinpath(*path)
+    return not (place.is_dir() or place.with_suffix(".py").exists())
 
 
 def _reach_importers(name: str, original: object, replacement: object) -> None:
@@ -56,68 +89,42 @@ def _reach_importers(name: str, original: object, replacement: object) -> None:
             setattr(module, name, replacement)
 
 
-class PatchSet:
-    """Patches that are installed together. Its methods decorate the function that does the change."""
+def calling(around: Function, original: Any) -> Any:
+    """A function that calls `around` with the original, and then with its own arguments."""
+    if isinstance(original, staticmethod | classmethod):
+        return type(original)(calling(around, original.__func__))
 
-    def __init__(self) -> None:
-        self._waiting: list[Callable[[], None]] = []
+    @functools.wraps(original)
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        return around(original, *args, **kwargs)
 
-    def wrap(self, module: str, name: str, reason: str, *, optional: bool = False) -> Callable[[T], T]:
-        """The function takes the original, and returns what to use in its place."""
-
-        def add(replace: Any) -> Any:
-            patch = Replacement(module, name, replace, reason, optional)
-            self._waiting.append(lambda: when_imported(module, patch.apply))
-            return replace
-
-        return add
-
-    def replace(self, module: str, name: str, reason: str, *, optional: bool = False) -> Callable[[T], T]:
-        """The function, or any other value, takes the original's place."""
-
-        def add(replacement: T) -> T:
-            self.wrap(module, name, reason, optional=optional)(lambda _: replacement)
-            return replacement
-
-        return add
-
-    def after_import(self, module: str, what: str, reason: str) -> Callable[[T], T]:
-        """The function takes the module, and adds or changes `what`."""
-
-        def add(action: Any) -> Any:
-            def act(imported: ModuleType) -> None:
-                action(imported)
-                events.patched(what, reason)
-
-            self._waiting.append(lambda: when_imported(module, act))
-            return action
-
-        return add
-
-    def during_import(self, module: str, context: Context, reason: str) -> None:
-        self._waiting.append(lambda: while_importing(module, context))
-        self.after_import(module, f"the import of {module}", reason)(lambda _: None)
-
-    def install(self) -> None:
-        while self._waiting:
-            self._waiting.pop(0)()
+    return patched
 
 
-def change_setting(config: Any, name: str, value: object, reason: str) -> None:
-    """Set a field of one of vLLM's configs, if this build has it."""
-    if getattr(config, name, value) != value:
-        setattr(config, name, value)
-        events.patched(f"{type(config).__name__}.{name}", reason)
+def change(owner: Any, name: str, value: object, reason: str) -> None:
+    """Set an attribute of an object that exists only at run time, such as a config or a model runner."""
+    target = f"{type(owner).__name__}.{name}"
+    if not hasattr(owner, name):
+        events.patch_missed(target, reason)
+    elif getattr(owner, name) != value:
+        setattr(owner, name, value)
+        events.patched(target, reason)
 
 
 def record_overrides(subclass: type) -> None:
-    """For a class of ours that vLLM uses in place of its own. A method's docstring is its reason."""
-    ours = [base for base in subclass.__mro__ if base.__module__.startswith(__package__)]
+    """For a class of ours that vLLM loads in place of its own. A method's docstring is its reason."""
+    ours = [base for base in subclass.__mro__ if base.__module__.startswith("vrepro_backends.")]
     theirs = subclass.__mro__[len(ours)]
     for base in reversed(ours):
         for name, member in vars(base).items():
-            if not name.startswith("__") and name != "_abc_impl" and hasattr(theirs, name):
-                function = getattr(member, "__func__", member)
-                reason = isinstance(function, property) or inspect.isfunction(function)
-                said = function.__doc__ if reason and not hasattr(function, "__wrapped__") else None
-                events.patched(f"{theirs.__name__}.{name}", (said or base.__doc__ or "").partition("\n")[0])
+            function = getattr(member, "__func__", member)
+            said = (
+                function.__doc__ if isinstance(function, property) or inspect.isfunction(function) else None
+            )
+            reason = (said or base.__doc__ or "").partition("\n")[0]
+            if name.startswith("__") or name == "_abc_impl":
+                continue
+            if hasattr(theirs, name) or isinstance(function, property):
+                events.patched(f"{theirs.__name__}.{name}", reason)
+            elif inspect.isfunction(function) and not name.startswith("_"):
+                events.patch_missed(f"{theirs.__name__}.{name}", reason)

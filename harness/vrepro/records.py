@@ -10,6 +10,8 @@ from pydantic import BaseModel, ConfigDict
 from vrepro.diagnose import Cause, make_cause
 from vrepro.diagnose.signature import narrowed
 from vrepro.errors import Origin, UntestableError
+from vrepro_backends.emulation.config import Config as Emulation
+from vrepro_backends.events import KernelKind
 
 RESULT_FORMAT = 1
 QUESTIONS_FILE = "questions.jsonl"
@@ -230,6 +232,12 @@ class Evidence(Record):
     described GPU forced. Where two passes differ in it, their metrics and answers cannot be compared."""
     patched: dict[str, str] = {}
     """Each name in vLLM, torch or Triton that the described GPU changed, with the reason."""
+    patches_missed: dict[str, str] = {}
+    """The targets of patches that this build lacks, each with the reason for its patch."""
+    emulation: Emulation | None = None
+    """What the described GPU was told."""
+    skipped: dict[KernelKind, list[str]] = {}
+    """The kernels that a dry run left out, by kind."""
     replaced: list[str] = []
     """The build's own classes and functions that the bundled backend took the place of, and did not test."""
     ignored: dict[str, str] = {}
@@ -324,7 +332,7 @@ class Result(Evidence):
 
     @property
     def is_dry(self) -> bool:
-        return "VREPRO_DRY" in self.env
+        return bool(self.emulation and self.emulation.mode == "dry")
 
     @property
     def has_memory_fault(self) -> bool:

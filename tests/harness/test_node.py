@@ -143,7 +143,7 @@ def test_a_real_amd_gpu_gets_sorted_ids_and_no_stand_in(launch, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "10,2,7")
     env = launch("needs: {gpus: 3}, describe: MI355X, env: {HIP_VISIBLE_DEVICES: 0}").env
     assert env["HIP_VISIBLE_DEVICES"] == "2,7,10"
-    assert not {"CUDA_VISIBLE_DEVICES", "VREPRO_DESCRIBE"} & env.keys()
+    assert not {"CUDA_VISIBLE_DEVICES", "VREPRO_EMULATION"} & env.keys()
     assert "emulation/site" not in env["PYTHONPATH"]
 
 

@@ -12,12 +12,12 @@ from typing import Any
 
 from vrepro_backends import late_compiles
 from vrepro_backends.events import untestable
-from vrepro_backends.patching import PatchSet
+from vrepro_backends.patching import Patch
 
 Function = Callable[..., Any]
 
 # A module that a build lacks is never imported, so one set serves every version.
-PATCHES = PatchSet()
+PATCHES = [late_compiles.PATCH]
 
 
 def _after_import(module: str, what: str, reason: str) -> Callable[[Function], Function]:
@@ -31,7 +31,7 @@ def _after_import(module: str, what: str, reason: str) -> Callable[[Function], F
                     "Use --backend upstream, or a build from 0.30.0 on."
                 ) from error
 
-        PATCHES.after_import(module, what, reason)(step_in)
+        PATCHES.append(Patch(module, "", step_in, reason, adds=what))
         return action
 
     return add
@@ -131,5 +131,5 @@ def _split_graphs_at_indexer(module: ModuleType) -> None:
 
 
 def register() -> None:
-    PATCHES.install()
-    late_compiles.PATCHES.install()
+    for patch in PATCHES:
+        patch.install()

@@ -1,11 +1,6 @@
 """An AMD GPU described to an unedited vLLM, so that its ROCm Python runs with no such GPU.
 
-`startup` runs first in every process, and picks one of three ways of running:
-
-- `cpu` computes real values on a CPU, with `stand_ins` in the place of native code;
-- `nvidia` computes them on an NVIDIA GPU, with the same stand-ins and real graphs;
-- `dry` computes only indices, so that a model of any size fits.
-
-Each has its `patches`, `platform` and `worker`, and those of this package hold what they share. `interpreter`
-runs Triton on a CPU, under the `memory_check`. Keep this file free of imports: every process loads it.
+`startup` runs first in every process, and reads the `config` that the harness wrote. What lies under vLLM has
+stand-ins: the `device`, `aiter`, and the compiled ops in `vllm_ops`. `patches` lists all that is changed, for
+each of the `modes`, and `blame` tells our errors from the build's. Keep this file free of imports.
 """

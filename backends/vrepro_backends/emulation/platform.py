@@ -7,14 +7,12 @@ import torch
 from vllm.platforms.rocm import RocmPlatform
 
 from vrepro_backends import events
-from vrepro_backends.gpus import GPUS_IN_NODE, described_gpu
+from vrepro_backends.gpus import GPUS_IN_NODE
 from vrepro_backends.ops.quantization import MX_GROUP
 
-from .ledger import ledger
-from .startup import WAY, set_environment
-
-if (_device := os.environ.get("VREPRO_DEVICE", "cpu")) not in ("cpu", "cuda"):
-    raise events.untestable(f"VREPRO_DEVICE is {_device!r}; set it to cpu or cuda.")
+from .config import config, described_gpu
+from .device import memory
+from .environment import set_environment
 
 
 class DescribedPlatform(RocmPlatform):
@@ -22,7 +20,7 @@ class DescribedPlatform(RocmPlatform):
     def check_and_update_config(cls, vllm_config: Any) -> None:
         """The worker is ours."""
         if vllm_config.parallel_config.worker_cls == "auto":
-            vllm_config.parallel_config.worker_cls = f"{WAY.__name__}.worker.Worker"
+            vllm_config.parallel_config.worker_cls = f"{__package__}.modes.{config().mode}.worker.Worker"
         super().check_and_update_config(vllm_config)
 
     @classmethod
@@ -67,10 +65,6 @@ class WithoutGpu(DescribedPlatform):
     """The GPUs and their memory are described."""
 
     @classmethod
-    def is_pin_memory_available(cls) -> bool:
-        return False
-
-    @classmethod
     def set_device(cls, device: torch.device) -> None:
         """Every rank is on the one CPU."""
 
@@ -84,12 +78,12 @@ class WithoutGpu(DescribedPlatform):
 
     @classmethod
     def get_current_memory_usage(cls, device: Any = None) -> float:
-        return ledger.allocated
+        return memory.memory_allocated()
 
     @classmethod
     def mem_get_info(cls, device: Any = None) -> tuple[int, int]:
-        return ledger.free_and_total()
+        return memory.mem_get_info()
 
     @classmethod
     def free_device_memory(cls, device: Any = None) -> int:
-        return ledger.free_and_total()[0]
+        return memory.mem_get_info()[0]

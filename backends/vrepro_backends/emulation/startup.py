@@ -6,29 +6,20 @@ import sys
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
-from types import TracebackType
+from types import ModuleType, TracebackType
 
 from vrepro_backends import bytecode, events
 from vrepro_backends.imports import when_imported
 
-from . import emulation_errors
-from .modes import cpu, cuda, dry
+from . import blame, environment, patches
+from .config import config
+from .patches import Stage
 
-# If the build has these, they are for a GPU. Their ops are registered by the way of running.
+# If the build has these, they are for a GPU. Their ops are registered by `vllm_ops`.
 _NATIVE_MODULES = ("vllm._C", "vllm._C_stable_libtorch", "vllm._rocm_C")
+_ALLOCATOR = "vllm.cumem_allocator"
 _PROBE = "vrepro_backends.probe"
 _YOUNG_COLLECTIONS_TO_A_FULL_ONE = 300
-
-# Each names its stand-in for `AITER`, its `REQUIRED` variables, and `DEFAULTS` that a scenario may override.
-WAY = dry if "VREPRO_DRY" in os.environ else cuda if os.environ.get("VREPRO_DEVICE") == "cuda" else cpu
-
-
-def set_environment(variables: dict[str, str]) -> None:
-    """Set those that differ, and tell the harness."""
-    changed = {name: value for name, value in variables.items() if os.environ.get(name) != value}
-    if changed:
-        os.environ.update(changed)
-        events.environment_set(changed)
 
 
 def _is_yet_to_import_probe(traceback: TracebackType | None) -> bool:
@@ -44,14 +35,38 @@ def _start_sooner() -> None:
     gc.set_threshold(*gc.get_threshold()[:2], _YOUNG_COLLECTIONS_TO_A_FULL_ONE)
 
 
+def _patch_torch(torch: ModuleType) -> None:
+    if config().compile and config().mode != "cuda":
+        import_module(f"{__package__}.torch_compile").list_torch_functions()
+    patches.install(Stage.TORCH)
+
+
+def _patch_device(interface: ModuleType) -> None:
+    patches.install(Stage.VLLM)
+
+
+def _from_the_runtime(name: str) -> object:
+    if name.startswith("_"):
+        raise AttributeError(name)
+    return getattr(import_module(f"{__package__}.device.runtime"), name)
+
+
 def describe_gpu() -> None:
     _start_sooner()
-    unset = {name: value for name, value in WAY.DEFAULTS.items() if name not in os.environ}
+    unset = {
+        name: value for name, value in environment.DEFAULTS[config().mode].items() if name not in os.environ
+    }
     no_rust = {name: "0" for name in os.environ if name.startswith("VLLM_USE_RUST")}  # It is compiled code.
-    set_environment(unset | WAY.REQUIRED | no_rust)
+    environment.set_environment(unset | environment.required(config()) | no_rust)
+    if config().aiter:
+        import_module(f"{__package__}.aiter.real").provide_rocm_tools()
     # Patches are written with torch, and nothing that they change runs without it.
-    when_imported("torch", lambda _: import_module(f"{WAY.__name__}.patches").install())
+    when_imported("torch", _patch_torch)
+    when_imported("vllm.platforms.interface", _patch_device)
     sys.modules.update({name: module_from_spec(ModuleSpec(name, None)) for name in _NATIVE_MODULES})
+    if config().mode != "cuda":
+        allocator = sys.modules[_ALLOCATOR] = module_from_spec(ModuleSpec(_ALLOCATOR, None))
+        vars(allocator)["__getattr__"] = _from_the_runtime
 
     usual_hook = sys.excepthook
 
@@ -59,7 +74,7 @@ def describe_gpu() -> None:
         if isinstance(error, ImportError) and _is_yet_to_import_probe(traceback):
             import_module(_PROBE)  # which puts its own hook around this one
             sys.excepthook(kind, error, traceback)
-        if reason := emulation_errors.missing_stand_in(error):
+        if reason := blame.missing_stand_in(error):
             events.untestable(reason)
         usual_hook(kind, error, traceback)
 
@@ -68,4 +83,4 @@ def describe_gpu() -> None:
 
 def platform_class() -> str:
     """The entry point that vLLM's platform detection calls."""
-    return f"{WAY.__name__}.platform.Platform"
+    return f"{__package__}.modes.{config().mode}.platform.Platform"

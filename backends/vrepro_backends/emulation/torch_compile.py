@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from vrepro_backends import events
-from vrepro_backends.patching import change_setting
+from vrepro_backends.patching import change
 
 
 def list_torch_functions() -> None:
@@ -20,4 +20,4 @@ def leave_out_fusions(passes: Any) -> None:
     events.unchecked("torch.compile ran without vLLM's fusion passes, and generated no code for an AMD GPU.")
     for field in dataclasses.fields(passes):
         if getattr(passes, field.name) is True and ("fuse" in field.name or "fusion" in field.name):
-            change_setting(passes, field.name, False, "the pass matches on native ops.")
+            change(passes, field.name, False, "the pass matches on native ops.")

@@ -10,28 +10,19 @@ from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker import gpu_worker
 
 from vrepro_backends import events
-from vrepro_backends.patching import change_setting, record_overrides
+from vrepro_backends.patching import change, record_overrides
 
 from . import steps
+from .blame import reported_as_untestable
 from .chosen_kernels import record_layers
-from .emulation_errors import reported_as_untestable
-
-_ENTRY_POINTS = (
-    "init_device",
-    "load_model",
-    "determine_available_memory",
-    "initialize_from_config",
-    "compile_or_warm_up_model",
-    "execute_model",
-    "sample_tokens",
-)
 
 
 class DescribedWorker(gpu_worker.Worker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        for name in _ENTRY_POINTS:
-            setattr(self, name, self._guarded(getattr(self, name)))
+        for name, _ in inspect.getmembers_static(type(self), inspect.isfunction):
+            if not name.startswith("_"):  # The engine may call any of these.
+                setattr(self, name, self._guarded(getattr(self, name)))
         record_overrides(type(self))
         record_overrides(type(current_platform))
 
@@ -55,8 +46,8 @@ class WorkerWithoutGpu(DescribedWorker):
             events.unchecked(
                 "Graph capture was not exercised: a CPU has no graphs, so every step ran eagerly."
             )
-        change_setting(compilation, "cudagraph_mode", CUDAGraphMode.NONE, "a CPU has no graphs.")
-        change_setting(vllm_config.kernel_config, "enable_jit_warmup", False, "no kernel is compiled ahead.")
+        change(compilation, "cudagraph_mode", CUDAGraphMode.NONE, "a CPU has no graphs.")
+        change(vllm_config.kernel_config, "enable_jit_warmup", False, "no kernel is compiled ahead.")
         self._settle_compilation(compilation)
         super().__init__(vllm_config, *args, **kwargs)
 
@@ -64,7 +55,7 @@ class WorkerWithoutGpu(DescribedWorker):
         if compilation.mode != CompilationMode.NONE:
             events.unchecked("torch.compile was not exercised; custom ops were chosen as if it had been.")
         for name, value in (("mode", CompilationMode.NONE), ("ir_enable_torch_wrap", False)):
-            change_setting(compilation, name, value, "torch.compile is left out.")
+            change(compilation, name, value, "torch.compile is left out.")
 
     def extensible_kv_cache_unsupported_reason(self) -> str:
         """Extending the KV cache takes a GPU's virtual memory."""
@@ -73,7 +64,9 @@ class WorkerWithoutGpu(DescribedWorker):
 
     def determine_available_memory(self) -> int:
         """Graphs take no memory."""
-        self.model_runner.profile_cudagraph_memory = lambda *args, **kwargs: 0
+        change(
+            self.model_runner, "profile_cudagraph_memory", lambda *args, **kwargs: 0, "a CPU has no graphs."
+        )
         return super().determine_available_memory()
 
     def compile_or_warm_up_model(self) -> Any:

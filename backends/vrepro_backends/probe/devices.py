@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from vrepro_backends.emulation.device import placement
+
 
 @dataclass(frozen=True)
 class Stray:
@@ -16,7 +18,7 @@ class Stray:
     function: str  # the one in vLLM that asked
 
 
-_GO_BETWEENS = ("torch.", "vrepro_backends.probe.", "vrepro_backends.emulation.")
+_GO_BETWEENS = ("torch.", "vrepro_backends.probe.", "vrepro_backends.emulation.", "vrepro_backends.patching")
 _watchers: list[list[Stray]] = []
 
 
@@ -59,7 +61,7 @@ def stray_tensors() -> Iterator[list[Stray]]:
     strays: list[Stray] = []
     _watchers.append(strays)
     try:
-        with _Strays(device()):
+        with _Strays(device()), placement.watched():
             yield strays
     finally:
         _watchers.pop()

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from types import TracebackType
 from typing import NoReturn
 
+from vrepro_backends.emulation.config import is_emulated
 from vrepro_backends.events import UntestableError
 
 UNTESTABLE = 125
@@ -54,8 +55,8 @@ def why_untestable(error: BaseException) -> str | None:
         return str(error)
     if isinstance(error, AttributeError | TypeError | ImportError) and not _raised_inside_build(error):
         return f"The probe does not fit this build: {_described(error)}"
-    if "VREPRO_DESCRIBE" in os.environ:
-        from vrepro_backends.emulation.emulation_errors import missing_stand_in
+    if is_emulated():
+        from vrepro_backends.emulation.blame import missing_stand_in
 
         return missing_stand_in(error)
     return None

@@ -3,11 +3,12 @@
 import contextlib
 import functools
 import importlib.util
-import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+
+from vrepro_backends.emulation.config import is_emulated
 
 from .devices import device, stray_tensors
 from .outcome import setting_up
@@ -15,9 +16,9 @@ from .outcome import setting_up
 
 def _describe_runtime() -> None:
     """Streams, memory figures and Triton as in a server's worker. vLLM itself is left as it is."""
-    from vrepro_backends.emulation.modes.cpu import worker_patches
+    from vrepro_backends.emulation import patches
 
-    worker_patches.install_in_torch()
+    patches.install(patches.Stage.DEVICE)
 
 
 @functools.cache
@@ -25,7 +26,7 @@ def _start_rank() -> None:
     from vllm import distributed
     from vllm.platforms import current_platform
 
-    if "VREPRO_DESCRIBE" in os.environ and device().type == "cpu":  # An NVIDIA GPU has a real runtime.
+    if is_emulated() and device().type == "cpu":  # An NVIDIA GPU has a real runtime.
         _describe_runtime()
     current_platform.set_device(device())
     # A store in memory: one rank needs no port and no file.

@@ -2,13 +2,13 @@
 
 import contextlib
 import json
-import os
 import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from vrepro_backends.emulation import config as emulation
 from vrepro_backends.miniature.config import (
     Config,
     UnsupportedModelError,
@@ -141,7 +141,8 @@ def check(
     has_window = text_part(config).get("use_sliding_window", True)
     span = first_of(config, *["sliding_window"] * has_window, "attention_chunk_size", "index_topk")
     chunk = flags.get("max-num-batched-tokens") or traffic.LONGEST_PROMPT
-    is_on_cpu = os.environ.get("VREPRO_DEVICE") == "cpu"  # where the scheduler makes short chunks for us
+    # On a CPU the scheduler makes short chunks for us.
+    is_on_cpu = emulation.is_emulated() and emulation.config().mode == "cpu"
     length = traffic.prompt_length(client, span, CHUNK_TOKENS if is_on_cpu else chunk)
     counters = ("prefix_cache_hits", "spec_decode_num_draft_tokens", "spec_decode_num_accepted_tokens")
     before = [client.counter(name) for name in counters]

@@ -13,7 +13,7 @@ _PACKAGE_FILE = re.compile(r".*(?:^|/)((?:vllm|aiter|vrepro_backends)/(?!.*-pack
 _PLUMBING = re.compile(
     r"(?:^|/)(?:torch|triton|pydantic|numpy|ray|uvloop|zmq)/"
     r"|/lib(?:64)?/python[\d.]+/(?!(?:site|dist)-packages)|^<|aiter/jit/|torch_?inductor|torch_compile_cache"
-    r"|vllm/(?:tracing|triton_utils)/"
+    r"|vllm/(?:tracing|triton_utils)/|vrepro_backends/(?:emulation/|patching)"
 )
 _COMMON_NAMES = re.compile(
     r"forward\w*|__\w+__|<\w+>|wrapper|apply|run|main|build|load_weights|weight_loader"

@@ -32,20 +32,12 @@ def _settings(result: Result, scenario: Scenario) -> Iterator[str]:
     if aiter := result.build.aiter_tree:
         yield f"AITER=${{AITER:-{shell.quote(aiter)}}}  # AITER's checkout"
         path.append("$AITER")
-        if depth := result.env.get("VREPRO_AITER"):
-            yield f'export VREPRO_AITER={shell.quote(depth)} AITER_JIT_DIR="$HERE/jit/aiter"'
-    if described := result.hardware.described:
-        device = "cuda" if result.hardware.gpus else "cpu"
-        yield f"export VREPRO_DESCRIBE={shell.quote(described)} VREPRO_DEVICE={device} VLLM_HOST_IP=127.0.0.1"
-        if scenario.dry:
-            yield f"export VREPRO_DRY={shell.quote(scenario.dry.model_dump_json())}"
-            sources = shell.quote(result.env.get("VREPRO_OP_SOURCES", ""))
-            yield f"export VREPRO_OP_SOURCES=${{SOURCES:-{sources}}}  # the folder that holds vLLM's `csrc`"
-            yield from (
-                [f"export VREPRO_HF_CONFIG={shell.quote(scenario.hf_config)}"] if scenario.hf_config else []
-            )
-        if not scenario.memory_check:
-            yield "export VREPRO_MEMORY_CHECK=0"
+        yield 'export AITER_JIT_DIR="$HERE/jit/aiter"'
+    if emulation := result.emulation:
+        if emulation.op_sources:
+            yield "# In the next line, op_sources is the folder that holds vLLM's `csrc`."
+        yield from (f"export {name}={shell.quote(value)}" for name, value in emulation.as_env().items())
+        yield "export VLLM_HOST_IP=127.0.0.1"
         path.append("$HERE/vrepro_backends/emulation/site")
     if result.backend == "bundled":
         path.append("$HERE/vrepro_backends/bundled/site")

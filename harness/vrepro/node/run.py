@@ -139,7 +139,7 @@ class NodeRun:
         scenario = self._scenario = self._adapted_to(build)
         launch = plan_launch(scenario, build, allocation, cache, scratch)
         evidence.build = verify_build(launch)
-        evidence.env = launch.recorded_env(scenario)
+        evidence.env, evidence.emulation = launch.recorded_env(scenario), launch.emulation
         self._modules = launch.modules
         evidence.hardware.unchecked += [*build.unchecked, *launch.modules.unchecked()]
         evidence.deviations += launch.deviations

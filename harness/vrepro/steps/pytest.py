@@ -6,7 +6,7 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
@@ -21,6 +21,7 @@ from vrepro.steps.base import Action, ExportContext, ProgramExit, StepContext
 from vrepro.steps.failures import FailedError, ending
 from vrepro.syntax import shell
 from vrepro.syntax.values import OneOrMore, Package, Section, Text
+from vrepro_backends.emulation.config import VARIABLE as EMULATION
 
 # vLLM's conftest.py imports tblib, and its CI uses these plugins. The versions are known to work together,
 # which vLLM's own are not: under pytest 9.2.0, pytest-forked fails every test.
@@ -47,10 +48,14 @@ _PATHS_HINT = "paths start at the top of the repository, as in tests/kernels/tes
 @dataclass
 class Outcome:
     test: str
-    outcome: Literal["passed", "failed", "skipped", "not_collected", "unfinished", "not_run"] = "unfinished"
+    outcome: Literal[
+        "passed", "failed", "skipped", "untestable", "not_collected", "unfinished", "not_run"
+    ] = "unfinished"
     seconds: float = 0.0
     message: str = ""
     traceback: str = ""
+    stand_ins: Sequence[str] = ()
+    """The kernels that vrepro's own code stood in for. The test says nothing about the real ones."""
 
 
 class PytestMetrics(Record):
@@ -60,6 +65,10 @@ class PytestMetrics(Record):
     passed: int = 0
     failed: int = 0
     skipped: int = 0
+    untestable: int = 0
+    """They needed more than the described GPU has."""
+    on_stand_ins: int = 0
+    """Of those that passed: they called a stand-in, so they did not test the real kernel."""
     not_run: int = 0
     """Selected, but pytest ended before they did."""
 
@@ -82,7 +91,10 @@ class Pytest(Section, Action[PytestMetrics]):
         context.metrics.source = context.copy_sources(tree)
         # Both come last, so that they cannot shadow the build.
         path = os.pathsep.join([context.env["PYTHONPATH"], str(tree), *self._tools(context)])
-        command = [context.python, "-m", "pytest", f"--report-log={report}", *_OPTIONS, *self.args]
+        command = [context.python, "-m", "pytest", f"--report-log={report}", *_OPTIONS]
+        if EMULATION in context.env:
+            command += ["-p", "vrepro_backends.emulation.pytest_plugin"]
+        command += self.args
         try:
             done = await context.run_program("pytest", command, context.env | {"PYTHONPATH": path}, tree)
         except FailedError as error:  # It ran out of time.
@@ -136,6 +148,15 @@ def _described(longrepr: Any) -> tuple[str, str]:
     return (longrepr.get("reprcrash") or {}).get("message", "").partition("\n")[0], traceback
 
 
+def _add_emulation(test: Outcome, said: dict[str, Any]) -> None:
+    """What `vrepro_backends.emulation.pytest_plugin` said about the test."""
+    test.stand_ins = said.get("stand_ins", ())
+    if reason := said.get("untestable"):
+        test.outcome, test.message = "untestable", reason
+    elif test.stand_ins and test.outcome == "passed":
+        test.message = f"It tested vrepro's stand-ins for {', '.join(test.stand_ins)}, not the real kernels."
+
+
 def _keep(report: Path, context: StepContext[PytestMetrics]) -> tuple[list[Outcome], bool]:
     """Stores each test's outcome. Also returns whether pytest got to its own end."""
     tests: dict[str, Outcome] = {}
@@ -151,9 +172,10 @@ def _keep(report: Path, context: StepContext[PytestMetrics]) -> tuple[list[Outco
         test = tests.setdefault(entry["nodeid"], Outcome(entry["nodeid"]))
         test.seconds = round(test.seconds + entry.get("duration", 0), 3)
         is_result = outcome in ("failed", "skipped") or (when, outcome) == ("call", "passed")
-        if is_result and test.outcome != "failed":
+        if is_result and test.outcome not in ("failed", "untestable"):
             test.outcome = "not_collected" if (when, outcome) == ("collect", "failed") else outcome
             test.message, test.traceback = _described(entry.get("longrepr"))
+            _add_emulation(test, dict(entry.get("user_properties") or ()))
     with contextlib.suppress(OSError, ValueError):  # pytest may have ended before it collected.
         selected = json.loads(report.with_suffix(".collected").read_bytes())
         tests |= {name: Outcome(name, "not_run") for name in selected if name not in tests}
@@ -161,6 +183,8 @@ def _keep(report: Path, context: StepContext[PytestMetrics]) -> tuple[list[Outco
         context.record(TESTS_FILE, {"step": context.name, **vars(test)})
     counts, metrics = Counter(test.outcome for test in tests.values()), context.metrics
     metrics.passed, metrics.failed, metrics.skipped = counts["passed"], counts["failed"], counts["skipped"]
+    metrics.untestable = counts["untestable"]
+    metrics.on_stand_ins = sum(test.outcome == "passed" and bool(test.stand_ins) for test in tests.values())
     metrics.not_run = counts["not_run"] + counts["unfinished"]
     return list(tests.values()), has_ended
 
@@ -185,6 +209,8 @@ def _failed_import(message: str, traceback: str, context: StepContext[PytestMetr
 
 
 def _cause_of(test: Outcome, in_the_log: Cause | None, context: StepContext[PytestMetrics]) -> Cause:
+    if test.outcome == "untestable":
+        return make_cause("environment", test.message, excerpt=test.traceback)
     if test.outcome == "not_collected" and test.traceback.startswith("ImportError while importing"):
         return _failed_import(test.message, test.traceback, context)
     if _ENGINE_IS_GONE.search(test.message) and in_the_log:  # The test sees only that the engine is gone.
@@ -198,7 +224,7 @@ def _cause_of(test: Outcome, in_the_log: Cause | None, context: StepContext[Pyte
 def _causes(
     tests: list[Outcome], in_the_log: Cause | None, context: StepContext[PytestMetrics]
 ) -> list[Cause]:
-    broken = (test for test in tests if test.outcome in ("failed", "not_collected"))
+    broken = (test for test in tests if test.outcome in ("failed", "untestable", "not_collected"))
     return [_in_test(test, _cause_of(test, in_the_log, context)) for test in broken]
 
 

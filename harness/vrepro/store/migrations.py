@@ -1,6 +1,7 @@
 """Fills in what the records of earlier releases lack. No other module knows of those."""
 
 import contextlib
+import json
 import re
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +10,7 @@ from vrepro.errors import InputError, Origin
 from vrepro.records import Phase, Result
 from vrepro.scenario import dump_yaml
 from vrepro.scenario.load import FULL
+from vrepro_backends.emulation.config import Config
 
 # How the first release began its titles. These texts are frozen: today's messages may differ freely.
 _OLD_TITLES = {
@@ -52,6 +54,7 @@ def with_sweep_fields(sweep: dict[str, Any], stored: Callable[[str], Result]) ->
 
 
 def with_result_fields(result: Result) -> Result:
+    result = _with_emulation(result)
     if (night := result.night) and "is_branch" not in night.model_fields_set:
         night.is_branch = "@" in night.build and not re.search("[~^]|HEAD$", night.build.rpartition("@")[2])
     if not (failure := result.failure) or "origin" in failure.model_fields_set:
@@ -62,4 +65,23 @@ def with_result_fields(result: Result) -> Result:
     if result.verdict == "untestable":
         origins = (origin for starts, origin in _OLD_TITLES.items() if failure.title.startswith(starts))
         failure.origin = next(origins, Origin.CLUSTER if failure.phase is Phase.CLUSTER else Origin.BUILD)
+    return result
+
+
+def _with_emulation(result: Result) -> Result:
+    """Earlier releases told the described GPU what to do through variables, which `env` still holds."""
+    env: dict[str, Any] = result.env
+    if result.emulation or not result.hardware.described:
+        return result
+    dry = json.loads(env.get("VREPRO_DRY", "{}"))
+    result.emulation = Config(
+        gpu=result.hardware.described,
+        mode="dry" if "VREPRO_DRY" in env else "cuda" if result.hardware.gpus else "cpu",
+        memory_check=env.get("VREPRO_MEMORY_CHECK") != "0",
+        compile=dry.get("compile", env.get("VREPRO_TORCH_COMPILE") == "1"),
+        rank=dry.get("rank"),
+        hf_config=env.get("VREPRO_HF_CONFIG"),
+        op_sources=env.get("VREPRO_OP_SOURCES"),
+        aiter=env.get("VREPRO_AITER"),
+    )
     return result

@@ -13,7 +13,7 @@ MINIATURES = Path(__file__).parents[3] / "scenarios" / "mini"
 
 @pytest.fixture(scope="session")
 def plugin():
-    if os.environ.get("VREPRO_BACKEND") != "bundled" or "VREPRO_DESCRIBE" not in os.environ:
+    if os.environ.get("VREPRO_BACKEND") != "bundled" or "VREPRO_EMULATION" not in os.environ:
         pytest.skip("needs a build's Python with the bundled backend and a described GPU")
     from vllm.plugins import load_general_plugins
 

@@ -9,13 +9,15 @@ import httpx
 import huggingface_hub
 import pytest
 
+from vrepro_backends.emulation.config import Config
 from vrepro_backends.emulation.modes.dry.model import folder
 
 PRELUDE = """
 import resource, torch, vllm.platforms.rocm
 from vrepro_backends.emulation.modes.dry import operations, worker
-from vrepro_backends.emulation.modes.dry.aiter import communication, experts
-from vrepro_backends.emulation.modes.dry.aiter.rows import ROWS
+import aiter
+from vrepro_backends.emulation.aiter.table import AITER
+ROWS = {row.name: row.member for row in AITER}
 def raised(call):
     try:
         call()
@@ -29,7 +31,7 @@ rows = torch.zeros(64, 1 << 18, dtype=torch.bfloat16, device="cuda")
 product = rows @ weight.T
 assert (product.shape, product.device.type) == ((64, 1 << 17), "cuda")
 assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss < 3 << 20, "64 GiB of weights were not touched"
-assert "RuntimeError" in raised(lambda: rows @ weight)
+assert "mat1 and mat2 shapes cannot be multiplied" in raised(lambda: rows @ weight), "a GPU's words"
 assert torch.arange(100_000, device="cuda").cumsum(0)[-1].item() == 99_999 * 50_000
 assert raised(lambda: weight[torch.tensor([1 << 17], device="cuda")])
 small = torch.zeros(2, 8, 512, dtype=torch.bfloat16, device="cuda")
@@ -39,8 +41,8 @@ sizes = [len(one) for one in ROWS["moe_sorting"](ids, ids.float(), 4, 64, torch.
 assert sizes == [68, 68, 5, 2, 3]
 parts = ROWS["custom_fused_qknorm_ar"](None, small[0], small[0, 0, :256], small[0, 0, :128], 1e-6)
 assert [part.shape for part in parts] == [(8, 256), (8, 128), (8, 128)]
-import aiter
-assert "Untestable" in raised(aiter.ops.triton.gemm_a8w8_blockscale.gemm_a8w8_blockscale)
+from aiter import hipb_mm  # The build imports it, and it has no row.
+assert "Untestable" in raised(hipb_mm) and not hasattr(aiter, "no_such_kernel")
 """
 
 
@@ -55,7 +57,7 @@ def events(tmp_path, monkeypatch):
 def test_large_tensors_get_shapes_and_indices_get_values(events, tmp_path):
     (tmp_path / "csrc").mkdir()
     (tmp_path / "csrc/torch_bindings.cpp").write_text('ops.def("scale(Tensor! out) -> ()");')
-    variables = {"VREPRO_DRY": "{}", "VREPRO_DESCRIBE": "MI300X", "VREPRO_OP_SOURCES": str(tmp_path)}
+    variables = Config("MI300X", "dry", op_sources=str(tmp_path)).as_env()
     done = subprocess.run(
         [sys.executable, "-c", PRELUDE + CASES], env=os.environ | variables, capture_output=True, text=True
     )

@@ -6,17 +6,15 @@ import numpy as np
 import pytest
 import torch
 
+from vrepro_backends.emulation.aiter import attention as aiter_attention
+from vrepro_backends.emulation.aiter import indexer as aiter_indexer
+from vrepro_backends.emulation.aiter import moe as aiter_moe
+from vrepro_backends.emulation.aiter.table import FP8
 from vrepro_backends.emulation.memory_check.faults import MemoryCheckError
 from vrepro_backends.emulation.memory_check.overwrites import SlotOwners
-from vrepro_backends.emulation.stand_ins import (
-    FP8,
-    aiter_attention,
-    aiter_indexer,
-    aiter_moe,
-    cache_ops,
-    compiled,
-    triton_ops,
-)
+from vrepro_backends.emulation.vllm_ops import attention as triton_ops
+from vrepro_backends.emulation.vllm_ops import cache as cache_ops
+from vrepro_backends.emulation.vllm_ops import layers as compiled
 
 ONE = torch.ones(1)
 
@@ -44,7 +42,7 @@ def gather(block, length=4):
 def decode(slot, end=1):
     q, out = torch.ones(1, 16, 8).bfloat16(), torch.zeros(1, 16, 4)
     aiter_attention.mla_decode_fwd(
-        q, torch.ones(6, 1, 1, 8), out, ints(0, 1), ints(0, end), ints(slot), ONE, 1
+        q, torch.ones(6, 1, 1, 8).bfloat16(), out, ints(0, 1), ints(0, end), ints(slot), ONE, 1
     )
 
 
@@ -72,7 +70,11 @@ def top_k(end):
 
 def route(expert):
     aiter_moe.fused_moe(
-        torch.ones(1, 16), torch.ones(2, 32, 16), torch.ones(2, 16, 16), torch.ones(1, 1), ints([expert])
+        torch.ones(1, 16).half(),
+        torch.ones(2, 32, 16),
+        torch.ones(2, 16, 16),
+        torch.ones(1, 1),
+        ints([expert]),
     )
 
 

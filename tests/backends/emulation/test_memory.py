@@ -1,13 +1,16 @@
+import functools
+import inspect
+
 import psutil
 import pytest
 import torch
 
-from vrepro_backends.emulation.ledger import ledger
+from vrepro_backends.emulation.device.memory import ledger
 from vrepro_backends.emulation.modes.cpu import matmul
 from vrepro_backends.emulation.modes.cpu.memory import counted
 from vrepro_backends.gpus import GIB
 
-zeros = counted(getattr(torch.zeros, "__wrapped__", torch.zeros))
+zeros = functools.partial(counted, inspect.unwrap(torch.zeros))
 
 
 def test_a_cache_larger_than_the_host_costs_only_what_is_touched():
@@ -39,7 +42,7 @@ def test_widened_products_are_fp32_products_rounded_once(rows):
     right = torch.randn(2, 96, 200, generator=generator).bfloat16()
     exact = left.float() @ right.float()
     out = torch.empty(rows, 2, 200, dtype=torch.bfloat16).transpose(0, 1)
-    matmul.batched(torch.bmm)(left, right, out=out)
+    matmul.batched(torch.bmm, left, right, out=out)
     torch.testing.assert_close(out, exact.bfloat16())
-    torch.testing.assert_close(matmul.linear(torch.nn.functional.linear)(left, right[0].T)[0], out[0])
-    torch.testing.assert_close(matmul.batched(torch.mm)(left[0], right[0], out_dtype=torch.float32), exact[0])
+    torch.testing.assert_close(matmul.linear(torch.nn.functional.linear, left, right[0].T)[0], out[0])
+    torch.testing.assert_close(matmul.batched(torch.mm, left[0], right[0], out_dtype=torch.float32), exact[0])

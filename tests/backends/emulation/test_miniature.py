@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from vrepro_backends.emulation.emulation_errors import lacks_processor
+from vrepro_backends.emulation.blame import explain
 from vrepro_backends.miniature.__main__ import main
 from vrepro_backends.miniature.config import MANIFEST
 
@@ -87,4 +87,4 @@ def test_a_missing_processor_is_only_excused_in_a_miniature(generate, tmp_path, 
         (tmp_path / MANIFEST).unlink()
     with pytest.raises(OSError, match="image processor") as caught:
         get_image_processor(str(tmp_path))
-    assert bool(lacks_processor(caught.value)) == is_miniature
+    assert bool(explain(caught.value)) == is_miniature

@@ -5,14 +5,13 @@ import uuid
 
 import pytest
 
+from vrepro_backends.emulation.patches.manifest import MANIFEST, load
 from vrepro_backends.events import UntestableError
-from vrepro_backends.patching import PatchSet
+from vrepro_backends.patching import Patch
 
 
 def install(module, name, **options):
-    patches = PatchSet()
-    patches.replace(module, name, "a test needs it.", **options)(lambda: False)
-    patches.install()
+    Patch(module, name, lambda original: lambda: False, "a test needs it.", **options).install()
 
 
 @pytest.fixture
@@ -42,14 +41,28 @@ def test_a_patch_that_no_longer_applies_is_untestable_and_names_itself(module_na
     install(module_name, "Gone.method")
     with pytest.raises(UntestableError):
         importlib.import_module(module_name)
-    event = json.loads((tmp_path / "events").read_text())
+    event = json.loads((tmp_path / "events").read_text().splitlines()[-1])
     assert event["event"] == "untestable"
     assert f"{module_name}.Gone.method" in event["reason"]
 
 
-def test_an_optional_patch_is_skipped_where_the_tree_lacks_its_name(module_name):
-    install(module_name, "gone", optional=True)
+def test_a_patch_for_other_versions_is_recorded_as_missed(module_name, tmp_path, monkeypatch):
+    monkeypatch.setenv("VREPRO_EVENTS", str(tmp_path / "events"))
+    install(module_name, "gone", versions="vllm>=9")
+    install("vllm.no_such_module", "gone")
     assert not hasattr(importlib.import_module(module_name), "gone")
+    events = [json.loads(line) for line in (tmp_path / "events").read_text().splitlines()]
+    assert [(event["event"], event["name"]) for event in events] == [
+        ("patch_missed", "vllm.no_such_module.gone"),
+        ("patch_missed", f"{module_name}.gone"),
+    ]
+
+
+def test_the_code_of_every_patch_in_the_manifest_exists():
+    lazy = [patch.make for section in MANIFEST for patch in section.patches if hasattr(patch.make, "args")]
+    assert len(lazy) > 100
+    for make in lazy:
+        load(make.args[1])
 
 
 def test_a_patch_is_recorded_with_its_reason_once_it_applies(module_name, tmp_path, monkeypatch):

@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 
-import pytest
+from vrepro_backends.emulation.config import Config
 
 
 def run_script(source, tmp_path, **variables):
@@ -28,31 +28,38 @@ def test_the_rust_frontend_is_turned_off_on_the_record(tmp_path):
     assert event["variables"]["VLLM_USE_RUST_FRONTEND"] == "0"
 
 
-def test_a_script_sees_an_mi300x_and_still_cannot_allocate_on_cuda(tmp_path):
+def test_a_script_sees_an_mi300x_and_its_tensors_for_cuda_are_made(tmp_path):
     source = """
 import torch
 from vllm.platforms import current_platform as gpu
 print(gpu.is_rocm(), gpu.get_device_name(), gpu.fp8_dtype(), gpu.get_device_total_memory() >> 30)
-torch.zeros(1, device="cuda")
+host = torch.ones(2)
+with torch.device("cuda"):
+    made = [torch.zeros(2), torch.arange(2, device="cuda:0"), host.cuda(), host.to("cuda", torch.half)]
+host += 1
+assert all(one.is_cuda for one in made) and sum(made).tolist() == [2, 3]
+torch.randn(2, device="cuda", generator=torch.Generator("cuda").manual_seed(0))
+torch.cuda.synchronize()
 """
-    done, events = run_script(source, tmp_path, VREPRO_DESCRIBE="MI300X")
+    done, events = run_script(source, tmp_path, **Config("MI300X").as_env())
     assert done.stdout.splitlines()[-1] == "True AMD_Instinct_MI300X torch.float8_e4m3fnuz 192"
-    assert done.returncode == 1
+    assert done.returncode == 0, done.stderr
+    assert any("wrong device went unseen" in event.get("what", "") for event in events)
+
+
+def test_a_device_that_vllm_hard_codes_still_fails_for_inputs_on_the_host(tmp_path):
+    source = """
+import torch
+module = {"__name__": "vllm.ops", "torch": torch}
+exec("def mask(like): return torch.ones(len(like), device='cuda')", module)
+module["mask"](torch.ones(2))
+"""
+    done, events = run_script(source, tmp_path)
+    assert done.returncode == 1 and "in mask" in done.stderr
     assert "untestable" not in {event["event"] for event in events}
 
 
-@pytest.mark.parametrize(
-    ("source", "gpu", "reason"),
-    [
-        (
-            "import amdsmi; amdsmi.amdsmi_get_power_info(0)",
-            "MI355X",
-            "no stand-in for amdsmi.amdsmi_get_power",
-        ),
-        ("import amdsmi; amdsmi.amdsmi_get_gpu_asic_info(0)", "H100", "one of MI300X, MI308X"),
-    ],
-)
-def test_a_script_that_needs_more_is_untestable(tmp_path, source, gpu, reason):
-    _, events = run_script(source, tmp_path, VREPRO_DESCRIBE=gpu)
+def test_a_script_that_needs_more_is_untestable(tmp_path):
+    _, events = run_script("import amdsmi; amdsmi.amdsmi_get_power_info(0)", tmp_path)
     assert events[-1]["event"] == "untestable"
-    assert reason in events[-1]["reason"]
+    assert "no stand-in for amdsmi.amdsmi_get_power" in events[-1]["reason"]

@@ -7,17 +7,15 @@ import pytest
 import torch
 from triton.runtime.interpreter import InterpretedFunction
 
+from vrepro_backends.emulation.aiter import attention as aiter_attention
+from vrepro_backends.emulation.aiter import indexer as aiter_indexer
+from vrepro_backends.emulation.aiter import moe as aiter_moe
 from vrepro_backends.emulation.interpreter.launch import run
-from vrepro_backends.emulation.stand_ins import (
-    aiter_attention,
-    aiter_indexer,
-    aiter_moe,
-    cache_ops,
-    compiled,
-    moe_ops,
-    query_ops,
-    triton_ops,
-)
+from vrepro_backends.emulation.vllm_ops import attention as triton_ops
+from vrepro_backends.emulation.vllm_ops import cache as cache_ops
+from vrepro_backends.emulation.vllm_ops import layers as compiled
+from vrepro_backends.emulation.vllm_ops import moe as moe_ops
+from vrepro_backends.emulation.vllm_ops import queries as query_ops
 
 
 @pytest.fixture(autouse=True)
@@ -168,11 +166,13 @@ def test_a_shared_expert_is_reported_only_when_vllm_made_room_for_it(monkeypatch
 
 
 def test_ranks_of_expert_parallelism_add_up_to_the_whole():
-    hidden, first, second = torch.randn(5, 32), torch.randn(4, 64, 32) / 6, torch.randn(4, 32, 32) / 6
+    hidden, first, second = torch.randn(5, 32).half(), torch.randn(4, 64, 32) / 6, torch.randn(4, 32, 32) / 6
     routes = torch.rand(5, 2), torch.randint(4, (5, 2))
     low = aiter_moe.fused_moe(hidden, first[:2], second[:2], *routes, integers(1, 1, 0, 0, 0))
     high = aiter_moe.fused_moe(hidden, first[2:], second[2:], *routes, integers(0, 0, 1, 1, 0))
-    torch.testing.assert_close(low + high, aiter_moe.fused_moe(hidden, first, second, *routes))
+    torch.testing.assert_close(
+        low + high, aiter_moe.fused_moe(hidden, first, second, *routes), atol=2e-3, rtol=0
+    )
 
 
 def test_choices_are_padded_to_blocks_of_one_expert():

@@ -3,17 +3,13 @@
 import pytest
 import torch
 
-from vrepro_backends.emulation.aiter_types import FP4, ActivationType, QuantType
-from vrepro_backends.emulation.refusals import AiterRefusal
-from vrepro_backends.emulation.stand_ins import (
-    FP8,
-    aiter_attention,
-    aiter_gemm,
-    aiter_indexer,
-    aiter_moe,
-    aiter_quant,
-)
-from vrepro_backends.emulation.stand_ins.aiter_shuffle import shuffle_scale, shuffle_weight
+from vrepro_backends.emulation.aiter import attention as aiter_attention
+from vrepro_backends.emulation.aiter import gemm as aiter_gemm
+from vrepro_backends.emulation.aiter import indexer as aiter_indexer
+from vrepro_backends.emulation.aiter import moe as aiter_moe
+from vrepro_backends.emulation.aiter import quant as aiter_quant
+from vrepro_backends.emulation.aiter.shuffle import shuffle_scale, shuffle_weight
+from vrepro_backends.emulation.aiter.table import FP4, FP8, ActivationType, QuantType
 from vrepro_backends.ops import quantization
 from vrepro_backends.ops.experts import expert_mlps
 
@@ -38,7 +34,9 @@ def distance(ours, exact):
 def decode(q, kv_indptr=(0, 3), queries=1, **options):
     out, cache = torch.zeros(*q.shape[:2], 32), torch.linspace(-1, 1, 256).sin().view(4, 1, 1, 64).bfloat16()
     lists = (ints(0, queries), ints(*kv_indptr), ints(0, 1, 2, 3), ints(1))
-    aiter_attention.mla_decode_fwd(q, cache, out, *lists, queries, **options)
+    aiter_attention.mla_decode_fwd(
+        q, cache.to(FP8) if q.dtype == FP8 else cache, out, *lists, queries, **options
+    )
     return out
 
 
@@ -46,6 +44,11 @@ def route(logits, bias, groups):
     weights, ids = torch.empty(len(logits), 2), torch.empty(len(logits), 2, dtype=torch.int32)
     aiter_moe.biased_grouped_topk(logits, bias, weights, ids, groups, 1, True)
     return ids
+
+
+def attend(q, starts=None):
+    starts = ints(0, len(q)) if starts is None else starts
+    return aiter_attention.flash_attn_varlen_func(q, q, q, starts, starts)
 
 
 def logits(heads, **options):
@@ -57,18 +60,27 @@ def logits(heads, **options):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: decode(noise(1, 12, 64)), "12 heads"),
+        (lambda: decode(noise(1, 12, 64)), "gqa:12"),
         (lambda: decode(noise(1, 16, 64).half()), "float16"),
-        (lambda: decode(noise(1, 16, 128)[..., :64]), "strided"),
-        (lambda: decode(noise(1, 16, 64).to(FP8)), "no scales"),
-        (lambda: route(noise(3, 18), noise(18), 9), "9 groups"),
-        (lambda: logits(24), "24 heads"),
-        (lambda: shuffle_weight(noise(24, 32)), "24 by 32"),
+        (lambda: decode(noise(1, 16, 128)[..., :64]), "is_contiguous"),
+        (lambda: decode(noise(1, 16, 64).to(FP8)), "requires q_scale"),
+        (lambda: route(noise(3, 18), noise(18), 9), "num_expert_group: 9"),
+        (lambda: logits(24), "heads should be power of 2"),
+        (lambda: shuffle_weight(noise(24, 32)), "24 % 16"),
+        (lambda: decode(noise(1, 24, 64).to(FP8), work_meta_data=ints(0, 0)), "nhead=24"),
+        (lambda: attend(noise(2, 1, 264)), "at most 256"),
+        (lambda: attend(noise(2, 1, 12)), "multiple of 8"),
+        (lambda: attend(noise(2, 1, 8), torch.tensor([0, 2])), "int32"),
+        (
+            lambda: aiter_moe.fused_moe(noise(1, 64), noise(2, 96, 64), noise(2, 64, 32), None, None),
+            "Invalid MoE",
+        ),
     ],
 )
 def test_what_aiter_aborts_on_is_refused(call, message):
-    with pytest.raises(AiterRefusal, match=message):
+    with pytest.raises((AssertionError, RuntimeError), match=message) as caught:
         call()
+    assert "as AITER 0.1." in caught.value.__notes__[0]
 
 
 def test_a_bias_is_read_in_the_type_of_the_logits():
@@ -83,9 +95,9 @@ def test_logits_that_aiter_leaves_unwritten_win_any_top_k():
 
 
 def test_a_schedule_for_other_lengths_is_noticed():
-    schedule = torch.zeros(1, dtype=torch.int32)
+    schedule = torch.zeros(2, dtype=torch.uint64)
     aiter_attention.get_mla_metadata_v1(ints(0, 1), ints(0, 3), ints(1), 16, 1, True, schedule)
-    decode(noise(1, 16, 64), work_meta_data=schedule)
+    decode(noise(1, 24, 64), work_meta_data=schedule)  # gfx950 takes any count of bf16 heads from 16 up
     with pytest.raises(AssertionError, match="stale"):
         decode(noise(1, 16, 64), (0, 4), work_meta_data=schedule)
 

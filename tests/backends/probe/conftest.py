@@ -7,7 +7,7 @@ import pytest
 
 @pytest.fixture(autouse=True)
 def _described():
-    if "VREPRO_DESCRIBE" not in os.environ:
+    if "VREPRO_EMULATION" not in os.environ:
         pytest.skip("needs a build's Python with a described GPU")
 
 

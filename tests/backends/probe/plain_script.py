@@ -1,13 +1,16 @@
 """What a user's script may count on from a described GPU, in any release, without the probe module."""
 
 import importlib
+import json
 import os
 import subprocess
 import sys
 
 import torch
 
-ARCHITECTURE = {"MI300X": "gfx942", "MI350X": "gfx950", "MI355X": "gfx950"}[os.environ["VREPRO_DESCRIBE"]]
+ARCHITECTURE = {"MI300X": "gfx942", "MI350X": "gfx950", "MI355X": "gfx950"}[
+    json.loads(os.environ["VREPRO_EMULATION"])["gpu"]
+]
 BACKENDS = ("rocm_attn", "rocm_aiter_fa", "mla.triton_mla", "mla.rocm_aiter_mla", "mla.rocm_aiter_mla_sparse")
 IN_CHILD = "from vllm.platforms import current_platform; assert current_platform.is_rocm()"
 

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from vrepro_backends.emulation.config import Config
+
 ROOT = Path(__file__).parents[3]
 PROBES = ROOT / "scenarios" / "probes"
 
@@ -68,5 +70,5 @@ def test_a_forward_pass_costs_the_kv_cache_what_it_reserves(run_script):
 @pytest.mark.extended
 @pytest.mark.parametrize("gpu", ["MI300X", "MI350X"])
 def test_a_plain_script_sees_the_described_gpu(run_script, gpu):
-    code, lines = run_script(Path(__file__).with_name("plain_script.py"), "--child", VREPRO_DESCRIBE=gpu)
+    code, lines = run_script(Path(__file__).with_name("plain_script.py"), "--child", **Config(gpu).as_env())
     assert code == 0, "\n".join(lines)

@@ -24,7 +24,15 @@ def read(text, trust=False):
 
 
 VARIABLES = [
-    *("LD_PRELOAD=x", "PYTHONPATH=x", "PATH=x", "BASH_ENV=x", "VREPRO_DESCRIBE=x", "HF_ENDPOINT=x", "HOME=x"),
+    *(
+        "LD_PRELOAD=x",
+        "PYTHONPATH=x",
+        "PATH=x",
+        "BASH_ENV=x",
+        "VREPRO_EMULATION=x",
+        "HF_ENDPOINT=x",
+        "HOME=x",
+    ),
     *("VLLM_PLUGINS=x", "VLLM_NCCL_SO_PATH=x", "VLLM_LOGGING_CONFIG_PATH=1", "VLLM_CACHE_ROOT=x"),
     *("VLLM_ALLOW_INSECURE_SERIALIZATION=1", "VLLM_NO_USAGE_STATS=0", "TRITON_CACHE_MANAGER=x"),
     *("HSA_TOOLS_LIB=x", "NCCL_DEBUG_FILE=x", "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1", "VLLM_NEW=/x"),

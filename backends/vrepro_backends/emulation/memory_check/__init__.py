@@ -4,16 +4,6 @@
 and `overwrites` watches which token each cache slot holds. All of them report through `faults`.
 """
 
-import os
+from ..config import config
 
-from vrepro_backends.patching import PatchSet
-
-ENABLED = os.environ.get("VREPRO_MEMORY_CHECK") != "0" and os.environ.get("VREPRO_DEVICE") != "cuda"
-PATCHES = PatchSet()
-
-
-def install() -> None:
-    from . import allocations, overwrites  # noqa: F401 - they add to PATCHES
-
-    if ENABLED:
-        PATCHES.install()
+ENABLED = config().memory_check and config().mode != "cuda"

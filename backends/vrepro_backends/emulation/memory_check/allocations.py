@@ -1,7 +1,6 @@
 """The live allocations whose address has been taken. A kernel can come by a pointer in no other way."""
 
 import bisect
-import functools
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,10 +8,8 @@ from typing import Any
 
 import torch
 
-from . import PATCHES
 from .faults import summary
 
-_REASON = "a kernel may read this address from a table of pointers."
 _storage_address = torch._C.StorageBase.data_ptr
 
 
@@ -62,16 +59,10 @@ def lowest_address() -> int:
     return _starts[0] if _starts else 1 << 63
 
 
-@PATCHES.wrap("torch", "Tensor.data_ptr", _REASON)
-@PATCHES.wrap("torch", "UntypedStorage.data_ptr", _REASON)
-def remembering(data_ptr: Callable[[Any], int]) -> Callable[[Any], int]:
-    @functools.wraps(data_ptr)
-    def remembered(owner: Any) -> int:
-        address = data_ptr(owner)
-        if address and isinstance(owner, torch.Tensor):
-            _remember(owner.untyped_storage(), owner)
-        elif address:
-            _remember(owner, None)
-        return address
-
-    return remembered
+def remembering(data_ptr: Callable[[Any], int], owner: Any) -> int:
+    address = data_ptr(owner)
+    if address and isinstance(owner, torch.Tensor):
+        _remember(owner.untyped_storage(), owner)
+    elif address:
+        _remember(owner, None)
+    return address

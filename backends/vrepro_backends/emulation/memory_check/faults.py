@@ -14,7 +14,15 @@ import torch
 
 from vrepro_backends import events
 
-_GO_BETWEENS = ("vrepro_backends.emulation.", "triton.", "torch.", "contextlib", "functools", "threading")
+_GO_BETWEENS = (
+    "vrepro_backends.emulation.",
+    "vrepro_backends.patching",
+    "triton.",
+    "torch.",
+    "contextlib",
+    "functools",
+    "threading",
+)
 _CALLERS_SHOWN = 3
 _LONGEST_SOURCE = 160
 _CAVEAT = "vrepro's memory check found this on a CPU. A GPU may or may not fault here."

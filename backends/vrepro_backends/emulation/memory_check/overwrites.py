@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from vrepro_backends.patching import change
+
 from .. import steps
-from . import PATCHES
 from .faults import MemoryCheckError, fault
 
 _NULL_BLOCK = 0  # vLLM gives it to padding, and never to a request
@@ -95,20 +96,10 @@ def _watch(builder: Any) -> None:
             owners.step(list(signature.bind(*args, **kwargs).arguments.values())[1], slots.numpy())
         return metadata
 
-    builder.build = watched
+    change(builder, "build", watched, "attention metadata says which slot each token is written to.")
 
 
-@PATCHES.wrap(
-    "vllm.v1.worker.utils",
-    "AttentionGroup.create_metadata_builders",
-    "attention metadata says which slot each token is written to.",
-    optional=True,
-)
-def watching_builders(create_builders: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(create_builders)
-    def create_and_watch(group: Any, *args: Any, **kwargs: Any) -> None:
-        create_builders(group, *args, **kwargs)
-        for builder in group.metadata_builders:
-            _watch(builder)
-
-    return create_and_watch
+def watching(create_builders: Callable[..., None], group: Any, *args: Any, **kwargs: Any) -> None:
+    create_builders(group, *args, **kwargs)
+    for builder in group.metadata_builders:
+        _watch(builder)

@@ -2,7 +2,8 @@
 
 import enum
 
-from vrepro_backends.gpus import GPUS_IN_NODE, described_gpu
+from vrepro_backends.emulation.config import described_gpu
+from vrepro_backends.gpus import GPUS_IN_NODE
 
 _XGMI_LINK = 2
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -43,7 +44,8 @@ class NodeStepContext:
         self.metrics: Any = action.metrics_type()
         self.python, self.scratch, self.is_dry = str(launch.build.python), launch.scratch, bool(scenario.dry)
         self.host_env, self.env = inherited_env(), dict(launch.env)
-        self.env.pop("VREPRO_DRY", None)  # Only the server is dry: other programs compute real values.
+        if launch.emulation and self.is_dry:  # Only the server is dry: other programs compute real values.
+            self.env |= dataclasses.replace(launch.emulation, mode="cpu", compile=False).as_env()
         if server:
             self.env |= {"VREPRO_SERVER_URL": server.url, "VREPRO_MODEL": server.model_name}
         self.has_own_tests = not scenario.tests_from

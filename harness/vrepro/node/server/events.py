@@ -1,5 +1,6 @@
 """Reads what `vrepro_backends.events` wrote from inside vLLM."""
 
+import itertools
 import json
 from collections import Counter
 from pathlib import Path
@@ -12,6 +13,13 @@ from vrepro.records import Evidence, Failure
 from vrepro.scenario.secrets import masked
 
 Event = dict[str, Any]
+KERNEL_KINDS = {
+    "aiter": "AITER functions",
+    "aiter_native": "native functions of AITER",
+    "compiled_op": "compiled ops of vLLM",
+    "torch": "torch ops on large tensors",
+    "triton": "Triton kernels",
+}
 
 
 def read_events(path: Path) -> list[Event]:
@@ -21,8 +29,7 @@ def read_events(path: Path) -> list[Event]:
 
 def _memory_faults(events: list[Event]) -> list[Event]:
     """The faults before the first emulation error. Later ones say nothing about the build."""
-    kinds = [event["event"] for event in events]
-    trusted = events[: kinds.index("untestable")] if "untestable" in kinds else events
+    trusted = itertools.takewhile(lambda event: event["event"] != "untestable", events)
     return [event for event in trusted if event["event"] == "memory_fault"]
 
 
@@ -41,7 +48,6 @@ def apply_events(path: Path, evidence: Evidence) -> None:
     untestable = None
     late: dict[str, str] | None = None
     forced: dict[str, str] = {}
-    skipped: dict[str, set[str]] = {}
     events, metrics = read_events(path), evidence.metrics
     for event in events:
         match event:
@@ -57,10 +63,12 @@ def apply_events(path: Path, evidence: Evidence) -> None:
                 metrics.fusions = dict(sorted(matches.items()))
             case {"event": "patched", "name": name, "reason": reason}:
                 evidence.patched[name] = reason
+            case {"event": "patch_missed", "name": name, "reason": reason}:
+                evidence.patches_missed[name] = reason
             case {"event": "deviation", "what": what} if what not in evidence.deviations:
                 evidence.deviations.append(what)
             case {"event": "skipped", "kind": kind, "name": name}:
-                skipped.setdefault(kind, set()).add(name)
+                evidence.skipped[kind] = sorted({*evidence.skipped.get(kind, []), name})
             case {"event": "unchecked", "what": what} if what not in evidence.hardware.unchecked:
                 evidence.hardware.unchecked.append(what)
             case {"event": "environment", "variables": variables}:
@@ -80,7 +88,8 @@ def apply_events(path: Path, evidence: Evidence) -> None:
     if choices := {name: value for name, value in forced.items() if name.startswith("VLLM_")}:
         evidence.fixtures = digest([evidence.fixtures or "", canonical_json(choices)])
     evidence.deviations += [
-        f"These {kind} were skipped: {', '.join(sorted(skipped[kind]))}." for kind in skipped
+        f"These {KERNEL_KINDS[kind]} were skipped: {', '.join(names)}."
+        for kind, names in evidence.skipped.items()
     ]
     if late is not None:
         # The log may have told of the same kernels, but without their modules.

@@ -34,6 +34,8 @@ from vrepro.records import BuildRecord
 from vrepro.scenario import Scenario
 from vrepro.scenario.secrets import masked
 from vrepro.syntax.flags import long_name, world_size
+from vrepro_backends.emulation.config import VARIABLE as EMULATION_VARIABLE
+from vrepro_backends.emulation.config import Config as Emulation
 
 _DEFAULTS = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -60,6 +62,7 @@ _NOT_INHERITED = re.compile(
 _BEARS_ON_VLLM = re.compile(
     r"(VLLM|VREPRO|AITER|HIP|HSA|ROCM|ROCR|AMD|GPU|CUDA|NCCL|RCCL|GLOO|TORCH\w*|PYTORCH|TRITON|OMP|HF)_"
 )
+_NOT_RECORDED = ("VREPRO_EVENTS", "VREPRO_BYTECODE", "VLLM_RPC_BASE_PATH", EMULATION_VARIABLE, RUN_VARIABLE)
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,7 @@ class Launch:
     cache: Cache
     deviations: tuple[str, ...] = ()
     warm: WarmStarts | None = None
+    emulation: Emulation | None = None
 
     @property
     def events(self) -> Path:
@@ -99,13 +103,7 @@ class Launch:
         if self.build.container:
             passed_in = json.loads(self.env[RUN_VARIABLE])["variables"]
             names = [name for name in names if name in passed_in or name.startswith("VREPRO_")]
-        return masked(
-            {
-                name: self.env[name]
-                for name in names
-                if name not in ("VREPRO_EVENTS", "VREPRO_BYTECODE", "VLLM_RPC_BASE_PATH", RUN_VARIABLE)
-            }
-        )
+        return masked({name: self.env[name] for name in names if name not in _NOT_RECORDED})
 
 
 def inherited_env() -> dict[str, str]:
@@ -174,6 +172,32 @@ def _our_plugins(python_path: str) -> list[str]:
     ]
 
 
+def _emulation(
+    scenario: Scenario,
+    build: Build,
+    allocation: GpuAllocation,
+    op_sources: Path | None,
+    env: Mapping[str, str],
+) -> Emulation | None:
+    if not allocation.described:
+        return None
+    if not scenario.dry:
+        compiles = env.get("VREPRO_TORCH_COMPILE") == "1"
+        return Emulation(
+            allocation.described, "cuda" if allocation.ids else "cpu", scenario.memory_check, compiles
+        )
+    return Emulation(
+        allocation.described,
+        "dry",
+        scenario.memory_check,
+        scenario.dry.compile,
+        rank=scenario.dry.rank,
+        hf_config=scenario.hf_config,
+        op_sources=str(op_sources),
+        aiter=("pinned" if build.aiter.is_pin else "other") if build.aiter else None,
+    )
+
+
 def plan_launch(
     scenario: Scenario, build: Build, allocation: GpuAllocation, cache: Cache, scratch: Path
 ) -> Launch:
@@ -200,8 +224,6 @@ def plan_launch(
         env["AITER_JIT_DIR"] = str(aiter_jit)
         if build.container or _FLYDSL_CACHE not in inherited:
             env[_FLYDSL_CACHE] = str(flydsl_folder(build, aiter_jit, cache))
-    if build.aiter and scenario.dry:
-        env["VREPRO_AITER"] = "pinned" if build.aiter.is_pin else "other"
     env |= scenario.env
     env |= _loopback_past_proxies(env)
     for name in VISIBILITY_VARIABLES:
@@ -214,13 +236,8 @@ def plan_launch(
     }
     if "VLLM_PLUGINS" in env:  # vLLM skips every plugin that this list leaves out
         env["VLLM_PLUGINS"] = ",".join(filter(None, [env["VLLM_PLUGINS"], *_our_plugins(env["PYTHONPATH"])]))
-    if allocation.described:
-        env |= {"VREPRO_DESCRIBE": allocation.described, "VREPRO_DEVICE": "cuda" if allocation.ids else "cpu"}
-        env["VREPRO_STALL_SECONDS"] = f"{scenario.timeouts.stall:g}"
-        env |= {} if scenario.memory_check else {"VREPRO_MEMORY_CHECK": "0"}
-    if scenario.dry:
-        env |= {"VREPRO_DRY": scenario.dry.model_dump_json(), "VREPRO_OP_SOURCES": str(op_sources)}
-        env |= {"VREPRO_HF_CONFIG": scenario.hf_config} if scenario.hf_config else {}
+    if emulation := _emulation(scenario, build, allocation, op_sources, env):
+        env |= emulation.as_env()
     if build.container:
         env |= visible_inside(allocation)
         ours = {
@@ -237,7 +254,7 @@ def plan_launch(
         env[RUN_VARIABLE] = container_settings(
             scenario, build.container, allocation, env, ours, [scratch, *caches], jit / "home"
         )
-    return Launch(build, env, scratch, cache, (caveat,) if caveat else ())
+    return Launch(build, env, scratch, cache, (caveat,) if caveat else (), emulation=emulation)
 
 
 def verify_build(launch: Launch) -> BuildRecord:

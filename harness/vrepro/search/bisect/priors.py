@@ -30,7 +30,7 @@ def changes_tests(change: Revision) -> bool:
 
 def runs_unseen(change: Revision, result: Result) -> bool:
     """Whether the commit changes something besides vLLM's Python that such a run uses."""
-    uses_native = bool(result.build.native or result.build.aiter_tree or "VREPRO_DRY" in result.env)
+    uses_native = bool(result.build.native or result.build.aiter_tree or result.is_dry)
     uses_tests = any(step.kind == "pytest" for step in result.steps)
     return (uses_native and change.native) or (
         uses_tests and any(path.startswith("tests/") for path in change.files)

@@ -1,6 +1,5 @@
 """Matrix products of 16-bit floats, summed in fp32 as on a GPU. torch's own are very slow on most CPUs."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,10 +7,7 @@ import torch
 
 from vrepro_backends.emulation import steps
 from vrepro_backends.emulation.tracing import is_tracing
-from vrepro_backends.patching import PatchSet
 
-PATCHES = PatchSet()
-_REASON = "16-bit products are slow on a CPU."
 _NARROW = (torch.bfloat16, torch.float16)
 _TILE_FLOATS = 1 << 20
 _FEW_ROWS = 2  # up to here, widening the weights costs more than it saves
@@ -39,44 +35,39 @@ def _should_widen(*tensors: torch.Tensor) -> bool:
     return all(one.is_cpu and one.dtype in _NARROW for one in tensors) and not is_tracing()
 
 
-@PATCHES.wrap("torch.nn.functional", "linear", _REASON)
-def linear(usual: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    @functools.wraps(usual)
-    def widened(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-        if not _should_widen(input, weight) or input.numel() <= _FEW_ROWS * input.shape[-1]:
-            return usual(input, weight, bias)
-        out = _new(*input.shape[:-1], len(weight), dtype=input.dtype, device=input.device)
-        rows, out_rows = input.reshape(-1, input.shape[-1]), out.view(-1, len(weight))
-        if len(rows) <= _DECODE_ROWS:
-            _product(weight, rows.T, out_rows.T)
-        else:
-            _product(rows, weight.T, out_rows)
-        return out if bias is None else out.add_(bias)
+def linear(
+    usual: Callable[..., torch.Tensor],
+    input: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+) -> torch.Tensor:
+    if not _should_widen(input, weight) or input.numel() <= _FEW_ROWS * input.shape[-1]:
+        return usual(input, weight, bias)
+    out = _new(*input.shape[:-1], len(weight), dtype=input.dtype, device=input.device)
+    rows, out_rows = input.reshape(-1, input.shape[-1]), out.view(-1, len(weight))
+    if len(rows) <= _DECODE_ROWS:
+        _product(weight, rows.T, out_rows.T)
+    else:
+        _product(rows, weight.T, out_rows)
+    return out if bias is None else out.add_(bias)
 
-    return widened
 
-
-@PATCHES.wrap("torch", "mm", _REASON)
-@PATCHES.wrap("torch", "bmm", _REASON)
-def batched(usual: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+def batched(
+    usual: Callable[..., torch.Tensor], left: torch.Tensor, right: torch.Tensor, *dtype: Any, **options: Any
+) -> torch.Tensor:
     """For `torch.mm` and `torch.bmm`. Only a GPU's take `out_dtype`."""
-
-    @functools.wraps(usual)
-    def widened(left: torch.Tensor, right: torch.Tensor, *dtype: Any, **options: Any) -> torch.Tensor:
-        if not _should_widen(left, right):
-            return usual(left, right, *dtype, **options)
-        out = options.get("out")
-        if out is None:
-            out_dtype = dtype[0] if dtype else options.get("out_dtype", left.dtype)
-            out = _new(*left.shape[:-1], right.shape[-1], dtype=out_dtype, device=left.device)
-        elif steps.is_profiling:
-            out.zero_()
-        if left.dim() == 2:
-            return _product(left, right, out)
-        if out.numel() + left.numel() <= _TILE_FLOATS:
-            return out.copy_(left.float() @ right.float())
-        for matrices in zip(left, right, out, strict=True):
-            _product(*matrices)
-        return out
-
-    return widened
+    if not _should_widen(left, right):
+        return usual(left, right, *dtype, **options)
+    out = options.get("out")
+    if out is None:
+        out_dtype = dtype[0] if dtype else options.get("out_dtype", left.dtype)
+        out = _new(*left.shape[:-1], right.shape[-1], dtype=out_dtype, device=left.device)
+    elif steps.is_profiling:
+        out.zero_()
+    if left.dim() == 2:
+        return _product(left, right, out)
+    if out.numel() + left.numel() <= _TILE_FLOATS:
+        return out.copy_(left.float() @ right.float())
+    for matrices in zip(left, right, out, strict=True):
+        _product(*matrices)
+    return out

@@ -13,10 +13,6 @@ class Platform(WithStandIns, WithoutGpu):
     dist_backend = "gloo"
 
     @classmethod
-    def get_device_communicator_cls(cls) -> str:
-        return "vllm.distributed.device_communicators.cpu_communicator.CpuCommunicator"
-
-    @classmethod
     def use_custom_op_collectives(cls) -> bool:
         return False
 

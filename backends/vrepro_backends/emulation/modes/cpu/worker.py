@@ -7,17 +7,18 @@ from typing import Any
 import torch
 
 from vrepro_backends import events
-from vrepro_backends.emulation import steps, torch_compile
-from vrepro_backends.emulation.environment import WITH_TORCH_COMPILE
-from vrepro_backends.emulation.startup import set_environment
+from vrepro_backends.emulation import patches, steps, torch_compile
+from vrepro_backends.emulation.config import config
+from vrepro_backends.emulation.device import placement
+from vrepro_backends.emulation.environment import set_environment
 from vrepro_backends.emulation.worker import WorkerWithoutGpu
+from vrepro_backends.patching import change
 from vrepro_backends.reference.trace import Tracer
 
-from . import memory, worker_patches
+from . import memory
 
-if WITH_TORCH_COMPILE:
-    torch_compile.list_torch_functions()
-worker_patches.install()
+placement.use_gpu()
+patches.install(patches.Stage.WORKER)
 
 
 class Worker(WorkerWithoutGpu):
@@ -32,13 +33,14 @@ class Worker(WorkerWithoutGpu):
         events.unchecked("No AMD kernel ran: torch stood in for AITER and HIP, and Triton was interpreted.")
 
     def _settle_compilation(self, compilation: Any) -> None:
-        if WITH_TORCH_COMPILE:
+        if config().compile:
             torch_compile.leave_out_fusions(compilation.pass_config)
         else:
             super()._settle_compilation(compilation)
 
     @property
     def device(self) -> torch.device:
+        """The GPU's memory is the host's."""
         return torch.device("cpu")
 
     @device.setter
@@ -66,6 +68,8 @@ class Worker(WorkerWithoutGpu):
     def determine_available_memory(self) -> int:
         """Profiling leaves out the sampler, graphs and matrix products, whose numbers nobody reads."""
         events.unchecked("Memory profiling counted weights, buffers and workspaces, but few activations.")
-        self.model_runner._dummy_sampler_run = lambda *args, **kwargs: None
+        change(
+            self.model_runner, "_dummy_sampler_run", lambda *args, **kwargs: None, "nobody reads its tokens."
+        )
         with steps.profiling():
             return super().determine_available_memory()

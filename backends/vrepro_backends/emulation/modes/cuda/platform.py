@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
+from vrepro_backends.emulation.config import described_gpu
 from vrepro_backends.emulation.platform import WithStandIns
 from vrepro_backends.events import untestable
-from vrepro_backends.gpus import described_gpu
 
 
 class Platform(WithStandIns):

@@ -6,11 +6,14 @@ from vllm.compilation.wrapper import TorchCompileWithNoGuardsWrapper
 from vllm.config import CompilationMode
 
 from vrepro_backends import events
-from vrepro_backends.emulation.environment import WITH_TORCH_COMPILE
-from vrepro_backends.emulation.stand_ins import aiter_attention
+from vrepro_backends.emulation import patches
+from vrepro_backends.emulation.aiter import attention as aiter_attention
+from vrepro_backends.emulation.config import config
 from vrepro_backends.emulation.torch_compile import leave_out_fusions
 from vrepro_backends.emulation.worker import DescribedWorker
-from vrepro_backends.patching import change_setting
+from vrepro_backends.patching import change
+
+patches.install(patches.Stage.WORKER)
 
 
 def _most_keys_a_query(model: Any) -> int:
@@ -29,11 +32,11 @@ class Worker(DescribedWorker):
         # vLLM has chosen its custom ops by now, and they stay.
         compilation = vllm_config.compilation_config
         self._mode_asked_for = compilation.mode
-        if WITH_TORCH_COMPILE:
+        if config().compile:
             leave_out_fusions(compilation.pass_config)
         else:
             for name, value in (("mode", CompilationMode.NONE), ("ir_enable_torch_wrap", False)):
-                change_setting(compilation, name, value, "vLLM's compiler passes match on native ops.")
+                change(compilation, name, value, "vLLM's compiler passes match on native ops.")
         aiter_attention.bound_lists(_most_keys_a_query(vllm_config.model_config))
         super().__init__(vllm_config, *args, **kwargs)
 
@@ -55,7 +58,7 @@ class Worker(DescribedWorker):
                 "use --profile mini, or set flags.compilation-config.cudagraph_mode=FULL_DECODE_ONLY."
             )
         events.unchecked("Breakable graphs took the place of torch.compile's piecewise ones.")
-        change_setting(compilation, "use_breakable_cudagraph", True, "nothing else cuts the graphs.")
+        change(compilation, "use_breakable_cudagraph", True, "nothing else cuts the graphs.")
 
     def initialize_from_config(self, *args: Any, **kwargs: Any) -> None:
         """vLLM settles the graph mode here, and should do so as for a compiled model."""

@@ -1,22 +1,18 @@
 """torch.compile up to where it would generate code: Dynamo, the piecewise split and vLLM's passes all run."""
 
 import collections
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from vrepro_backends import events
-from vrepro_backends.emulation.torch_compile import list_torch_functions
-from vrepro_backends.patching import PatchSet, change_setting
+from vrepro_backends.patching import change
 
-PATCHES = PatchSet()
 _FEWEST_LAYERS = 2  # some fusions span the boundary between two
 _matches: collections.Counter[str] = collections.Counter()
 
 
-@PATCHES.replace("torch._inductor.compile_fx", "_compile_fx_inner", "generated code could not be run.")
 def run_passes(
     graph: torch.fx.GraphModule, example_inputs: Any, **options: Any
 ) -> Callable[[list[Any]], Any]:
@@ -39,49 +35,27 @@ def run_passes(
     return run
 
 
-@PATCHES.wrap(
-    "vllm.compilation.passes.pass_manager",
-    "PostGradPassManager.__call__",
-    "the result counts each pass's matches.",
-)
-def counting(run: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(run)
-    def run_and_count(manager: Any, graph: torch.fx.Graph) -> None:
-        fusions = [one for one in manager.passes if hasattr(one, "matched_count")]
-        for fusion in fusions:
-            fusion.matched_count = 0  # a pass that does not apply to this range keeps its last count
-        run(manager, graph)
-        for fusion in fusions:
-            _matches[fusion.pass_name] += fusion.matched_count
-        events.fusions_matched(_matches)
-
-    return run_and_count
+def counting(run: Callable[..., None], manager: Any, graph: torch.fx.Graph) -> None:
+    fusions = [one for one in manager.passes if hasattr(one, "matched_count")]
+    for fusion in fusions:
+        fusion.matched_count = 0  # a pass that does not apply to this range keeps its last count
+    run(manager, graph)
+    for fusion in fusions:
+        _matches[fusion.pass_name] += fusion.matched_count
+    events.fusions_matched(_matches)
 
 
-@PATCHES.wrap(
-    "vllm.compilation.passes.pass_manager",
-    "PostGradPassManager.configure",
-    "some passes trace their patterns on real tensors.",
-)
 def with_fake_tensors(configure: Callable[..., None]) -> Callable[..., None]:
     from vllm.compilation.passes.inductor_pass import enable_fake_mode
 
     return enable_fake_mode(configure)
 
 
-def install() -> None:
-    list_torch_functions()
+def configure() -> None:
     for cache in ("fx_graph_cache", "autotune_local_cache"):
-        change_setting(torch._inductor.config, cache, False, "no code is generated.")
-    change_setting(torch._inductor.config, "joint_graph_constant_folding", False, "it computes on the GPU.")
-    change_setting(torch._functorch.config, "enable_autograd_cache", False, "no code is generated.")
-    PATCHES.install()
-
-
-def explain(error: BaseException) -> str | None:
-    if isinstance(error, torch._dynamo.exc.TorchDynamoException) and "vrepro_backends" in str(error):
-        return f"torch.compile tripped over the described GPU's own code: {str(error).splitlines()[0]}"
-    return None
+        change(torch._inductor.config, cache, False, "no code is generated.")
+    change(torch._inductor.config, "joint_graph_constant_folding", False, "it computes on the GPU.")
+    change(torch._functorch.config, "enable_autograd_cache", False, "no code is generated.")
 
 
 def _kind(layer: torch.nn.Module) -> tuple[Any, ...]:
@@ -109,9 +83,10 @@ def cut_layers(model: torch.nn.Module, depth: int) -> None:
         if len(whole) != depth or kept >= len(kinds):
             continue
         if "end_layer" in vars(stack):
-            vars(stack)["end_layer"] = start + kept
+            change(stack, "end_layer", start + kept, "only the first layers are compiled.")
         else:  # a model from transformers runs all the layers that it has
-            stack.layers, stack.idle_layers = whole[:kept], whole[kept:]
+            stack.idle_layers = whole[kept:]
+            change(stack, "layers", whole[:kept], "only the first layers are compiled.")
         events.deviation(
             f"The first {kept} of {len(kinds)} layers hold every kind, and only those were compiled and run."
         )

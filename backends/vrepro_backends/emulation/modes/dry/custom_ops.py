@@ -7,9 +7,12 @@ from torch._C import DispatchKey
 from torch._ops import OpOverload
 
 from vrepro_backends import events
+from vrepro_backends.emulation.rows import Support
+from vrepro_backends.emulation.vllm_ops import library
 
-from . import guesses, native_ops, tensors
-from .operations import DryOperations, hollow, shapes_of, tensors_in, written_by
+from . import tensors
+from .operations import DryOperations, hollow, shapes_of, written_by
+from .tensors import tensors_in
 
 _KERNELS = (
     DispatchKey.CUDA,
@@ -43,7 +46,7 @@ def _by_fake(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
     for tensor in tensors_in([result]):
         tensors.put_on_gpu(tensor)
     for tensor in (*tensors_in([result]), *written_by(op, args, kwargs)):
-        guesses.mark_unknown(tensor)
+        tensors.mark_unknown(tensor)
     return result
 
 
@@ -53,20 +56,19 @@ def _has_fake(op: OpOverload) -> bool:
 
 def _run_native(mode: DryOperations, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
     name = op.overloadpacket.__name__
-    events.skipped("compiled ops of vLLM", name)
-    if rule := native_ops.RULES.get(name):
+    events.skipped("compiled_op", name)
+    if row := library.ROWS.get(name):
         with mode:
-            result = rule(*args, **kwargs)
-        for tensor in written_by(op, args, kwargs):
-            guesses.mark_unknown(tensor)
-        return result
+            result = row.shapes(*args, **kwargs)
+        if op._schema.returns and (row.shape or row.support is Support.SHAPES):
+            return result
     if op._schema.returns and not _has_fake(op):
         raise events.untestable(f"A dry run does not know what vLLM's compiled op {op.name()} returns.")
     return _by_fake(op, args, kwargs)
 
 
 def run_custom_op(mode: DryOperations, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-    if op.namespace in native_ops.namespaces:
+    if op.namespace in library.libraries:
         return _run_native(mode, op, args, kwargs)
     key = next(filter(op.has_kernel_for_dispatch_key, _KERNELS), None)
     if key is None or any(tensor.is_meta for tensor in tensors_in(args)):

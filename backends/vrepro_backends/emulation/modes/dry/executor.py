@@ -8,9 +8,9 @@ from vllm.v1.executor.uniproc_executor import UniProcExecutor
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, ModelRunnerOutput
 
 from vrepro_backends import events
-from vrepro_backends.emulation.emulation_errors import reported_as_untestable
-
-from . import RANK
+from vrepro_backends.emulation.blame import reported_as_untestable
+from vrepro_backends.emulation.config import config
+from vrepro_backends.patching import change
 
 
 class Executor(UniProcExecutor):
@@ -21,7 +21,7 @@ class Executor(UniProcExecutor):
         parallel: Any = self.parallel_config
         ranks = parallel.world_size
         last_stage = ranks - ranks // parallel.pipeline_parallel_size
-        replica, self._rank = divmod(last_stage if RANK is None else RANK, ranks)
+        replica, self._rank = divmod(last_stage if (asked := config().rank) is None else asked, ranks)
         self._has_sampler = self._rank >= last_stage
         self._prompt_lengths: dict[str, int] = {}
         self._unsampled: list[ModelRunnerOutput] = []
@@ -35,12 +35,16 @@ class Executor(UniProcExecutor):
         if replicas > 1 and self.model_config.is_moe:
             self.vllm_config = copy.copy(self.vllm_config)
             parallel = self.vllm_config.parallel_config = copy.copy(parallel)
-            vars(parallel).update(
-                data_parallel_size=replicas, data_parallel_size_local=replicas, _coord_store_port=0
-            )
-            vars(parallel).update(
-                data_parallel_rank=replica, data_parallel_rank_local=0, data_parallel_index=replica
-            )
+            place = {
+                "size": replicas,
+                "size_local": replicas,
+                "rank": replica,
+                "rank_local": 0,
+                "index": replica,
+            }
+            for name, value in place.items():
+                change(parallel, f"data_parallel_{name}", value, "only the worker knows of other replicas.")
+            change(parallel, "_coord_store_port", 0, "there is no coordinator.")
         super()._init_executor()
 
     def _distributed_args(self) -> tuple[str, int, int]:

@@ -1,7 +1,7 @@
 """Every torch op of the worker. Small ones and index arithmetic are computed; the rest get only shapes."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,16 +11,18 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from vrepro_backends import events
+from vrepro_backends.emulation import inventions
+from vrepro_backends.emulation.device.placement import mark_pinned
 from vrepro_backends.emulation.memory_check import indices
+from vrepro_backends.emulation.vllm_ops.gemm import check_scaled_mm
 
-from . import guesses, tensors
-from .tensors import HOST, META
+from . import tensors
+from .tensors import HOST, INDEX_TYPES, META, tensors_in
 
 MOST_VALUES = 1 << 15
 MOST_INDICES = 1 << 22
-INDEX_TYPES = frozenset({torch.bool, torch.int16, torch.int32, torch.int64, torch.uint32, torch.uint64})
 
-_SKIPPED = "torch ops on large tensors"
+_FAILED = object()
 _EMPTY = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 _ZEROS = {"zeros", "zeros_like", "new_zeros"}
 # These touch only the part of their first argument that the others name.
@@ -51,14 +53,6 @@ class _Argument:
     """A result that is one of the op's own tensors."""
 
     place: int
-
-
-def tensors_in(values: Any) -> Iterator[torch.Tensor]:
-    for value in values:
-        if isinstance(value, torch.Tensor):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from tensors_in(value)
 
 
 def mapped(value: Any, kind: type | tuple[type, ...], change: Callable[[Any], Any]) -> Any:
@@ -186,8 +180,8 @@ class DryOperations(TorchDispatchMode):
                 return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         if facts.is_view:
             return op(*args, **kwargs)
-        if facts.name in ("pin_memory", "_pin_memory"):
-            return args[0]
+        if facts.name == "_scaled_mm":
+            check_scaled_mm(*args[:2])
 
         inputs = list(tensors_in((args, tuple(kwargs.values()))))
         device = kwargs.get("device") if facts.takes_device else None
@@ -197,16 +191,17 @@ class DryOperations(TorchDispatchMode):
         is_on_gpu = (device is not None and device.type == "cuda") or (
             (device is None or facts.name == "_to_copy") and any(map(tensors.is_on_gpu, inputs))
         )
+        is_pinned = kwargs.pop("pin_memory", False)
         if facts.takes_device:
-            kwargs = {name: value for name, value in kwargs.items() if name != "pin_memory"} | {
-                "device": HOST
-            }
+            kwargs["device"] = HOST
         result, is_computed = self._run(op, facts, args, kwargs, inputs)
 
         own = {id(tensor) for tensor in inputs}
         made = [tensor for tensor in tensors_in([result]) if id(tensor) not in own]
         for tensor in made if is_on_gpu else ():
             tensors.put_on_gpu(tensor)
+        for tensor in made if is_pinned else ():
+            mark_pinned(tensor)
         if facts.name not in _EMPTY and facts.name not in _ZEROS:
             self._track_unknowns(facts, inputs, [*made, *written_by(op, args, kwargs)], is_computed)
         return result
@@ -222,14 +217,21 @@ class DryOperations(TorchDispatchMode):
             _check_rows(facts.name, args)
             is_small &= _cells_filled(facts.name, args) <= MOST_INDICES
         if facts.reads_values:
-            return (op(*args, **kwargs), True) if is_small else (True, False)
+            is_plain = is_small or (facts.name == "equal" and args[0].shape != args[1].shape)
+            return (op(*args, **kwargs), True) if is_plain else (True, False)
         try:
             shapes = shapes_of(op, args, kwargs)
-        except (NotImplementedError, RuntimeError):
-            # Its shapes depend on values, or its arguments are wrong, which the CPU's kernel says better.
-            if is_small or torch.Tag.dynamic_output_shape in op.tags:
-                return op(*args, **kwargs), True
-            raise
+        except NotImplementedError as error:
+            if not (is_small or torch.Tag.dynamic_output_shape in op.tags):
+                raise events.untestable(f"A dry run does not know the shape of what {op} gives.") from error
+            shapes = _FAILED
+        except RuntimeError:
+            if facts.name == "_scaled_mm":  # A CPU's would go on, at the real size.
+                raise
+            shapes = _FAILED
+        if shapes is _FAILED:
+            # Its shapes depend on values, or its arguments are wrong. A CPU's kernel has a GPU's words.
+            return op(*args, **kwargs), True
         layouts: list[_Layout] = []
         mapped(shapes, _Layout, layouts.append)
         if is_small and all(self._is_small(one.shape, one.dtype) for one in layouts):
@@ -238,7 +240,7 @@ class DryOperations(TorchDispatchMode):
             except (NotImplementedError, RuntimeError) as error:
                 if not any(words in str(error) for words in _NO_CPU_KERNEL):
                     raise
-        events.skipped(_SKIPPED, facts.name)
+        events.skipped("torch", facts.name)
         result = hollow(shapes, inputs)
         # Such a test of values is nearly always an assertion that they are sound.
         return (result.fill_(True) if facts.name == "all" else result), False
@@ -250,14 +252,14 @@ class DryOperations(TorchDispatchMode):
         self, facts: _Facts, inputs: list[torch.Tensor], outputs: list[torch.Tensor], is_computed: bool
     ) -> None:
         overwrites = facts.name in _OVERWRITING
-        is_unknown = not is_computed or any(map(guesses.is_unknown, inputs[overwrites:]))
+        is_unknown = not is_computed or any(map(tensors.is_unknown, inputs[overwrites:]))
         if is_unknown and facts.reads_values:
-            guesses.note_guess()
+            inventions.note_guess("a value that no kernel computed")
         for tensor in outputs:
             if is_unknown:
-                guesses.mark_unknown(tensor)
+                tensors.mark_unknown(tensor)
             elif overwrites and tensor.nbytes == tensor.untyped_storage().nbytes():
-                guesses.mark_known(tensor)
+                tensors.mark_known(tensor)
 
 
 def _cells_filled(name: str, args: Any) -> int:

@@ -11,19 +11,15 @@ from typing import Any
 import torch
 
 from vrepro_backends import events
-from vrepro_backends.gpus import described_gpu
-from vrepro_backends.patching import PatchSet
+from vrepro_backends.emulation.config import config, described_gpu
+from vrepro_backends.emulation.device.properties import WAVE
 
-from . import COMPILES, guesses
-from .operations import INDEX_TYPES, tensors_in
-from .tensors import GPU
+from .tensors import GPU, INDEX_TYPES, mark_unknown, tensors_in
 
-_WAVE = 64
 _MOST_PROGRAMS_IN_LAYERS = 4096
 # Their kernels take logits, and give the tokens and counts that the next step is built from.
 _SAMPLING = ("vllm.v1.worker.", "vllm.v1.sample.", "vllm.v1.spec_decode.")
 
-PATCHES = PatchSet()
 _launched_in_step: set[int] | None = None  # None outside the steps that serve requests
 
 
@@ -43,17 +39,14 @@ def _device_properties(device: Any = None) -> dict[str, Any]:
         "arch": gpu.architecture,
         "max_shared_mem": gpu.shared_memory_bytes,
         "multiprocessor_count": gpu.compute_units,
-        "warpSize": _WAVE,
+        "warpSize": WAVE,
     }
 
 
-@PATCHES.replace(
-    "triton.runtime.driver", "_create_driver", "Triton asks its driver which GPU to compile for."
-)
 def described_driver() -> SimpleNamespace:
     from triton.backends.compiler import GPUTarget
 
-    target = GPUTarget("hip", described_gpu().architecture, _WAVE)
+    target = GPUTarget("hip", described_gpu().architecture, WAVE)
     return SimpleNamespace(
         get_current_target=lambda: target,
         get_current_device=lambda: 0,
@@ -126,10 +119,10 @@ class _Launcher:
             with torch.utils._python_dispatch._disable_current_modes():
                 launch.run(self._kernel, *args, grid=grid, warmup=False)
             return
-        events.skipped("Triton kernels", self.name)
+        events.skipped("triton", self.name)
         for name, argument in zip(inspect.signature(self._kernel.fn).parameters, args, strict=True):
             if isinstance(argument, torch.Tensor) and (argument.dtype not in INDEX_TYPES or "out" in name):
-                guesses.mark_unknown(argument)
+                mark_unknown(argument)
 
 
 def _require_room(metadata: Any) -> None:
@@ -140,24 +133,19 @@ def _require_room(metadata: Any) -> None:
         raise OutOfResources(metadata.shared, limit, "shared memory")
 
 
-@PATCHES.replace("triton.compiler.compiler", "CompiledKernel.__getitem__", "it could not be loaded or run.")
 def compiled_by_hand(kernel: Any, grid: tuple[int, ...]) -> Callable[..., None]:
     _require_room(kernel.metadata)
-    events.skipped("Triton kernels", kernel.name)
+    events.skipped("triton", kernel.name)
     return lambda *args, stream=None: None
 
 
-@PATCHES.wrap(
-    "triton.runtime.jit", "JITFunction._do_compile", "a compiled kernel could not be loaded or run."
-)
-def without_loading(compile_kernel: Callable[..., Any]) -> Callable[..., Any]:
-    def compile_or_not(kernel: Any, key: Any, signature: Any, device: int, *args: Any) -> _Launcher:
-        metadata = SimpleNamespace(shared=0)
-        if COMPILES:
-            metadata = compile_kernel(kernel, key, signature, device, *args).metadata
-            del kernel.device_caches[device][0][key]
-            _require_room(metadata)
-        launcher = kernel.device_caches[device][0][key] = _Launcher(kernel, metadata)
-        return launcher
-
-    return compile_or_not
+def without_loading(
+    compile_kernel: Callable[..., Any], kernel: Any, key: Any, signature: Any, device: int, *args: Any
+) -> _Launcher:
+    metadata = SimpleNamespace(shared=0)
+    if config().compile:
+        metadata = compile_kernel(kernel, key, signature, device, *args).metadata
+        del kernel.device_caches[device][0][key]
+        _require_room(metadata)
+    launcher = kernel.device_caches[device][0][key] = _Launcher(kernel, metadata)
+    return launcher

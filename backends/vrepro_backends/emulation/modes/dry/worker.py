@@ -1,29 +1,27 @@
 """The worker that vLLM loads in a dry run."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from vllm.distributed.parallel_state import get_pp_group
 
 from vrepro_backends import events
-from vrepro_backends.emulation import device
-from vrepro_backends.emulation.emulation_errors import reported_as_untestable
+from vrepro_backends.emulation import patches
+from vrepro_backends.emulation.blame import reported_as_untestable
+from vrepro_backends.emulation.config import config
 from vrepro_backends.emulation.worker import WorkerWithoutGpu
+from vrepro_backends.patching import change
 
-from . import COMPILES, collectives, compilation, guesses, operations, tensors, triton_kernels
-from .aiter import errors as aiter_errors
+from . import compilation, operations, tensors, triton_kernels
 from .custom_ops import run_custom_op
-from .model import stand_in_errors
 
-if COMPILES:
-    compilation.install()
-for _patches in (device.RUNTIME, device.IN_VLLM, tensors.PATCHES, collectives.PATCHES):
-    _patches.install()
+if config().compile:
+    compilation.configure()
+patches.install(patches.Stage.WORKER)
 tensors.allow_cuda()
-device.Finished.device = tensors.GPU
 
 
 class Worker(WorkerWithoutGpu):
@@ -43,34 +41,28 @@ class Worker(WorkerWithoutGpu):
     def _guarded(self, method: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(method)
         def on_the_dry_gpu(*args: Any, **kwargs: Any) -> Any:
-            explanations = (
-                guesses.after_guess,
-                aiter_errors.explain,
-                stand_in_errors.explain,
-                compilation.explain,
-            )
-            with reported_as_untestable(*explanations), self._operations:
+            if self._operations in _get_current_dispatch_mode_stack():  # One method has called another.
+                return method(*args, **kwargs)
+            with reported_as_untestable(), self._operations:
                 return method(*args, **kwargs)
 
         return on_the_dry_gpu
 
-    def _settle_compilation(self, config: Any) -> None:
-        if not COMPILES:
-            super()._settle_compilation(config)
+    def _settle_compilation(self, settings: Any) -> None:
+        if not config().compile:
+            super()._settle_compilation(settings)
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         """To be compiled, the model is cut to the fewest layers that hold every kind."""
         super().load_model(*args, **kwargs)
         self._operations.most_indices = operations.MOST_INDICES
-        if COMPILES:
+        if config().compile:
             compilation.cut_layers(self.get_model(), self.model_config.get_total_num_hidden_layers())
 
     def execute_model(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
         """The pipeline's earlier stage sends zeros, and what goes to a later one is dropped."""
-        with (
-            triton_kernels.serving_step(),
-            self._neighbouring_stages(scheduler_output.total_num_scheduled_tokens),
-        ):
+        self._stand_for_other_stages(scheduler_output.total_num_scheduled_tokens)
+        with triton_kernels.serving_step():
             return super().execute_model(scheduler_output, *args, **kwargs)
 
     def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:
@@ -83,11 +75,10 @@ class Worker(WorkerWithoutGpu):
                 pending[-1].num_sampled.copy_(torch.from_numpy(pending[-1].need_sampled_mask))
         return output
 
-    @contextlib.contextmanager
-    def _neighbouring_stages(self, tokens: int) -> Iterator[None]:
+    def _stand_for_other_stages(self, tokens: int) -> None:
         def receive(*args: Any, **kwargs: Any) -> tuple[dict[str, torch.Tensor], list[Any], list[Any]]:
             expected = self.model_runner.intermediate_tensors.tensors
             return {name: torch.zeros_like(buffer[:tokens]) for name, buffer in expected.items()}, [], []
 
-        vars(get_pp_group()).update(irecv_tensor_dict=receive, isend_tensor_dict=lambda *args, **kwargs: [])
-        yield
+        for name, call in (("irecv_tensor_dict", receive), ("isend_tensor_dict", lambda *args, **kwargs: [])):
+            change(get_pp_group(), name, call, "the pipeline's other stages are not there.")

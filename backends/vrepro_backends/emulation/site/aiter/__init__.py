@@ -1,7 +1,7 @@
 """Stands in for AMD's AITER on a described GPU."""
 
-from importlib import import_module
+import sys
 
-from vrepro_backends.emulation.startup import WAY
+from vrepro_backends.emulation.aiter.package import fill as _fill
 
-import_module(WAY.AITER).fill()
+_fill(sys.modules[__name__])

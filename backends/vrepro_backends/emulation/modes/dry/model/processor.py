@@ -5,9 +5,9 @@ from argparse import Namespace
 from pathlib import Path
 
 from vrepro_backends import events
+from vrepro_backends.emulation import inventions
 from vrepro_backends.miniature.processor import processor_settings
 
-from . import stand_in_errors
 from .folder import read_config
 
 _REAL_ONES = ("preprocessor_config.json", "processor_config.json")
@@ -68,10 +68,10 @@ def provide(model: Path, args: Namespace) -> None:
     settings |= _classes(config.get("model_type", ""))
     for file in ("preprocessor_config.json", "video_preprocessor_config.json"):
         (model / file).write_text(json.dumps(settings))
-    stand_in_errors.note_stand_in("image processor")
+    inventions.note_file("image processor")
     if reason := _why_unusable(args):
         args.language_model_only = True
-        stand_in_errors.note_stand_in(stand_in_errors.TEXT_ONLY)
+        inventions.note_file(inventions.TEXT_ONLY)
         events.deviation(
             f"The model's image processor is not at hand, so it ran without its vision tower ({reason})."
         )

@@ -1,19 +1,17 @@
 """Turns the arguments of `vllm serve` into those of a dry run, once vLLM has parsed them as given."""
 
-import os
 from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from vrepro_backends import events
-from vrepro_backends.emulation.emulation_errors import reported_as_untestable
-from vrepro_backends.patching import PatchSet
+from vrepro_backends.emulation.blame import reported_as_untestable
+from vrepro_backends.emulation.config import config
+from vrepro_backends.patching import change
 
-from ..aiter import errors as aiter_errors
-from . import folder, processor, stand_in_errors, tokenizer
+from . import folder, processor, tokenizer
 
-PATCHES = PatchSet()
 _FILES_OF_THE_REPORTER = ("tokenizer", "hf_config_path", "chat_template", "generation_config")
 _SPREAD_OVER_PROCESSES = (
     "data_parallel_rank",
@@ -32,7 +30,7 @@ def _drop(args: Namespace, name: str, why: str, default: object = None) -> None:
 
 def _make_dry(args: Namespace) -> None:
     name = getattr(args, "model_tag", None) or args.model
-    source, trusted = os.environ.get("VREPRO_HF_CONFIG") or name, bool(args.trust_remote_code)
+    source, trusted = config().hf_config or name, bool(args.trust_remote_code)
     model = folder.gather(source, args.revision if source == name else None, trusted=trusted)
     if source != name:
         events.deviation(f"The config of {name} was read from {source}.")
@@ -63,29 +61,16 @@ def _make_dry(args: Namespace) -> None:
     processor.provide(model, args)
 
 
-@PATCHES.wrap(
-    "vllm.entrypoints.cli.serve", "ServeSubcommand.cmd", "a dry run has no weights and one process."
-)
-def dry_command(command: Callable[[Namespace], None]) -> Any:
-    def serve(args: Namespace) -> None:
-        with reported_as_untestable(stand_in_errors.explain, aiter_errors.explain):
-            _make_dry(args)
-            command(args)
-
-    return staticmethod(serve)
+def serve(command: Callable[[Namespace], None], args: Namespace) -> None:
+    with reported_as_untestable():
+        _make_dry(args)
+        command(args)
 
 
-@PATCHES.wrap(
-    "vllm.engine.arg_utils", "EngineArgs.create_engine_config", "only the worker knows of other replicas."
-)
-def one_engine(create_config: Callable[..., Any]) -> Callable[..., Any]:
-    def create(*args: Any, **kwargs: Any) -> Any:
-        config = create_config(*args, **kwargs)
-        parallel = config.parallel_config
-        replicas = parallel.data_parallel_size
-        vars(parallel).update(
-            dry_data_parallel_size=replicas, data_parallel_size=1, data_parallel_size_local=1
-        )
-        return config
-
-    return create
+def one_engine(create_config: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    vllm_config = create_config(*args, **kwargs)
+    parallel = vllm_config.parallel_config
+    vars(parallel)["dry_data_parallel_size"] = parallel.data_parallel_size
+    for name in ("data_parallel_size", "data_parallel_size_local"):
+        change(parallel, name, 1, "only the worker knows of other replicas.")
+    return vllm_config

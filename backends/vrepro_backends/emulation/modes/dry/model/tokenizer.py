@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from vrepro_backends import events
+from vrepro_backends.emulation import inventions
 
-from . import stand_in_errors
 from .folder import read_config
 
 _REAL_ONES = (
@@ -117,5 +117,5 @@ def provide(model: Path, args: Namespace) -> None:
     usual = {role: text for role, text in roles.items() if role in ("bos_token", "eos_token", "pad_token")}
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": _CHAT_TEMPLATE, **usual}
     (model / "tokenizer_config.json").write_text(json.dumps(settings))
-    stand_in_errors.note_stand_in("tokenizer")
+    inventions.note_file("tokenizer")
     events.deviation("The model's tokenizer is not at hand; a stand-in made one token of each byte.")

@@ -1,0 +1,73 @@
+"""AITER's collectives between the GPUs of a node."""
+
+import contextlib
+import sys
+from typing import Any
+
+import torch
+
+from ..config import config
+from ..modes.dry.custom_ops import leave_to_fake
+from ..rows import like, note_skipped, require
+from .table import AITER
+
+_WORLD_SIZES = (2, 4, 6, 8)
+_ALIGNMENT = 16
+
+
+@AITER.shapes()
+def custom_all_reduce(communicator: Any, own: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    return like(own)
+
+
+@AITER.shapes()
+def custom_fused_qknorm_ar(
+    communicator: Any, qkv: torch.Tensor, q_weight: torch.Tensor, k_weight: torch.Tensor, epsilon: float
+) -> tuple[torch.Tensor, ...]:
+    widths = q_weight.shape[-1], k_weight.shape[-1]
+    return tuple(like(qkv, len(qkv), width) for width in (*widths, qkv.shape[1] - sum(widths)))
+
+
+class CustomAllreduce:
+    fully_connected = True
+
+    def __init__(self, group: Any, device: Any, max_size: int, **options: Any) -> None:
+        self.world_size, self.max_size = group.size(), max_size
+        self.disabled = self.world_size not in _WORLD_SIZES or config().mode != "dry"  # It computes nothing.
+        if not self.disabled:  # It holds its input, and twice that between stages.
+            self._pool = torch.empty(3 * max_size, dtype=torch.uint8, device=device)
+
+    def should_custom_ar(self, own: torch.Tensor, *args: Any) -> bool:
+        return own.is_contiguous() and not own.nbytes % _ALIGNMENT and own.nbytes <= self.max_size // 2
+
+    def should_custom_ag(self, own: torch.Tensor, *args: Any) -> bool:
+        return self.should_custom_ar(own) and own.nbytes * self.world_size <= self.max_size // 2
+
+    should_custom_rs = should_custom_ar
+    custom_all_reduce = custom_all_reduce
+    custom_fused_qknorm_ar = custom_fused_qknorm_ar
+
+    def custom_all_gather(self, own: torch.Tensor, dim: int = 0) -> torch.Tensor:
+        return torch.cat([own] * self.world_size, dim)
+
+    all_gather_unreg = custom_all_gather
+
+    def custom_reduce_scatter(self, own: torch.Tensor, out: torch.Tensor, dim: int = 0) -> torch.Tensor:
+        return out
+
+    def capture(self) -> contextlib.nullcontext:
+        return contextlib.nullcontext()
+
+    def close(self) -> None:
+        pass
+
+    def custom_fused_ar_rms(self, *args: Any, **kwargs: Any) -> None:
+        """vLLM calls the fused forms from ops that have a fake implementation."""
+        note_skipped("aiter", "custom_fused_ar_rms")
+        leave_to_fake(sys._getframe(1))
+        require(False, "AITER's fused all-reduce outside such an op")
+
+    custom_fused_ar_rms_quant = fused_ar_rms = fused_ar_rms_per_group_quant = custom_fused_ar_rms
+
+
+AITER.constant("CustomAllreduce", CustomAllreduce, "aiter.dist.device_communicators.custom_all_reduce")

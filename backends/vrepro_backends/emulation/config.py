@@ -1,0 +1,51 @@
+"""What the harness tells the processes of a run about the GPU to emulate."""
+
+import dataclasses
+import functools
+import json
+import os
+from typing import Literal
+
+from vrepro_backends.gpus import GPUS, Gpu
+
+VARIABLE = "VREPRO_EMULATION"
+Mode = Literal["cpu", "cuda", "dry"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    gpu: str
+    """The name of the described GPU."""
+    mode: Mode = "cpu"
+    """`cpu` and `cuda` compute values on a CPU or an NVIDIA GPU. `dry` computes only indices."""
+    memory_check: bool = True
+    compile: bool = False
+    """Whether torch.compile runs."""
+    rank: int | None = None
+    """The rank that a dry run stands for. By default it is the first of the pipeline's last stage."""
+    hf_config: str | None = None
+    """Where a dry run reads the model's small files, in place of the model's own name."""
+    op_sources: str | None = None
+    """For a dry run: the folder whose `csrc` declares the build's compiled ops."""
+    aiter: Literal["pinned", "other"] | None = None
+    """Set when AITER's own Python runs. It says whether that is the revision that the build pins."""
+
+    @classmethod
+    def parse(cls, text: str) -> "Config":
+        return cls(**json.loads(text))
+
+    def as_env(self) -> dict[str, str]:
+        return {VARIABLE: json.dumps(dataclasses.asdict(self))}
+
+
+def is_emulated() -> bool:
+    return VARIABLE in os.environ
+
+
+@functools.cache
+def config() -> Config:
+    return Config.parse(os.environ[VARIABLE])
+
+
+def described_gpu() -> Gpu:
+    return GPUS[config().gpu]
