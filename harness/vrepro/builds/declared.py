@@ -35,7 +35,8 @@ def image_packages(sources: Path) -> set[str]:
     docker = "\n".join(text_of(sources / name) for name in (BASE_DOCKERFILE, IMAGE_DOCKERFILE))
     files = ("common.txt", "rocm.txt", "kv_connectors_rocm.txt")
     listed = [one for name in files for one in listed_in(sources / "requirements" / name)]
-    return {*map(name_of, [*listed, *installed_by(docker)]), *_REPOSITORY.findall(docker)}
+    names = {*map(name_of, [*listed, *installed_by(docker)]), *_REPOSITORY.findall(docker)}
+    return names - {"pip", "pytorch"}  # vLLM names both, and needs neither under that name.
 
 
 def optional_packages(sources: Path) -> set[str]:
