@@ -148,3 +148,11 @@ def test_a_scenario_that_names_the_bundled_backend_expects_its_ops():
     for scenario in (load_scenario(name).resolve() for name in shipped_paths()):
         if scenario.backend == "bundled" and scenario.needs_server:
             assert any(op.startswith("bundled/") for op in scenario.expect.ops.values()), scenario.name
+
+
+@pytest.mark.slow
+def test_a_model_that_needs_the_rust_frontend_boots_when_that_is_asked_for(run, headline_configs):
+    settings = ("--set=env.VLLM_USE_RUST_FRONTEND=1", "--set=flags.language-model-only=null")
+    done = run("glm-boot", "--profile=dry", "--hf-config", headline_configs, *settings)
+    assert done.exit_code == 0, done.failure
+    assert any("Rust frontend did not run" in line for line in done.result["hardware"]["unchecked"])

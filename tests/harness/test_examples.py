@@ -109,3 +109,10 @@ def test_the_slurm_script_sweeps_only_once_every_node_has_joined(joined, code, t
     assert ("sweep" in (tmp_path / "vrepro.log").read_text()) == (code == 0)
     started = sorted(line.split()[-2:] for line in (tmp_path / "srun.log").read_text().splitlines())
     assert started == [["head", "127.0.0.1"], ["worker", "127.0.0.1"]]
+
+
+def test_the_workflow_for_the_newest_release_scans_it_and_can_pin_it():
+    workflow = ROOT / ".github/workflows/newest-vllm.yml"
+    assert commands_in(workflow)["doctor"]["build"] == "latest"
+    pattern, file = re.search(r'sed -i "s/(.*?)/.*" (\S+)', workflow.read_text()).groups()
+    assert len(re.findall(pattern, (ROOT / file).read_text(), re.MULTILINE)) == 1

@@ -56,8 +56,7 @@ def describe_gpu() -> None:
     unset = {
         name: value for name, value in environment.DEFAULTS[config().mode].items() if name not in os.environ
     }
-    no_rust = {name: "0" for name in os.environ if name.startswith("VLLM_USE_RUST")}  # It is compiled code.
-    environment.set_environment(unset | environment.required(config()) | no_rust)
+    environment.set_environment(unset | environment.required(config()))
     if config().aiter:
         import_module(f"{__package__}.aiter.real").provide_rocm_tools()
     # Patches are written with torch, and nothing that they change runs without it.

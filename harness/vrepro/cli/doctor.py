@@ -40,13 +40,20 @@ def doctor(
     settings: options.Settings = None,
     as_json: options.Json = False,
 ) -> None:
-    """Check this machine, or every node of a cluster. Exits 1 if something would break a run."""
+    """Check this machine, or every node of a cluster. Exits 1 if something would break a run.
+
+    With --build and no stages, it also lists what of that build the described GPU cannot serve.
+    """
     import json
 
     from rich.text import Text
 
+    from vrepro.builds.cache import Cache
+    from vrepro.builds.spec import Image, parse_spec
     from vrepro.cluster.cluster import Cluster
     from vrepro.importer.recipe_scenarios import find_scenario
+    from vrepro.node.health.build_scan import findings_of, scan_build
+    from vrepro.redaction import redact
     from vrepro.report.terminal import console
     from vrepro.runs import plan_run
     from vrepro.runs.doctor import examine_nodes
@@ -68,7 +75,8 @@ def doctor(
         find_scenario(scenario, build) if scenario else parse_scenario("{name: doctor, steps: [{idle: 0}]}")
     )
     with Cluster(address) as cluster:
-        nodes = examine_nodes(cluster, plan_run(file, cluster, **given | {"profile": profile}).scenario)
+        planned = plan_run(file, cluster, **given | {"profile": profile}).scenario
+        nodes = examine_nodes(cluster, planned)
         for node in nodes:
             terminal.print(printable(node.node), style="bold")
             for finding in node.findings:
@@ -76,9 +84,18 @@ def doctor(
         if stages:
             _run_stages(stages, cluster, nodes, given, output, show)
             terminal.print(printable(f"Attach {output} to a report. Secrets in it are masked."))
-    is_well = all(finding.level != "error" for node in nodes for finding in node.findings)
+    findings, gaps = [finding for node in nodes for finding in node.findings], None
+    if build and planned.build and not stages and not isinstance(parse_spec(planned.build), Image):
+        terminal.print(printable(f"vLLM {redact(planned.build)}, on a described GPU"), style="bold")
+        with Cache(lambda detail: terminal.print(printable(f"  {detail}"), style="dim")) as cache:
+            gaps = scan_build(planned.build, cache)
+        for finding in findings_of(gaps):
+            findings.append(finding)
+            show(finding)
+    is_well = all(finding.level != "error" for finding in findings)
     if as_json:
-        print(json.dumps({"ok": is_well, "nodes": [node.model_dump() for node in nodes]}, indent=1))
+        document = {"ok": is_well, "nodes": [node.model_dump() for node in nodes]}
+        print(json.dumps(document | ({"build": gaps} if gaps else {}), indent=1))
     raise typer.Exit(ExitCode.PASSED if is_well else ExitCode.FAILED)
 
 

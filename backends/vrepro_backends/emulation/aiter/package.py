@@ -68,11 +68,15 @@ def _of_the_build() -> set[str]:
 _OF_THE_TABLE = _with_parents([path.rpartition(".")[0] for path in _BY_PATH])
 
 
+def is_module(path: str) -> bool:
+    return path in _OF_THE_TABLE
+
+
 def _exists(path: str) -> bool:
-    return path in _OF_THE_TABLE or path in _of_the_build()
+    return is_module(path) or path in _of_the_build()
 
 
-def _row(path: str) -> Row | None:
+def row_for(path: str) -> Row | None:
     return _BY_PATH.get(path) or _BY_NAME.get(path.rpartition(".")[2])
 
 
@@ -90,8 +94,8 @@ class Name(ModuleType):
             return _BY_PATH[path].member
         if not name.startswith("__"):
             # A module may bear the name of its function, and then both are in use.
-            is_module = path in _OF_THE_TABLE or _exists(f"{path}.{name}")
-            if not is_module and (row := _row(path)):
+            has_members = is_module(path) or _exists(f"{path}.{name}")
+            if not has_members and (row := row_for(path)):
                 return row.member
             if _exists(path):
                 return import_module(path)
@@ -102,7 +106,7 @@ class Name(ModuleType):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """In a dry run, an op that has a fake implementation in vLLM may call a function that has no row."""
-        if row := _row(self.__name__):  # Importing the module of that name has hidden the function.
+        if row := row_for(self.__name__):  # Importing the module of that name has hidden the function.
             return row.member(*args, **kwargs)
         if _IS_DRY:
             note_skipped("aiter", self.__name__.rpartition(".")[2])

@@ -92,6 +92,7 @@ _FLASH_ATTN = "without AITER, MLA prefills with flash-attn, and up to 0.14 nothi
 _ON_GPU = "a tensor on the described GPU must say so, although it lies in the host's memory."
 _NATIVE = "AITER's kernels are built for a GPU when they are first called."
 _NO_DRIVER = "it needs a GPU's driver."
+_NO_RUST = "the Rust frontend is compiled code, so the Python one serves in its place."
 _TOO_SLOW = "it is too slow to interpret."
 
 # fmt: off
@@ -110,6 +111,9 @@ MANIFEST = (
         replace("vllm.model_executor.models.registry:_run_in_subprocess", "patches.servers:in_this_process",
                 "a child process only keeps the GPU uninitialized, at the price of importing everything "
                 "again."),
+        wrap("vllm.envs", "patches.frontend:without_binary", _NO_RUST),
+        around("vllm.entrypoints.launchers.frontend_selection:resolve_frontend",
+               "patches.frontend:as_if_installed", _NO_RUST),
         during_import("vllm.attention.utils.fa_utils", "aiter.package:with_flash_attn", _FLASH_ATTN),
         during_import("vllm.v1.attention.backends.fa_utils", "aiter.package:with_flash_attn", _FLASH_ATTN),
     ),
