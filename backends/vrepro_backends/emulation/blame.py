@@ -21,7 +21,7 @@ _ROWS = (f"{_OURS}aiter.", f"{_OURS}vllm_ops.")
 # vLLM probes for features by import and by hasattr, so absent names must raise as usual.
 # They count as missing stand-ins only once such an error goes uncaught.
 _MISSING_NAMES = (
-    re.compile(r"'_OpNamespace' '(_C\w*|_\w+_C|aiter)' object has no attribute '(\w+)'"),
+    re.compile(r"'_OpNamespace' '(_C\w*|_\w+_C|aiter|quark_\w+)' object has no attribute '(\w+)'"),
     re.compile(r"No module named '((?:aiter|amdsmi|mori|flash_attn|tilelang|vllm\._\w*C)\b[\w.]*)'"),
     re.compile(r"cannot import name '(?P<last>\w+)' from '((?:aiter|amdsmi|mori)\b[\w.]*)'"),
     re.compile(r"module '((?:aiter|amdsmi|mori)\b[\w.]*)' has no attribute '(\w+)'"),

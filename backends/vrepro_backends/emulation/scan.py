@@ -42,7 +42,7 @@ def _has_target(patch: Patch, file: Path, source: str) -> bool:
 
 
 def _patches(vllm: Path, source: str) -> dict[str, list[str]]:
-    broken, unused = set(), set()
+    broken, unused = set[str](), set[str]()
     for patch in (*(one for section in MANIFEST for one in section.patches), *BUNDLED_PATCHES):
         top, *path = patch.module.split(".")
         place = vllm.joinpath(*path)
@@ -55,10 +55,11 @@ def _patches(vllm: Path, source: str) -> dict[str, list[str]]:
 def _aiter(vllm: Path) -> dict[str, list[str]]:
     used = names.used_by(vllm)
     rows = {name: package.row_for(name) for name in used}
-    # Modules, and the members of what has a row, need no row of their own.
+    # Modules, and the members of a type, need no row of their own.
     owners = {name.rpartition(".")[0] for name in used}
+    types = tuple(f"{name}." for name, row in rows.items() if row and row.support is Support.CONSTANT)
     leaves = {name: row for name, row in rows.items() if name not in owners and not package.is_module(name)}
-    lacking = [name for name, row in leaves.items() if not row and not rows.get(name.rpartition(".")[0])]
+    lacking = [name for name, row in leaves.items() if not row and not name.startswith(types)]
     return {
         "aiter_without_rows": sorted(lacking),
         "aiter_without_values": sorted(

@@ -111,6 +111,8 @@ MANIFEST = (
         replace("vllm.model_executor.models.registry:_run_in_subprocess", "patches.servers:in_this_process",
                 "a child process only keeps the GPU uninitialized, at the price of importing everything "
                 "again."),
+        replace("quark.common.torch_cpp_ext:load_or_jit_stable_abi", "quark",
+                "Quark compiles its kernels for a GPU when it is imported."),
         wrap("vllm.envs", "patches.frontend:without_binary", _NO_RUST),
         around("vllm.entrypoints.launchers.frontend_selection:resolve_frontend",
                "patches.frontend:as_if_installed", _NO_RUST),
