@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from tests.e2e import dry_configs as configs
 from tests.support.command import vrepro
 from tests.support.repositories import commit
 from vrepro.builds import PINNED_RELEASE
@@ -89,3 +90,24 @@ def test_a_gate_runs_both_sides_of_a_new_dependency(two_releases, headline_confi
     done = vrepro("sweep", "deepseek-gsm8k", *builds, *dry, "--address", ray_address, "--results", tmp_path)
     results = [file.read_text() for file in tmp_path.glob("*/result.json")]
     assert len(results) == 2 and all('"verdict": "pass"' in result for result in results), done.stdout
+
+
+def dry(run, tmp_path, config, *arguments, **keys):
+    scenario = {"name": "dry", "model": configs.write(tmp_path / "model", config), **keys}
+    done = run(scenario, "--profile=dry", *arguments)
+    assert done.exit_code == 0, done.failure
+    return done.result
+
+
+def test_mxfp4_on_an_mi300x_goes_through_quark(run, tmp_path):
+    fp4 = {"dtype": "fp4", "qscheme": "per_group", "group_size": 32, "scale_format": "e8m0", "ch_axis": -1}
+    scheme = {"weight": fp4 | {"is_dynamic": False}, "input_tensors": fp4 | {"is_dynamic": True}}
+    quark = configs.QUARK_WITH_ALGORITHMS | {"algo_config": None, "global_quant_config": scheme}
+    config = configs.shallow(configs.LLAMA_8B, 2) | {"quantization_config": quark}
+    assert "qdq_mxfp4" in " ".join(dry(run, tmp_path, config, describe="MI300X")["deviations"])
+
+
+@pytest.mark.extended
+def test_an_old_release_gets_the_transformers_that_its_processors_need(run, tmp_path):
+    result = dry(run, tmp_path, configs.QWEN3_VL_8B, "--build=0.26.0", flags={"max-model-len": 8192})
+    assert result["build"]["transformers"] == "5.13.1" and "text only" not in " ".join(result["deviations"])
