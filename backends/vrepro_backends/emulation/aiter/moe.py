@@ -274,8 +274,8 @@ def asm_moe_tkw1(
     activation: int = ActivationType.Silu,
 ) -> Tensor:
     """Llama 4's form, which weighs an expert's input and not its output."""
-    how = (activation, QuantType.per_Token, True, fc1_scale, fc2_scale)
-    return fused_moe(hidden_states, *weights_and_routes, expert_mask, *how)
+    how: Any = (expert_mask, activation, QuantType.per_Token, True, fc1_scale, fc2_scale)
+    return fused_moe(hidden_states, *weights_and_routes, *how)
 
 
 AITER.in_place("flydsl_a16w4_gemm1 flydsl_a16w4_gemm2")

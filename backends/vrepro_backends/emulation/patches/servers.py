@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import math
 import os
+import socket
 from typing import Any
 
 import torch
@@ -16,14 +17,24 @@ from ..config import config
 
 # What the scheduler may hand out of a KV cache that is far larger than the host's memory.
 _KV_BLOCKS_IN_USE, _KV_BYTES_IN_USE = 1 << 17, 512 << 20
+_LOOPBACK = "127.0.0.1"
 _AMD_LAUNCH_OPTIONS = {"waves_per_eu", "matrix_instr_nonkdim", "kpack"}
+
+
+class _FileStore(torch.distributed.FileStore):
+    """It is known by the port at which a TCP store would listen, and holds a free one if it is given none."""
+
+    def __init__(self, folder: str, port: int, world_size: int) -> None:
+        self._socket = socket.socket()
+        if not port:
+            self._socket.bind((_LOOPBACK, 0))
+        self.port = port or self._socket.getsockname()[1]
+        super().__init__(f"{folder}/store-{self.port}", world_size)
 
 
 def _file_store(host: str, port: int, world_size: int) -> Any:
     folder = os.environ.get("VLLM_RPC_BASE_PATH")  # one run's own, so that no old file is met
-    if host != "127.0.0.1" or not folder:
-        return None
-    return torch.distributed.FileStore(f"{folder}/store-{port}", world_size)
+    return _FileStore(folder, port, world_size) if host == _LOOPBACK and folder else None
 
 
 def store_in_a_file(
@@ -33,7 +44,7 @@ def store_in_a_file(
 
 
 def open_store(host_name: str, port: int, **options: Any) -> Any:
-    store = _file_store(host_name, port, options.get("world_size", -1))
+    store = _file_store(host_name, port, options.get("world_size") or -1)
     return store or torch.distributed.TCPStore(host_name, port, **options)
 
 
