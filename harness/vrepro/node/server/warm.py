@@ -39,7 +39,6 @@ MODULES = (
     "transformers.models.auto.tokenization_auto",
     "aiohttp",
     "fastapi",
-    "gguf",
     "openai.types.chat",
     "openai.types.responses",
     "requests",
