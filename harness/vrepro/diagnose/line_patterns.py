@@ -223,10 +223,24 @@ LINE_ROWS = [
     ),
     LineRow(
         "native_crash",
+        r"\b(?P<says>\w{1,80}: cannot get heuristic kernel.{0,300})",
+        "AITER aborted: {1}",
+        tier=Tier.RELAYED,  # It may also be the message of an exception, which then says more.
+        severity=Severity.UNCAUGHT,
+        interrupts=False,
+    ),
+    LineRow(
+        "native_crash",
         r"(?P<says>(?:\w{1,80}(?=\()|: )[^`]{0,300}Assertion [`'].{1,200}' failed)",
         "Aborted by a native assertion: {1}",
         severity=Severity.DOUBTFUL,
         explains=_DEATHS,
+    ),
+    LineRow(  # The same, broken over several lines.
+        "native_crash",
+        r"(?P<says>(?:Assertion [`']|`)[^`]{1,400}' failed)\.",
+        "Aborted by a native assertion: {1}",
+        severity=Severity.UNCAUGHT,
     ),
     LineRow(
         "native_crash",

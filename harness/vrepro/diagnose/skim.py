@@ -18,6 +18,7 @@ _ALARMS = (
     *(b"baton", b" build [", b"interrupt", b"cancelled", b"unable to open", b"illegal"),
     *(b"cuda graphs", b"version", b"not found\n", b"corruption", b"(): invalid", b"quota", b"stuck"),
     *(b"most recent call", b"shutting down", b"kv cache", b"processed prompts", b"_ test", b".cpp:"),
+    b"heuristic kernel",
 )
 _NEWS = (
     *(b"kv cache", b"backend", b"version", b" | ", b"shut", b"startup c", b" took ", b" takes "),

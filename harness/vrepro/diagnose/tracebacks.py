@@ -19,6 +19,8 @@ _RAISED = re.compile(
 )
 _LONE = re.compile(r"[\w.]{0,120}(?:Error|Exception|OutOfResources): \S")
 _ONE_LINERS = ("AttributeError", "KeyError", "IndexError", "NameError", "ModuleNotFoundError")
+# A Markdown fence, or a warning of Python's or of torch's C++.
+_NO_MESSAGE = re.compile(r"\s*(?:```|~~~|(?:\S{1,300}:\d+: )?\w{1,60}Warning: |\[W\d{3,4} )")
 _LINKS = {
     "The above exception was the direct cause of the following exception:": "cause",
     "During handling of the above exception, another exception occurred:": "context",
@@ -104,7 +106,8 @@ class Traceback:
             raised = None if text[self.indent : self.indent + 1] == " " else _RAISED.match(text, self.indent)
             if raised:
                 current.name, current.message = raised[1], [(raised[2] or "")[:_LONGEST_LINE]]
-                self.sealed = current.name.endswith(_ONE_LINERS)
+                # With no colon it has no message, so the next line is not its own.
+                self.sealed = raised[2] is None or current.name.endswith(_ONE_LINERS)
             else:
                 if len(current.stack) >= _MOST_STACK_LINES:
                     del current.stack[30 : _MOST_STACK_LINES // 2]
@@ -135,6 +138,7 @@ class Traceback:
             return self.add(text)
         if _LONE.match(text) and self.sealed:
             return False
+        self.sealed = self.sealed or bool(_NO_MESSAGE.match(text))
         if self.sealed:
             return True
         if len(current.message) >= _MOST_MESSAGE_LINES:

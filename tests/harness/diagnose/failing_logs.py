@@ -405,6 +405,17 @@ FAILURES = {
         "gpu_error",
         "assertion `i < n' failed in pick_rows",
     ),
+    "a native assertion over several lines": Failure(
+        BOOT + "python: /s/Map.h:9:\nV &Map::at(K) [K = int]:\nAssertion `found' failed.\n" + died(0),
+        "native_crash",
+        "Assertion `found' failed",
+    ),
+    "AITER's kernel look-up without its prefix": Failure(
+        BOOT + "get_heuristic_kernel_mla: cannot get heuristic kernel! q_type:bf16 gqa:4\n",
+        "native_crash",
+        "get_heuristic_kernel_mla: cannot get heuristic kernel",
+        fatal=False,
+    ),
     "stack frame too large": Failure(
         BOOT + "error: k.py:5:0: stack frame size (9000) exceeds limit (8000) in function 'wide'\n" + NO_BOOT,
         "compile_failure",

@@ -139,10 +139,21 @@ def test_the_harness_own_causes_ignore_numbers_but_not_kinds():
     assert signature != make_cause("expectation", "No token for 120 s on rank 3").signature
 
 
+@pytest.mark.parametrize("colon", ["", ":"])
+@pytest.mark.parametrize(
+    "after",
+    ["```\nThanks!", "[W102 10:00:00.1 Group.cpp:9] Warning: leaked", "/a/b.py:3: UserWarning: leaked"],
+)
+def test_what_follows_a_bare_exception_is_not_its_message(colon, after):
+    frame = '  File "/vllm/a.py", line 1, in f\n    assert x'
+    log = f"Traceback (most recent call last):\n{frame}\nAssertionError{colon}"
+    assert diagnose_bytes(f"{log}\n{after}\n".encode()).cause.title == "AssertionError: assert x (in f)"
+
+
 @pytest.mark.skipif(not SHARED.is_dir(), reason="../shared is not beside this checkout")
 def test_the_shared_logs():
     groups = set()
-    for path in sorted(SHARED.rglob("*.log")):
+    for path in sorted([*SHARED.rglob("*.log"), *SHARED.parent.glob("reports/logs/*.log")]):
         wanted, found = json.loads(path.with_suffix(".json").read_text()), diagnose_bytes(path.read_bytes())
         assert (found.cause.kind if found.cause else "none") == wanted["kind"], path.name
         assert all(part.lower() in found.cause.title.lower() for part in wanted["title_has"]), path.name
