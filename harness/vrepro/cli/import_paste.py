@@ -33,6 +33,8 @@ def import_paste(
 ) -> None:
     """Turn a pasted command into a scenario, on standard output. Nothing in it is run."""
     from vrepro import importer
+    from vrepro.builds.cache import Cache
+    from vrepro.importer.known import known_from_cache, known_of
     from vrepro.importer.miniature import mini_profile_notes
     from vrepro.importer.profiles import with_miniature
     from vrepro.importer.recipe_scenarios import PREFIX, named_recipe
@@ -43,9 +45,10 @@ def import_paste(
         return
     with opened(file) as source:
         data = source.read(importer.MAX_BYTES + 1)
-    imported = importer.import_paste(
-        data, importer.Choices(importer.parse_variables(variables or ()), pick, Path(file).name)
-    )
+    with Cache(lambda text: print(text, file=sys.stderr)) as cache:
+        known = (lambda _: known_of(build, cache)) if build else known_from_cache
+        given = importer.parse_variables(variables or ())
+        imported = importer.import_paste(data, importer.Choices(given, pick, Path(file).name, known=known))
     scenario = with_miniature(imported.scenario, imported.machine, mini) if mini else imported.scenario
     for note in [*imported.notes, *(mini_profile_notes(scenario) if mini else ())]:
         print(f"note: {note}", file=sys.stderr)

@@ -47,7 +47,7 @@ Build = Annotated[
     str | None, typer.Option(metavar="SPEC", help="A release, 'current', PATH, REPO@REV or image:NAME.")
 ]
 RecipesOf = Annotated[
-    str | None, typer.Option("--build", metavar="SPEC", help="The build whose recipes are read.")
+    str | None, typer.Option("--build", metavar="SPEC", help="The build whose recipes and flags are read.")
 ]
 Profile = Annotated[
     str | None,

@@ -14,6 +14,7 @@ from vrepro.options import Options
 
 EXIT_CODES = {
     "reproduced": ExitCode.PASSED,
+    "not_run": ExitCode.PASSED,
     "other_failure": ExitCode.FAILED,
     "not_reproduced": ExitCode.FAILED,
     "untestable": ExitCode.UNTESTABLE,
@@ -40,7 +41,8 @@ def triage(
         bool, typer.Option("--trust", help="Let the report load code: its image, plugins and remote code.")
     ] = False,
     until: Annotated[
-        Literal["reproduce", "fix", "culprit", "shrink"], typer.Option(help="The last stage.")
+        Literal["read", "reproduce", "fix", "culprit", "shrink"],
+        typer.Option(help="The last stage. With `read`, nothing is run."),
     ] = "shrink",
     max_time: Annotated[str, typer.Option(metavar="TIME", help="Stop, and answer, after this.")] = "30m",
     fresh: options.Fresh = False,
@@ -73,6 +75,7 @@ def triage(
     )
     if answer.unfinished:
         print("The time is up; the same command goes on from here.", file=sys.stderr)
-    print(printable(f"saved: {answer.command}"), file=sys.stderr)
+    if answer.command:
+        print(printable(f"saved: {answer.command}"), file=sys.stderr)
     print(answer.model_dump_json(indent=1) if as_json else answer.markdown.rstrip("\n"))
     raise typer.Exit(EXIT_CODES[answer.outcome])

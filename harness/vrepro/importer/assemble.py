@@ -1,29 +1,35 @@
 """Choose the one server that a paste starts, and write its scenario."""
 
+import functools
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from vrepro.errors import InputError
+from vrepro.importer.clauses import Clause, Role, read_clauses
 from vrepro.importer.discover import SERVERS_VARIABLE, Page
+from vrepro.importer.known import Known
 from vrepro.importer.launchers import Invocation, Invocations
 from vrepro.importer.machine import Machine, collected_variables, read_machine
 from vrepro.importer.page import page_text
 from vrepro.importer.programs import Reading, read_launch
 from vrepro.importer.prose import (
-    AITER_SWITCH,
+    Prose,
+    Workaround,
+    add_aiter_from_log,
     guess_model,
     guess_prompt_tokens,
-    guess_settings,
-    shows_aiter,
+    read_prose,
 )
 from vrepro.importer.recipe import Recipe, is_recipe
 from vrepro.importer.recipe_scenarios import recipe_document
+from vrepro.importer.settings import Evidence, Settings, Source, difference, flags_of, settings_of
 from vrepro.importer.words import Word
+from vrepro.paths import shipped_paths
 from vrepro.redaction import is_secret_name, redact
-from vrepro.scenario import dump_yaml, parse_scenario
+from vrepro.scenario import dump_yaml, load_scenario, parse_scenario
 from vrepro.syntax.flags import PARALLEL_SIZES, whole_number, world_size
 from vrepro.text import printable
 from vrepro_backends.gpus import GPUS_IN_NODE
@@ -34,7 +40,8 @@ _LINK = re.compile(r"https://github\.com/[\w.-]{1,100}/[\w.-]{1,100}/(?:issues|p
 _OF_THE_MACHINE = re.compile(r".*(?:PATH|HOME|DIR|CACHE|ROOT|PRELOAD|PROXY|proxy|VISIBLE_DEVICES)")
 _OF_VLLM = re.compile(r"(?:VLLM|AITER)_\w+")
 _SLURM_NODES = re.compile(r"^#SBATCH +(?:--nodes[= ]|-N ?)(?!1\b)\d", re.MULTILINE)
-_OUTPUT_TOKENS = 16
+OUTPUT_TOKENS = 16
+_SIZE = re.compile(r"[1-9][0-9]{0,3}")
 _ONE_NODE = "a run uses one node and one server"
 
 
@@ -44,6 +51,10 @@ class Imported:
     notes: list[str]
     """What was left out or decided, for standard error."""
     machine: Machine = field(default_factory=Machine)
+    prose: Prose = field(default_factory=lambda: Prose({}, {}))
+    """Where each setting came from, and what the paste says works."""
+    has_command: bool = True
+    """Whether a whole command starts the server, so that what it lacks was not set."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +70,7 @@ class Choices:
     """With `guesses`, the model of a paste whose command names none."""
     last_resort: str | None = None
     """The same, if its sentences name none either."""
+    known: Callable[[Machine], Known] = lambda _: Known()
 
 
 def parse_variables(settings: Iterable[str]) -> dict[str, str]:
@@ -89,36 +101,46 @@ def _import(text: str, choices: Choices, launches: Invocations) -> Imported:
         parse_scenario(dump_yaml(scenario), "the recipe's scenario")
         return Imported(scenario, [], Machine(accelerators=tuple(scenario["needs"]["accelerator"])))
     page = Page(text, choices.variables, launches)
-    found = page.find()
-    if choices.guesses:
-        found = _with_guesses(found, page, choices)
-    if not found and choices.guesses:
-        raise InputError(
-            "the report has no command that starts vLLM, and names no model; give --set model=NAME"
-        )
-    if not found:
-        raise InputError(
-            "found no command that starts vLLM; paste `vllm serve`, `docker run`, a manifest, `LLM(...)`, "
-            "the server's log, `vllm bench`, `lm_eval` or `pytest`"
-        )
-    server = _the_server(found, choices, launches)
-    found = _its_own(found, server, launches.notes)
-    line, image = server.launch.line, server.launch.image
+    clauses, found = read_clauses(page.lines), _launches(page, choices)
+    everything, server = found, _the_server(found, clauses, choices) if found else None
+    image = server and server.launch.image
+    image_name = image.text if image and not image.unknown else ""
+    hints = " ".join([*choices.variables.values(), choices.file_name])
+    machine = read_machine(page.lines, clauses, image_name, hints)
+    known = choices.known(machine)
+    has_engine = bool(server and server.starts_engine and (server.flags or not server.stray))
+    has_command = has_engine and not page.has_only_a_log and not (server and server.unknown.get("model"))
+    if not server or (choices.guesses and not has_engine):
+        server = _described_server(server, found, page, choices, known)
+        found = [server, *(one for one in found if not one.starts_engine)]
+    elif choices.guesses:
+        _uncover_model(server, page, choices, known)
+    found, line = _its_own(found, server, launches.notes), server.launch.line
     notes = launches.notes + [f"line {one.launch.line}: {note}" for one in found for note in one.notes]
     launches.secrets |= {v for name, v in server.flags.items() if is_secret_name(name) and isinstance(v, str)}
     collected = {name: Word(value) for name, value in collected_variables(text).items()}
     if added := [name for name in collected if name not in server.launch.environment]:
         notes.append(f"taken from the output of collect_env: {', '.join(added)}")
         server.launch.environment = collected | server.launch.environment
+    if choices.guesses:
+        _drop_gaps(server, notes)
     flags = _flags(server, launches.secrets, notes)
     env, unknown = _environment(server, launches.secrets, notes)
     _check_gaps(server, found, unknown, notes if choices.guesses else None)
-    if choices.guesses:
-        flags = {name: value for name, value in flags.items() if not server.unknown.get(name)}
+    commanded = settings_of({"env": env, "flags": flags})
+    prose = _with_prose(commanded, server, everything if has_engine else [], clauses, known)
+    if not has_command:
+        add_aiter_from_log(prose, page.lines)
+    prose.settings = {
+        name: value
+        for name, value in prose.settings.items()
+        if not _holds_a_secret(name.removeprefix("--"), value, launches.secrets)
+    }
+    notes += prose.notes
+    flags = flags_of(prose.settings)
+    env = {name: value for name, value in prose.settings.items() if not name.startswith("--")}
     if (server.model or "").startswith("~"):
         notes.append(f"the model's folder starts with ~; write {server.model} out in full")
-    image_name = image.text if image and not image.unknown else ""
-    machine = read_machine(page.lines, image_name, " ".join([*choices.variables.values(), choices.file_name]))
     notes += _machine_notes(machine, has_image=bool(image_name))
     gpus = _gpus(flags) if server.model else server.launch.gpus
     notes += _node_notes(flags, launches.needs_nodes or bool(_SLURM_NODES.search(text)))
@@ -132,7 +154,7 @@ def _import(text: str, choices: Choices, launches: Invocations) -> Imported:
         "build": f"image:{image_name}" if image_name else machine.build,
         "env": env,
         "flags": flags,
-        "steps": _steps(found) or (_guessed_steps(page.lines, flags, notes) if choices.guesses else []),
+        "steps": _steps(found) or _guessed_steps(clauses, flags, notes),
     }
     scenario = {key: value for key, value in scenario.items() if value}
     # A flag or variable can be left out, but not these.
@@ -145,55 +167,98 @@ def _import(text: str, choices: Choices, launches: Invocations) -> Imported:
         parse_scenario(dump_yaml(scenario), "the scenario")
     except InputError as error:
         raise InputError(f"line {line}: the command makes no valid scenario: {error}") from error
-    return Imported(scenario, notes, machine)
+    return Imported(scenario, notes, machine, prose, has_command)
 
 
-def _with_guesses(found: list[Reading], page: Page, choices: Choices) -> list[Reading]:
-    model, notes = choices.model or guess_model(page.lines) or choices.last_resort, page.launches.notes
-    engines = [one for one in found if one.starts_engine and (one.flags or not one.stray)]
-    implied = _guessed_aiter_switch(page, engines)
-    if not engines and (model := next((one.model for one in found if one.steps and one.model), model)):
-        arguments, variables = guess_settings(page.lines)
-        launch = Invocation(
-            1, "serve", [Word(model), *arguments], implied | variables | page.environment(), None
+def _launches(page: Page, choices: Choices) -> list[Reading]:
+    try:
+        return page.find()
+    except InputError as error:
+        if not choices.guesses:
+            raise
+        page.launches.notes.append(
+            f"the commands cannot be read whole, so only their settings count: {error}"
         )
-        notes.append(
-            "no command starts a server, so its model, flags and variables are guessed from the text"
-        )
-        if not any("parallel-size" in word.text for word in arguments):
-            notes.append(
-                "the text gives no number of GPUs; it is 1 unless --set flags.tensor-parallel-size gives it"
-            )
-        return [read_launch(launch), *(one for one in found if not one.starts_engine)]
-    for engine in engines:
-        engine.launch.environment = implied | engine.launch.environment
-        is_hidden = not engine.model or (
-            engine.unknown.get("model") and not re.fullmatch(r"[\w.-]+/[\w./-]+", engine.model)
-        )
-        if model and is_hidden:
-            notes.append(
-                f"line {engine.launch.line}: the command hides its model; it is guessed to be {model}"
-            )
-            engine.model = model
-        if model or not is_hidden:
-            engine.unknown["arguments"] = engine.unknown.pop("model", [])
-    return found
+        return []
 
 
-def _guessed_aiter_switch(page: Page, engines: list[Reading]) -> dict[str, Word]:
-    """A command and collect_env say what ran, so a sentence counts only where both are silent."""
-    notes = page.launches.notes
-    if (page.has_only_a_log or not engines) and shows_aiter(page.lines):
-        notes.append(f"the text shows AITER at work, so {AITER_SWITCH}=1 is guessed")
-        return {AITER_SWITCH: Word("1")}
-    stated = set(collected_variables("\n".join(page.lines)))
-    stated.update(*(one.launch.environment for one in engines))
-    if not engines or AITER_SWITCH in stated:
-        return {}
-    if not (mentioned := guess_settings(page.lines)[1].get(AITER_SWITCH)):
-        return {}
-    notes.append(f"{AITER_SWITCH}={mentioned.text} is taken from the text, since no command sets it")
-    return {AITER_SWITCH: mentioned}
+def _guessed_model(page: Page, choices: Choices, known: Known) -> str | None:
+    models = [*known.recipes.models, *_shipped_models()]
+    return choices.model or guess_model(page.lines, models) or choices.last_resort
+
+
+@functools.cache
+def _shipped_models() -> list[str]:
+    return sorted({str(load_scenario(str(path)).document.get("model")) for path in shipped_paths().values()})
+
+
+def _described_server(
+    chosen: Reading | None, found: list[Reading], page: Page, choices: Choices, known: Known
+) -> Reading:
+    """For a paste in which no command starts one."""
+    model = next((one.model for one in found if one.steps and one.model), None)
+    if not (model := model or _guessed_model(page, choices, known)):
+        if chosen:
+            return chosen
+        raise InputError(
+            "the report has no command that starts vLLM, and names no model; give --set model=NAME"
+            if choices.guesses
+            else "found no command that starts vLLM; paste `vllm serve`, `docker run`, a manifest, "
+            "`LLM(...)`, the server's log, `vllm bench`, `lm_eval` or `pytest`"
+        )
+    page.launches.notes.append("no command starts a server, so its model and settings are read from the text")
+    return read_launch(Invocation(1, "serve", [Word(model)], dict(page.launches.script_environment), None))
+
+
+def _uncover_model(server: Reading, page: Page, choices: Choices, known: Known) -> None:
+    name = server.model or ""
+    is_hidden = not name or (server.unknown.get("model") and not re.fullmatch(r"[\w.-]+/[\w./-]+", name))
+    is_hidden = bool(is_hidden or re.fullmatch(r"[A-Z_]+|/?path/to/model|your\W.*", name))
+    if is_hidden and (model := _guessed_model(page, choices, known)):
+        server.notes.append(f"the command hides its model; it is guessed to be {model}")
+        server.model, is_hidden = model, False
+    if not is_hidden:
+        server.unknown["arguments"] = server.unknown.pop("model", [])
+
+
+def _drop_gaps(server: Reading, notes: list[str]) -> None:
+    """A value that is not given costs its flag, or only its key in the flag's JSON."""
+    for name, value in list(server.flags.items()):
+        if name in PARALLEL_SIZES and not server.unknown.get(name) and not _SIZE.fullmatch(str(value)):
+            notes.append(f"--{name} is left out, since '{str(value)[:40]}' is no number of GPUs")
+        elif not server.unknown.get(name) or (isinstance(value, dict) and "$" not in json.dumps(value)):
+            continue
+        del server.flags[name]
+
+
+def _role_of(reading: Reading, clauses: list[Clause]) -> Role:
+    there = [one for one in clauses if one.line == reading.launch.line]
+    return next((one.role for one in there if one.is_code or "vllm" in one.text), Role.FAILING)
+
+
+def _with_prose(
+    commanded: Settings, server: Reading, launched: list[Reading], clauses: list[Clause], known: Known
+) -> Prose:
+    """`launched` is every command on the page, or empty if none starts a server."""
+    line, lines = server.launch.line, {one.launch.line for one in launched}
+    # The shell has read these blocks, and all code outside a fence.
+    read = {one.group for one in clauses if one.is_code and one.line in lines} | ({-1} if launched else set())
+    is_working = bool(launched) and _role_of(server, clauses) is Role.WORKING
+    prose = read_prose(
+        [one for one in clauses if not (one.is_code and one.group in read)] if server.model else [],
+        Prose(commanded, dict.fromkeys(commanded, Source(Evidence.COMMAND, line))),
+        known.vocabulary,
+        has_command=bool(launched),
+        overrules=is_working,
+    )
+    for other in launched:
+        if other.starts_engine and other.model == server.model and _role_of(other, clauses) is Role.WORKING:
+            env = {name: word.text for name, word in other.launch.environment.items() if not word.unknown}
+            flags = {name: value for name, value in other.flags.items() if not other.unknown.get(name)}
+            before = prose.settings if other is server else commanded
+            changes = difference(before, settings_of({"env": env, "flags": flags}))
+            prose.workarounds.append(Workaround(other.launch.line, tuple(changes)))
+    return prose
 
 
 def _check_gaps(server: Reading, found: list[Reading], unknown: list[str], notes: list[str] | None) -> None:
@@ -257,17 +322,19 @@ def _node_notes(flags: dict[str, Any], needs_nodes: bool) -> Iterator[str]:
         yield f"the paste needs a prefill and a decode server, but {_ONE_NODE}"
 
 
-def _the_server(found: list[Reading], choices: Choices, launches: Invocations) -> Reading:
+def _the_server(found: list[Reading], clauses: list[Clause], choices: Choices) -> Reading:
     engines = [one for one in found if one.starts_engine]
     servers: list[Reading] = []
     for one in engines or [one for one in found if one.model] or found[:1]:
         servers += [] if any(_settings(one) == _settings(other) for other in servers) else [one]
     if choices.pick and choices.pick > len(servers):
         raise InputError(f"--pick {choices.pick}: the paste starts only {len(servers)}; count from 1")
-    chosen = servers[(choices.pick or 1) - 1]
+    failing = [one for one in servers if _role_of(one, clauses) is not Role.WORKING] or servers
+    failing.sort(key=lambda one: _role_of(one, clauses) is Role.ASIDE)
+    chosen = servers[choices.pick - 1] if choices.pick else failing[0]
     work_together = all(_is_split(one.flags) or _spans_nodes(one.flags) for one in servers)
-    if servers[1:] and not (choices.pick or choices.guesses or work_together):
-        first, other = servers[:2]
+    if failing[1:] and not (choices.pick or choices.guesses or work_together):
+        first, other = failing[:2]
         ours, theirs = _settings(first), _settings(other)
         differing = [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
         lines = first.launch.line, other.launch.line
@@ -350,18 +417,21 @@ def _environment(server: Reading, secrets: set[str], notes: list[str]) -> tuple[
 
 def _gpus(flags: dict[str, Any]) -> int:
     for name in PARALLEL_SIZES:
-        if not re.fullmatch(r"[1-9][0-9]{0,3}", size := str(flags.get(name, 1))):
+        if not _SIZE.fullmatch(size := str(flags.get(name, 1))):
             raise InputError(f"--{name} takes a number of GPUs, not '{size[:40]}'")
     return world_size(flags)
 
 
-def _guessed_steps(lines: list[str], flags: dict[str, Any], notes: list[str]) -> list[dict[str, Any]]:
-    """Only within a stated context, since a refused request would look like a failure."""
-    tokens = guess_prompt_tokens(lines)
-    if not tokens or tokens + _OUTPUT_TOKENS > (whole_number(flags.get("max-model-len")) or 0):
+def _guessed_steps(clauses: list[Clause], flags: dict[str, Any], notes: list[str]) -> list[dict[str, Any]]:
+    """A quarter longer than the length in the text, but within the context."""
+    if not (said := guess_prompt_tokens(clauses)):
         return []
-    notes.append(f"the text speaks of long prompts, so one of {tokens:,} tokens is sent")
-    traffic = {"count": 1, "concurrency": 1, "prompt_tokens": tokens, "output_tokens": _OUTPUT_TOKENS}
+    tokens, context = said[0] * 5 // 4, whole_number(flags.get("max-model-len"))
+    tokens = min(tokens, context - OUTPUT_TOKENS) if context else tokens
+    if tokens < 1:
+        return []
+    notes.append(f"line {said[1]} speaks of prompts of {said[0]:,} tokens, so one of {tokens:,} is sent")
+    traffic = {"count": 1, "concurrency": 1, "prompt_tokens": tokens, "output_tokens": OUTPUT_TOKENS}
     return [{"requests": traffic}]
 
 

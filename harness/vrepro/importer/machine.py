@@ -8,6 +8,7 @@ from packaging.version import InvalidVersion, Version
 
 from vrepro.builds.spec import UPSTREAM
 from vrepro.gpus import ACCELERATORS
+from vrepro.importer.clauses import Clause, Role
 from vrepro_backends.gpus import DEFAULT_GPU, GPUS
 
 _VERSION = r"v?(\d{1,2}\.\d{1,3}\.(?:\d{1,3}|(?=dev))[\w.+]{0,80})"
@@ -26,19 +27,22 @@ _MENTIONED = re.compile(
     rf"(?<![\w-])vllm(?:\[\w+\])?(?:[ *`:=|(@-]{{1,40}}(?:version|release)?[ *`:=]{{0,4}}){_VERSION}",
     re.IGNORECASE,
 )
-_BARE = re.compile(r"\b(?:in|on|with|since|to|version) `?v(0\.\d{1,3}\.\d{1,3}(?:rc\d+)?)\b", re.IGNORECASE)
+_BARE = re.compile(
+    r"(?:\b(?:in|on|with|since|to|version) `?v|\(v|^\W*(?:version|release|build|nightly)\W{1,6}v?"
+    r"|\b(?:in|on|since) (?=0\.[2-9]\d\.))(0\.\d{1,3}\.\d{1,3}(?:rc\d+)?)\b",
+    re.IGNORECASE,
+)
+_OF_A_NIGHTLY = re.compile(r"(?<![\w.])v?(0\.[1-9]\d\.\d{1,2}(?:rc\d{1,2})?\.dev\d{1,5}(?:\+[\w.]{1,60})?)")
+_OTHER_PACKAGE = re.compile(r"(?i)(?:aiter|torch\w*|triton|mori|flash\w*|quark|transformers)\W{1,20}v?0\.")
+_LABELLED_COMMIT = re.compile(
+    r"(?i)\W*(?:git |vllm )?(?:commit|sha|revision)(?: hash| id)?\W{1,6}([0-9a-f]{7,40})\b"
+)
+_TELLS = re.compile(r"(?i)llm|mi[ -]?\d|gfx|radeon|strix")
 _COMMIT = re.compile(
     r"(?:\+g|\.g|git sha: |vllm[\w./-]{0,60}:(?:nightly|ci_base)[-_]"
     r"|\bvllm\b[^\n]{0,40}?(?:commit|main|sha)[ :@`*(]{1,6})([0-9a-f]{7,40})\b",
     re.IGNORECASE,
 )
-_HEALTHY = re.compile(
-    r"\b(?:works?|worked|working|fine|good|passe[sd]|fixe[sd]|workaround|downgrad\w+|roll\w* back"
-    r"|clean(?! (?:install|build|v?env|checkout|container))|(?:is|are) stable|avoids?|disappears?"
-    r"|eliminates?|go(?:es)? away|(?:not|\w+n't) (?:happen|occur|crash|fail|reproduce))\b",
-    re.IGNORECASE,
-)
-_NEGATED = re.compile(r"(?:\bnot?|n't|\bstop\w*|\blonger) (?:work|pass|fix|go)", re.IGNORECASE)
 _GPU_NAME = re.compile(
     r"(?:(?<![a-z0-9])|(?<=\dx))MI[ -]?([1-4]\d[058]|[56]0)([XA]?)(?![a-z0-9])", re.IGNORECASE
 )
@@ -85,23 +89,18 @@ class Machine:
         return self.release or (f"{UPSTREAM}@{self.commit}" if self.commit else None)
 
 
-def speaks_of_health(line: str) -> bool:
-    """Whether a line tells what works, which is not what is to be reproduced."""
-    return bool(_HEALTHY.search(line)) and not _NEGATED.search(line)
-
-
-def _about_the_failure(lines: list[str]) -> list[str]:
-    clauses = (clause for line in lines for clause in re.split(r"[.;,] | but ", line))
-    return [clause for clause in clauses if not speaks_of_health(clause)]
-
-
-def read_machine(lines: list[str], image: str = "", hints: str = "") -> Machine:
+def read_machine(lines: list[str], clauses: list[Clause], image: str = "", hints: str = "") -> Machine:
     """`image` is the one that the server runs in. `hints`, such as the file's name, may name the GPU."""
     lines = [line[:_LONGEST_LINE] for line in lines]
     about_vllm = [image, *(line for line in lines if "llm" in line.lower() or "█" in line)][:5000]
-    failing = _about_the_failure(about_vllm)
+    # Where a version works is not where to look for the failure. A pip line or a log's is in no clause.
+    in_clauses = {clause.line for clause in clauses}
+    said = [one.text for role in (Role.FAILING, Role.ASIDE) for one in clauses if one.role is role]
+    said += [line for number, line in enumerate(lines, 1) if number not in in_clauses and _TELLS.search(line)]
+    failing = [image, *(text for text in said if "llm" in text.lower())][:5000]
+    others = [text for text in said if "0." in text and not _OTHER_PACKAGE.search(text)][:5000]
     sources = [*((pattern, about_vllm) for pattern in _STATED), (_IN_A_TAG, [image])]
-    sources += [(_MENTIONED, failing), (_IN_A_TAG, failing)]
+    sources += [(_MENTIONED, failing), (_IN_A_TAG, failing), (_OF_A_NIGHTLY, others)]
     texts = [
         next(filter(None, one.groups()))
         for pattern, where in sources
@@ -109,15 +108,15 @@ def read_machine(lines: list[str], image: str = "", hints: str = "") -> Machine:
         for one in pattern.finditer(line)
     ]
     if not texts:  # In a report on vLLM, "crashes in v0.27.1" speaks of vLLM.
-        sentences = _about_the_failure([line for line in lines if "v0." in line][:5000])
-        texts = [found for sentence in sentences for found in _BARE.findall(sentence)]
+        texts = [found for text in said[:5000] for found in _BARE.findall(text)]
     versions = tuple(dict.fromkeys(filter(None, map(_version, texts))))[:5]
-    commits = (
+    commits = [
         found[1]
         for text in [*texts[:1], *failing]
         if "torch" not in text.lower() and (found := _COMMIT.search(text))
-    )
-    return Machine(versions, next(commits, None), *_gpu([hints, *lines]))
+    ]
+    commits += [found[1] for text in said[:5000] if (found := _LABELLED_COMMIT.match(text))]
+    return Machine(versions, next(iter(commits), None), *_gpu([hints, *lines], [hints, *said]))
 
 
 def _version(text: str) -> Version | None:
@@ -130,11 +129,11 @@ def _version(text: str) -> Version | None:
     )  # a clone with no tags says 0.1.dev
 
 
-def _gpu(lines: list[str]) -> tuple[str | None, tuple[str, ...]]:
+def _gpu(lines: list[str], failing: list[str]) -> tuple[str | None, tuple[str, ...]]:
     lines = [line for line in lines if re.search(r"(?i)mi[ -]?\d|gfx|radeon|strix", line)][:5000]
     # collect_env says what is there; other lines may list what a build supports, or where it works.
     stated = [line for line in lines if "GPU models and configuration" in line]
-    for candidates in (stated, _about_the_failure(lines), lines):
+    for candidates in (stated, failing[:5000], lines):
         names = Counter(
             f"MI{found[1]}{found[2].upper()}" for line in candidates for found in _GPU_NAME.finditer(line)
         )

@@ -13,10 +13,16 @@ from vrepro.importer.words import Word
 from vrepro.syntax.flags import long_name, whole_number
 
 _FLAG = re.compile(r"(--?)([A-Za-z][\w-]*)((?:\.[\w-]+)*)(\+?)(?:=(.*))?", re.DOTALL | re.ASCII)
-_SWITCH = re.compile(
+SWITCH = re.compile(
     r"(?:no|enable|disable|enforce|trust|skip)-.*|async-scheduling|headless|language-model-only"
 )
 _LIST = re.compile(r"(?!max-|num-).*s|served-model-name|api-key|middleware|.*-plugin")
+_OPEN_PAIR = re.compile(
+    r"""(?:"(\w+)"\s*:\s*(?:(?!(?i:true|false|null|none)\b)(?:[A-Z]|[A-Z][A-Z_]+|[a-z])\b|"?<[^<>]{1,80}>"?
+          |"?\$\{?\w+\}?"?|\[[^\[\]]{0,200}(?:\.\.\.|…)[^\[\]]{0,200}\]|"?(?:\.\.\.|…)"?)
+       |(?<=[,{])\s*(?:\.\.\.|…))\s*(?:,|(?=\}))""",
+    re.VERBOSE,
+)
 _HOLDS_JSON = re.compile(r".*-(?:config|kwargs|overrides)|rope-scaling")
 
 
@@ -26,6 +32,7 @@ class Options:
     positional: list[Word] = field(default_factory=list)
     unknown: dict[str, list[str]] = field(default_factory=dict)  # by flag, why its value cannot be told
     notes: list[str] = field(default_factory=list)
+    placeholders: list[str] = field(default_factory=list)  # the keys of JSON that were left out for one
 
 
 def read_options(words: list[Word], aliases: dict[str, str] | None = None, strict: bool = True) -> Options:
@@ -56,6 +63,11 @@ def read_options(words: list[Word], aliases: dict[str, str] | None = None, stric
         texts = [value.text for value in values]
         if flag[3] and not texts:
             raise InputError(f"{word.text[:80]} has no value; give it one")
+        if not flag[3] and len(texts) == 1 and (rest := _without_placeholders(texts[0], bool(unknown))):
+            options.placeholders += [f"--{name}.{key}" for key in rest[1]]
+            if rest[0]:
+                set_flag(options, name, rest[0])
+            continue
         if flag[3]:
             value: Any = texts[0].split(",") if flag[4] else _dotted_value(texts[0])
             for key in reversed(flag[3].split(".")[1:20]):
@@ -92,7 +104,7 @@ def set_flag(options: Options, name: str, value: Any, merge: bool = False) -> No
         name, opposite, value = opposite, name, True
     before = options.flags.get(name)
     if merge and isinstance(before, dict):
-        value = _merged(before, value)
+        value = merged(before, value)
     elif options.flags.pop(opposite, None) is not None or before not in (None, value):
         options.notes.append(f"--{name} is given more than once; the last counts, as in vLLM")
     options.flags[name] = value
@@ -114,20 +126,37 @@ def parse_mapping(text: str) -> dict[str, Any] | None:
     return None
 
 
+def _without_placeholders(text: str, has_gaps: bool) -> tuple[dict[str, Any], list[str]] | None:
+    """A JSON object less its keys whose value is one such as N or <size>, and those keys.
+
+    With `has_gaps`, a value that holds a variable of the shell's is one too.
+    """
+    text = text.translate(SMART_QUOTES)
+    pairs = [
+        found
+        for found in _OPEN_PAIR.finditer(text[:8000] if text.startswith("{") else "")
+        if has_gaps or "$" not in found[0]
+    ]
+    for found in reversed(pairs):
+        text = text[: found.start()] + text[found.end() :]
+    rest = parse_mapping(re.sub(r",\s*(?=})", "", text)) if pairs else None
+    return None if rest is None else (rest, [found[1] or "…" for found in pairs])
+
+
 def _takes(name: str, values: list[Word], word: Word, has_model: bool) -> bool:
     if _FLAG.fullmatch(word.text):
         return False
     if values:
         return bool(_LIST.fullmatch(name)) and not word.unknown
     # A name that reads like a switch may still take a value, unless that could be the model.
-    return has_model or not _SWITCH.fullmatch(name) or word.text.lower() in ("true", "false")
+    return has_model or not SWITCH.fullmatch(name) or word.text.lower() in ("true", "false")
 
 
 def _value(name: str, texts: list[str], strict: bool) -> Any:
     if len(texts) != 1:
         return texts or True
     text = texts[0]
-    if _SWITCH.fullmatch(name) and text.lower() in ("true", "false"):
+    if SWITCH.fullmatch(name) and text.lower() in ("true", "false"):
         return text.lower() == "true"
     mapping = parse_mapping(text)
     if mapping is None and strict and text.startswith("{") and _HOLDS_JSON.fullmatch(name):
@@ -142,13 +171,13 @@ def _dotted_value(text: str) -> Any:
     return wrapped["value"] if wrapped and list(wrapped) == ["value"] and text != "None" else text
 
 
-def _merged(base: dict[str, Any], more: dict[str, Any]) -> dict[str, Any]:
-    merged = dict(base)
+def merged(base: dict[str, Any], more: dict[str, Any]) -> dict[str, Any]:
+    result = dict(base)
     for key, value in more.items():
-        before = merged.get(key)
+        before = result.get(key)
         if isinstance(before, dict) and isinstance(value, dict):
-            value = _merged(before, value)
+            value = merged(before, value)
         elif isinstance(before, list) and isinstance(value, list):
             value = before + value
-        merged[key] = value
-    return merged
+        result[key] = value
+    return result

@@ -1,5 +1,6 @@
 """Pick the shell statements out of a page of prose, prompts, fences and output."""
 
+import html
 import re
 from collections.abc import Iterator
 from itertools import islice
@@ -16,7 +17,8 @@ MOST_STATEMENTS = MOST_OPERATORS = 5000
 _MOST_SPANS = 200
 
 _COLOUR = re.compile(r"\x1b\[[0-?]{0,40}[@-~]")
-_FENCE = re.compile(r"[\s>]*(?:[-*] |\d+\. )?(?:`{3,}|~{3,}) {0,8}([\w+-]{0,20})[^`]{0,2000}$")
+_ENTITY = re.compile(r"&(?:quot|apos|amp|lt|gt|nbsp|[lr][sd]quo|[mn]dash|times|#\d{2,4}|#x[\da-fA-F]{2,4});")
+FENCE = re.compile(r"[\s>]*(?:[-*] |\d+\. )?(?:`{3,}|~{3,}) {0,8}([\w+-]{0,20})[^`]{0,2000}$")
 _FENCED_COMMAND = re.compile(r"^ *```(?=(?:vllm|export|docker|lm_eval|python3? -m) |[A-Z_]+=)")
 _OTHER_LANGUAGES = {"python", "py", "json", "diff", "cpp", "c++", "toml"}
 _MARGIN = re.compile(r"\s*(?:>(?: +|$))*")
@@ -73,6 +75,7 @@ _OPEN_END = ("&&", "||", "|")
 class SourceLine(NamedTuple):
     number: int
     text: str
+    length: int = 1  # in lines of the page
 
 
 def readings(text: str) -> Iterator[list[SourceLine]]:
@@ -87,6 +90,15 @@ def readings(text: str) -> Iterator[list[SourceLine]]:
     yield _statements([re.sub(_LABEL, "", line) for line in lines])
 
 
+def code_lines(lines: list[str]) -> set[int]:
+    """The numbers of the lines that shell statements take up."""
+    try:
+        found = _statements(lines)
+    except InputError:
+        return set()
+    return {number for one in found for number in range(one.number, one.number + one.length)}
+
+
 def script_statements(script: str, line: int) -> list[SourceLine]:
     """The statements of a script given as an argument, as to `bash -c`."""
     return [SourceLine(line, found.text) for found in _statements(script.split("\n"))]
@@ -98,7 +110,7 @@ def page_text(data: bytes) -> str:
         raise InputError(
             f"the paste is over the limit of {MOST_LINES:,} lines; keep the part with the command"
         )
-    return _COLOUR.sub("", text)
+    return _ENTITY.sub(lambda entity: html.unescape(entity[0]), _COLOUR.sub("", text))
 
 
 def _statements(lines: list[str]) -> list[SourceLine]:
@@ -110,7 +122,7 @@ def _statements(lines: list[str]) -> list[SourceLine]:
         if not lines[index]:
             index += 1
             continue
-        if fence := _FENCE.match(lines[index]):
+        if fence := FENCE.match(lines[index]):
             language = fence[1].lower() if language is None else None
         start = "" if fence or language in _OTHER_LANGUAGES else _without_prompt(lines[index])
         if fence and (glued := _FENCED_COMMAND.match(lines[index])):
@@ -128,8 +140,9 @@ def _statements(lines: list[str]) -> list[SourceLine]:
         if budget < 0 or len(found) >= MOST_STATEMENTS or operators > MOST_OPERATORS:
             raise InputError("the paste holds too much shell code; paste only the commands that start vLLM")
         if not statement.quote and not statement.depth:
-            found.append(SourceLine(index + 1, statement.text))
-            index = _after_heredocs(lines, end, statement)
+            end = _after_heredocs(lines, end, statement)
+            found.append(SourceLine(index + 1, statement.text, end - index))
+            index = end
         elif _MATTERS.search(start) and re.search(r"^export |=|\s-", statement.text):
             what = f"quote ({statement.quote})" if statement.quote else "parenthesis"
             raise InputError(f"line {index + 1}: a {what} is never closed; is the paste cut short?")
@@ -162,7 +175,7 @@ def _read_statement(lines: list[str], index: int, start: str) -> tuple[Statement
             return Statement(index + 1, quote="'"), end
         statement.add(text)
         if statement.quote or statement.depth:
-            if end >= len(lines) or (_FENCE.match(lines[end]) and statement.quote != "'"):
+            if end >= len(lines) or (FENCE.match(lines[end]) and statement.quote != "'"):
                 return statement, end
             following = end
             text = lines[end].removeprefix("> ") if in_a_quotation else lines[end]
@@ -180,7 +193,7 @@ def _continuation(lines: list[str], index: int, statement: Statement) -> int:
     ending = "".join(statement.pieces[-4:]).rstrip()
     for following in range(index, min(index + 20, len(lines))):
         text = lines[following][_margin(lines[following]) :].rstrip()
-        if _FENCE.match(lines[following]):
+        if FENCE.match(lines[following]):
             return -1
         if not text or text[0] == "#":
             continue

@@ -13,7 +13,7 @@ from vrepro.importer.words import Word
 MOST_CONCURRENT = 4096
 
 # An offline benchmark takes the engine's flags too; these are its own.
-_BENCHMARK_OPTIONS = re.compile(
+BENCHMARK_OPTIONS = re.compile(
     r"backend|n|batch-size|profile(?:-result-dir)?|use-beam-search|async-engine|prequeue-requests"
     r"|no-oversample|no-stream|no-reranker|disable-(?:detokenize|shuffle|frontend-multiprocessing)"
     r"|enable-multimodal-chat|skip-chat-template|num-(?:prompts|warmups|iters.*)|(?:input|output|prefix)-len"
@@ -64,6 +64,9 @@ def read_launch(launch: Invocation) -> Reading:
 
 def _engine(launch: Invocation, options: Options) -> Reading:
     reading = Reading(launch, True, flags=options.flags, unknown=options.unknown, notes=options.notes)
+    reading.notes += [
+        f"{name} is left out, since its value is a placeholder" for name in options.placeholders
+    ]
     named = options.flags.pop("model", None)
     models = options.positional + ([Word(named)] if isinstance(named, str) else [])
     for word in models:
@@ -114,7 +117,7 @@ def _benchmark(launch: Invocation) -> Reading:
     own = {
         name: value
         for name, value in options.flags.items()
-        if not offline or _BENCHMARK_OPTIONS.fullmatch(name)
+        if not offline or BENCHMARK_OPTIONS.fullmatch(name)
     }
     unknown = {name: options.unknown.pop(name) for name in own if name in options.unknown}
     if offline:

@@ -1,115 +1,243 @@
-"""Guess a command from a report that only describes one: "8×MI350X, TP8, serving `org/model`"."""
+"""What a report's sentences, lists and tables say: the set-up that fails, those that work, and the model."""
 
-import functools
 import re
-import shlex
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from itertools import groupby
 
-from vrepro.importer.machine import speaks_of_health
-from vrepro.importer.words import Word
-from vrepro.paths import shipped_paths
-from vrepro.scenario.load import load_scenario
+from vrepro.importer.clauses import Clause, Role
+from vrepro.importer.mentions import AITER_SWITCH, SPECULATION, Mentions, Unread
+from vrepro.importer.settings import Evidence, Mention, Settings, Source, changed, rivals, spelled
+from vrepro.importer.vocabulary import Vocabulary
+from vrepro.syntax.flags import PARALLEL_SIZES
+
+TENSOR_PARALLEL = "--tensor-parallel-size"
+SIZES = tuple(f"--{name}" for name in PARALLEL_SIZES)
 
 _HUB_NAME = re.compile(
     r"(?:(?<![\w./:@$~-])|(?<=huggingface\.co/))([A-Za-z][\w-]{1,40}/[A-Za-z][\w.-]{1,90}\w)(?![\w/(=-]|[.:]\w)"
 )
 _CACHED_MODEL = re.compile(r"models--([\w.-]{1,40}?)--([\w.-]{1,90})")
+# A model's name has a hyphen and a version or a size. "FP8-weights/BF16-cache" has only types.
 _NO_MODEL = re.compile(
     r"(?i)(?:vllm[\w-]*|rocm|tests?|csrc|aiter|docs|gfx\w+|mi\d\w+|[td]p\d*|[fb][pf]\d+|cdna\d|\w{1,2})/.*"
-    r"|.*\.(?:py|sh|json|ya?ml|md|txt|cu|cpp|h|so|co|log)|[^/]*/(?:[^-]*|[^A-Z\d]*)"
+    r"|.*\.(?:py|sh|json|ya?ml|md|txt|cu|cpp|h|so|co|log)|[^/]*/(?:[^-]*|(?:\D|[fb][pf]\d+|int\d)*)"
+    r"|[^/]*-[^/]*/\w+-\w+(?<=[a-z]{4})(?<!instruct)(?<!flash)(?<!base)(?<!chat)"
 )
-_SPAN = re.compile(r"`([^`\n]{1,300})`")
-_ASSIGNMENT = re.compile(r"(?<![\w$])((?:VLLM|AITER|HSA)_[A-Z\d_]{1,80})=[\"']?(\w{1,40})")
-_TENSOR_PARALLEL = re.compile(
-    r"(?i)(?<![\w(-])(?:TP|tensor[ _]parallel(?:[ _]size|ism)?)[ =:-]{0,3}(1|2|4|8|16)\b"
+_COUNTS = {"one": 1, "single": 1, "two": 2, "four": 4, "eight": 8}
+_GPU_COUNT = re.compile(
+    rf"(?i)(?<![\w.=-])([1248]|{'|'.join(_COUNTS)}) ?[x×*]? ?(?:AMD )?(?:Instinct )?(?:MI ?\d|GPUs?\b)"
+    r"|\bMI\d{3}X? ?[x×*] ?([1248])\b"
 )
-_GPU_COUNT = re.compile(r"(?i)(?<![\w.])([248]) ?[x×] ?(?:AMD )?(?:Instinct )?MI ?\d")
-_PROMPT_LENGTH = re.compile(r"(?i)(?<![\w.])(\d{1,2})K[ -]tokens?\b")
-_AITER_AT_WORK = re.compile(r"ROCM_?Aiter|rocm_aiter|ROCM_AITER|/aiter/|\b(?:[Uu]sing|uses) (?i:aiter)")
-_HEADING = re.compile(r"#{1,6} ")
-_BUILDS_VLLM = re.compile(r"setup\.py|pip3? (?:install|wheel)|docker build")
-_LOG_LINE = re.compile(r"pid=\d|\b(?:INFO|WARNING|ERROR)\b|Error: ")
+_LENGTH = r"(\d{1,3}(?:[,_ ]\d{3})+|\d{1,7}(?:\.\d)?)(?: ?([kKM])\b)?"
+_PROMPT_LENGTHS = [
+    re.compile(pattern, re.IGNORECASE)
+    for pattern in (
+        r"\b(?:ISL|(?:prompt|input)[ _-](?:len\w*|size|tokens)|prompts?|inputs?|prefills?|contexts?"
+        r"|sequences?)(?:[ :=>≥~(`*]|\b(?:of|is|are|over|above|beyond|past|(?:long|larg|great)er|more|than"
+        rf"|exceed\w*|about|around|roughly|at least|under|below|shorter|up to)\b){{1,10}}{_LENGTH}",
+        rf"(?<![\w.,]){_LENGTH}\+?[ -]?(?:(?:prompt|input|context)[ -])?"
+        r"(?:tokens?|toks?|prompts?|inputs?|ISL)\b",
+        r"(?<![\w.,])(\d{1,3}) ?([kKM])\+?[ -](?:long[ -])?(?:context|ctx|prefill|in\b)",
+    )
+]
+_NO_PROMPT = re.compile(
+    r"(?i)(?:\b(?:output\w*|generat\w+|decod\w+|OSL|max\w*|cache|batch\w*|chunk\w*|limit|window|block|page)"
+    r"\W+(?:(?!prompt|input)\w+\W+){0,3})$"
+)
+_SHORTEST_PROMPT = 301
+_AITER_AT_WORK = re.compile(r"ROCM_?Aiter|rocm_aiter|ROCM_AITER|/aiter/|\[aiter\]|\b[Uu]sing (?i:aiter)")
+_RELEASE = re.compile(r"(?i)(?<![\w.])(?<!aiter )(?<!aiter v)v?(0\.[2-9]\d\.\d{1,2})(?![\w+]|\.\w)")
+_STARTS_AS_A_SETTING = re.compile(r"(?:export |-e |--env )?[A-Z][A-Z\d_]+[=:]|--?[a-z]|.*\bvllm serve ")
+_KEY_AND_VALUE = re.compile(r"[-* `]*([A-Za-z][\w /-]{1,30}?)[ `*]*[:=][ `*]*([\w.+-]{1,20})[`*,]*")
+_NO_SETTING = re.compile(
+    r"(?i)vllm|model|gpu|rocm|hip|os\b|python|torch|triton|aiter|image|version|commit|hardware|driver|cpu|kernel"
+    r"|machine|container|platform|host|node|arch|result|status|outcome|date|note|item|setting|"
+    r"config|key|param|name|field|option|component|transformers|device"
+)
 _MOST_LINES, _LONGEST_LINE = 5000, 2000
-AITER_SWITCH = "VLLM_ROCM_USE_AITER"
 
 
-def guess_model(lines: list[str]) -> str | None:
-    lines = [line[:_LONGEST_LINE] for line in lines[:_MOST_LINES]]
-    names = Counter("/".join(found) for line in lines for found in _CACHED_MODEL.findall(line))
-    names.update(name for line in lines for name in _HUB_NAME.findall(line) if not _NO_MODEL.fullmatch(name))
-    names = names or _known_models("\n".join(lines))
-    return names.most_common(1)[0][0] if names else None
+@dataclass(frozen=True)
+class Workaround:
+    """How a set-up that the report says works differs from the one that fails."""
+
+    line: int
+    changes: tuple[Mention, ...] = ()
+    release: str | None = None
 
 
-@functools.cache
-def _shipped_models() -> list[str]:
-    return sorted({str(load_scenario(str(path)).document.get("model")) for path in shipped_paths().values()})
+@dataclass
+class Prose:
+    settings: Settings
+    sources: dict[str, Source]
+    absent: set[str] = field(default_factory=set)
+    """What the set-up that fails is said to be without."""
+    workarounds: list[Workaround] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
 
-def _known_models(text: str) -> Counter[str]:
-    """A report often leaves the organisation out. The shipped scenarios know it for their models."""
-    return +Counter(
-        {
-            model: len(re.findall(rf"(?i)(?<![\w-]){re.escape(model.partition('/')[2])}(?![.-]?\w)", text))
-            for model in _shipped_models()
-            if _HUB_NAME.fullmatch(model) and not _NO_MODEL.fullmatch(model)
-        }
-    )
+def guess_model(lines: list[str], known: Collection[str]) -> str | None:
+    """A report often leaves the organisation out, which `known` gives for its models."""
+    text = "\n".join(line[:_LONGEST_LINE] for line in lines[:_MOST_LINES])
+    names = Counter("/".join(found) for found in _CACHED_MODEL.findall(text))
+    names.update(name for name in _HUB_NAME.findall(text) if name in known or not _NO_MODEL.fullmatch(name))
+    if names:
+        return names.most_common(1)[0][0]
+    words = f" {' '.join(re.findall(r'[a-z0-9]+(?:[.][0-9]+)?', text.lower()))} "
+
+    def fit(model: str) -> tuple[int, int]:
+        name = " ".join(re.findall(r"[a-z0-9]+(?:[.][0-9]+)?", model.partition("/")[2].lower()))
+        is_telling = re.search(r"\d", name) and len(name) > 4
+        if not (is_telling and f" {name} " in words):
+            return 0, 0
+        count = len(re.findall(rf"(?i)(?<![\w-]){name.replace(' ', '[-_ ]')}(?![.-]?\w)", text))
+        return (len(name), count) if count else (0, 0)
+
+    return best if (best := max(known, key=fit, default=None)) and any(fit(best)) else None
 
 
-def _about_the_failure(lines: list[str]) -> Iterator[str]:
-    """Without what tells of a workaround, or of how vLLM was built."""
-    is_skipped = False
-    for line in (line[:_LONGEST_LINE] for line in lines[:_MOST_LINES]):
-        if _HEADING.match(line):
-            is_skipped = speaks_of_health(line) and len(line.split()) <= 4
-        if not (is_skipped or speaks_of_health(line) or _BUILDS_VLLM.search(line)):
-            yield line
+def guess_prompt_tokens(clauses: list[Clause]) -> tuple[int, int] | None:
+    """The length that the sentences mention, which is often a threshold, and its line."""
+    for role in (Role.FAILING, Role.WORKING):
+        for clause in (one for one in clauses if one.role is role and not one.is_code):
+            for found in (found for pattern in _PROMPT_LENGTHS for found in pattern.finditer(clause.text)):
+                scale = {"k": 1 << 10, "m": 1 << 20}.get((found[2] or "").lower(), 1)
+                tokens = int(float(re.sub(r"[,_ ]", "", found[1])) * scale)
+                if tokens >= _SHORTEST_PROMPT and not _NO_PROMPT.search(clause.text, 0, found.start()):
+                    return tokens, clause.line
+    return None
 
 
-def shows_aiter(lines: list[str]) -> bool:
-    """Whether AITER ran, on a page that is silent about the variable that turns it on."""
-    is_named = any(re.search(rf"{AITER_SWITCH}\b", line) for line in lines)
-    # vLLM lists the backends that it could have chosen.
-    chosen = (line.partition(" out of ")[0] for line in _about_the_failure(lines))
-    return not is_named and any(_AITER_AT_WORK.search(line) for line in chosen)
+def _shows_aiter(lines: list[str]) -> int | None:
+    """The line of a log that shows AITER at work. vLLM also lists the backends that it could have chosen."""
+    chosen = (line[:_LONGEST_LINE].partition(" out of ")[0] for line in lines[:_MOST_LINES])
+    return next((number for number, line in enumerate(chosen, 1) if _AITER_AT_WORK.search(line)), None)
 
 
-def guess_prompt_tokens(lines: list[str]) -> int | None:
-    """A quarter more than the length that the sentences mention, which is often a threshold."""
-    lengths = (
-        found for line in lines[:_MOST_LINES] for found in _PROMPT_LENGTH.findall(line[:_LONGEST_LINE])
-    )
-    return int(next(lengths, 0)) * 1280 or None
+class _Reader:
+    def __init__(self, prose: Prose, vocabulary: Vocabulary, *, has_command: bool, overrules: bool) -> None:
+        self._prose, self._mentions = prose, Mentions(vocabulary)
+        self._has_command, self._overrules = has_command, overrules
+        self._unused: dict[str, dict[str, int]] = {}
+
+    def _leave(self, why: str, what: object, line: int) -> None:
+        self._unused.setdefault(why, {}).setdefault(str(what)[:80], line)
+
+    def _read(self, clause: Clause, text: str | None = None) -> list[Mention]:
+        is_code = clause.is_code and (self._has_command or not _KEY_AND_VALUE.fullmatch(clause.text))
+        if is_code and not _STARTS_AS_A_SETTING.match(clause.text):
+            return []
+        found = self._mentions.read(text or clause.text, is_code=is_code)
+        pair = None if found or clause.is_code else _KEY_AND_VALUE.fullmatch(clause.text)
+        if pair and not _NO_SETTING.search(pair[1]) and not guess_prompt_tokens([clause]):
+            found.append(Unread(clause.text))
+        for unread in (one for one in found if isinstance(one, Unread)):
+            self._leave("no setting, or no value, that vLLM takes", unread.text, clause.line)
+        return [one for one in found if isinstance(one, Mention)]
+
+    def _take(self, mention: Mention, line: int, evidence: Evidence = Evidence.SENTENCE) -> None:
+        """The command counts first, and then the first mention."""
+        prose, name, value = self._prose, mention.name, mention.value
+        held = next((one for one in rivals(name) if one in prose.settings), None)
+        if held and self._overrules and prose.sources[held].evidence is Evidence.COMMAND:
+            held = None
+        if held is None and name not in prose.absent:
+            prose.settings = changed(prose.settings, [mention])
+            prose.sources[name] = Source(evidence, line)
+            prose.absent |= {name} if mention.is_absent else set()
+            return
+        own = prose.settings.get(name)
+        if isinstance(own, dict) and isinstance(value, dict) and not mention.is_absent:
+            prose.settings[name] = own = own | {key: value[key] for key in value if key not in own}
+            value = own | value
+        is_same = (own is None) if mention.is_absent else str(own).lower() == str(value).lower()
+        if not (is_same or mention.is_passing or evidence is Evidence.GUESS):
+            self._leave("the report also gives another value", mention, line)
+
+    def read(self, clauses: list[Clause]) -> None:
+        if self._has_command:  # Then only a block of nothing but settings adds to it.
+            mixed = {one.group for one in clauses if one.is_code and not _STARTS_AS_A_SETTING.match(one.text)}
+            clauses = [one for one in clauses if not (one.is_code and one.group in mixed)]
+        failing = [(one, self._read(one)) for one in clauses if one.role is Role.FAILING]
+        for clause, mentions in failing:
+            for mention in (one for one in mentions if not one.is_passing):
+                self._take(mention, clause.line)
+        self._read_workarounds([one for one in clauses if one.role is Role.WORKING])
+        for clause, mentions in failing:
+            for mention in (one for one in mentions if one.is_passing):
+                self._take_passing(mention, clause)
+        for clause in (one for one in clauses if one.role is Role.ASIDE):
+            for mention in (one for one in self._read(clause) if not one.is_passing):
+                if self._prose.settings.get(mention.name) != mention.value:
+                    self._leave("only tried, proposed or asked about", mention, clause.line)
+        if not self._has_command:
+            self._count_gpus(clause for clause, _ in failing)
+        speculation = self._prose.settings.get(SPECULATION)
+        if (
+            speculation == {"method": "mtp"}
+            and self._prose.sources[SPECULATION].evidence is not Evidence.COMMAND
+        ):
+            speculation["num_speculative_tokens"] = 1
+        for why, items in self._unused.items():
+            listed = "; ".join(f"{what} (line {line})" for what, line in list(items.items())[:12])
+            self._prose.notes.append(f"not used, as {why}: {listed}")
+
+    def _take_passing(self, mention: Mention, clause: Clause) -> None:
+        """Beside a command, a name counts only in the title."""
+        settings = self._prose.settings
+        if mention.name in SIZES:
+            if not any(name in settings for name in SIZES):
+                self._take(mention, clause.line, Evidence.GUESS)
+        elif not self._has_command or clause.is_title:
+            self._take(mention, clause.line, Evidence.GUESS)
+
+    def _read_workarounds(self, clauses: list[Clause]) -> None:
+        for _, grouped in groupby(sorted(clauses, key=lambda one: one.group), key=lambda one: one.group):
+            first, *rest = grouped
+            if rest or first.is_code:
+                ways = [[mention for clause in (first, *rest) for mention in self._read(clause)]]
+            else:
+                ways = [
+                    self._read(first, way) for way in re.split(r",? (?:or|and so does|as does) ", first.text)
+                ]
+            for way in filter(None, ([one for one in way if not one.is_passing] for way in ways)):
+                self._prose.workarounds.append(Workaround(first.line, tuple(way)))
+                for mention in way:
+                    self._infer(mention, first.line)
+            if not any(ways) and not first.is_code and (release := _RELEASE.search(first.text)):
+                self._prose.workarounds.append(Workaround(first.line, release=release[1]))
+
+    def _infer(self, mention: Mention, line: int) -> None:
+        """What helps to turn off was on."""
+        if mention.is_absent and mention.value is not None and not self._has_command:
+            self._take(Mention(mention.name, mention.value), line, Evidence.GUESS)
+        if mention.name.startswith(AITER_SWITCH) and str(mention.value).lower() in ("0", "false"):
+            self._take(Mention(AITER_SWITCH, "1"), line, Evidence.GUESS)
+
+    def _count_gpus(self, clauses: Iterable[Clause]) -> None:
+        counts = ((found, one.line) for one in clauses if (found := _GPU_COUNT.search(one.text)))
+        if not any(name in self._prose.settings for name in SIZES) and (first := next(counts, None)):
+            count = (first[0][1] or first[0][2]).lower()
+            self._take(Mention(TENSOR_PARALLEL, str(_COUNTS.get(count, count))), first[1], Evidence.GUESS)
 
 
-def guess_settings(lines: list[str]) -> tuple[list[Word], dict[str, Word]]:
-    """The flags and variables that the sentences mention. The first mention of each counts."""
-    lines = [line for line in _about_the_failure(lines) if not _LOG_LINE.search(line)]
-    flags: dict[str, list[str]] = {}
-    variables: dict[str, Word] = {}
-    for line in lines:
-        for span in (span for span in _SPAN.findall(line) if span.startswith("--")):
-            for flag in re.split(r" +(?=--)", span):
-                words = _words(flag)
-                is_whole = (
-                    len(words) == 2
-                    or "=" in flag
-                    or re.match(r"--(?:no|enable|disable|enforce|async)-", flag)
-                )
-                if words and is_whole:
-                    flags.setdefault(words[0].partition("=")[0], words[:2])
-        for name, value in _ASSIGNMENT.findall(line):
-            variables.setdefault(name, Word(value))
-    patterns = (_TENSOR_PARALLEL, *(() if any("parallel-size" in flag for flag in flags) else [_GPU_COUNT]))
-    if sizes := [size for pattern in patterns for line in lines for size in pattern.findall(line)]:
-        flags.setdefault("--tensor-parallel-size", ["--tensor-parallel-size", sizes[0]])
-    return [Word(word) for words in flags.values() for word in words], variables
+def read_prose(
+    clauses: list[Clause], commanded: Prose, vocabulary: Vocabulary, *, has_command: bool, overrules: bool
+) -> Prose:
+    """Adds to what the command gives. With `overrules` that command is one that works, and the text wins."""
+    prose = Prose(dict(commanded.settings), dict(commanded.sources))
+    _Reader(prose, vocabulary, has_command=has_command, overrules=overrules).read(clauses)
+    if added := [name for name in prose.settings if prose.settings[name] != commanded.settings.get(name)]:
+        listed = (
+            f"{spelled(name, prose.settings[name])} (line {prose.sources[name].line})" for name in added
+        )
+        prose.notes.insert(0, f"taken from the text: {'; '.join(listed)}")
+    return prose
 
 
-def _words(text: str) -> list[str]:
-    try:
-        return shlex.split(text)
-    except ValueError:
-        return []
+def add_aiter_from_log(prose: Prose, lines: list[str]) -> None:
+    if AITER_SWITCH not in {*prose.settings, *prose.absent} and (line := _shows_aiter(lines)):
+        prose.settings[AITER_SWITCH], prose.sources[AITER_SWITCH] = "1", Source(Evidence.GUESS, line)
+        prose.notes.append(f"line {line} shows AITER at work, so {AITER_SWITCH}=1 is guessed")

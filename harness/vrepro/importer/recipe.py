@@ -180,9 +180,10 @@ class Recipe(_Part):
             brand = "nvidia" if variant.precision in _NVIDIA_PRECISIONS else _AMD
             return variant.precision_hardware.get("brand", brand).lower() == _AMD
 
-        def rank(name: str) -> tuple[bool, bool, bool]:
+        def rank(name: str) -> tuple[bool, ...]:
             is_too_large = self.variants[name].vram_minimum_gb > GPUS_IN_NODE * gpu.memory_bytes / GIB
-            return name != _for(gpu, self.meta.default_variant), is_too_large, name != "default"
+            is_a_sibling = self._model_of(name) != self.model.model_id
+            return name != _for(gpu, self.meta.default_variant), is_too_large, is_a_sibling, name != "default"
 
         if _for(gpu, self.meta.hardware) == _UNSUPPORTED:
             return []

@@ -6,10 +6,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from packaging.version import Version
+
 from vrepro.builds.cache import Cache
 from vrepro.builds.releases import LATEST, newest_release
 from vrepro.builds.source_files import source_files
-from vrepro.builds.spec import PINNED_RELEASE, Current, Image, Release, parse_spec
+from vrepro.builds.spec import PINNED_RELEASE, BuildSpec, Current, Image, Release, parse_spec
 from vrepro.errors import InputError
 from vrepro.importer.recipe import Recipe
 from vrepro.paths import shipped_scenarios
@@ -23,6 +25,7 @@ from vrepro_backends.gpus import GPUS
 PREFIX, TAG = "recipe:", "recipes"
 REMOTE_CODE = "trust-remote-code"
 _MODEL_ID = re.compile(r"(?m)^ +model_id: *[\"']?([\w.-]+/[\w.-]+)")
+_FIRST_WITH_RECIPES = Version("0.33.0")
 _LARGEST_MEGABYTES = 2
 _MIXED = {"count": 3, "concurrency": 2, "prompt_tokens": [100, 2000], "output_tokens": 4}
 
@@ -30,8 +33,8 @@ _MIXED = {"count": 3, "concurrency": 2, "prompt_tokens": [100, 2000], "output_to
 class Recipes:
     """Those in one build's `recipes/`, which is empty before vLLM 0.33.0."""
 
-    def __init__(self, sources: Path) -> None:
-        self.paths = sorted(sources.glob("recipes/models/*/*.yaml"))
+    def __init__(self, sources: Path | None = None) -> None:
+        self.paths = sorted(sources.glob("recipes/models/*/*.yaml")) if sources else []
 
     @cached_property
     def models(self) -> dict[str, Path]:
@@ -51,17 +54,25 @@ class Recipes:
         return None
 
 
-def recipes_of(build: str | None) -> Recipes:
-    """An installed vLLM and an image come without their recipes, and get the pinned release's."""
+def spec_of(build: str | None) -> BuildSpec:
+    """An installed vLLM and an image come without their sources, so the pinned release stands for them."""
     spec = parse_spec(newest_release() if build == LATEST else build or PINNED_RELEASE)
+    return Release(PINNED_RELEASE) if isinstance(spec, Current | Image) else spec
+
+
+def has_recipes(spec: BuildSpec) -> bool:
+    """False spares the download of a release's sources."""
+    return not isinstance(spec, Release) or Version(spec.version) >= _FIRST_WITH_RECIPES
+
+
+def recipes_of(build: str | None) -> Recipes:
+    spec = spec_of(build)
     with Cache() as cache:
-        recipes = Recipes(
-            source_files(Release(PINNED_RELEASE) if isinstance(spec, Current | Image) else spec, cache)
-        )
+        recipes = Recipes(source_files(spec, cache) if has_recipes(spec) else None)
     if not recipes.paths:
         raise InputError(
-            f"the build {spec} has no recipes, which came with vLLM 0.33.0; save a later one as a scenario "
-            f"with `vrepro import {PREFIX}ORG/NAME`"
+            f"the build {spec} has no recipes, which came with vLLM {_FIRST_WITH_RECIPES}; save a later one "
+            f"as a scenario with `vrepro import {PREFIX}ORG/NAME`"
         )
     return recipes
 
@@ -71,6 +82,16 @@ def _steps(tasks: list[str]) -> list[dict[str, Any]]:
         probe = str(shipped_scenarios() / "probes/pooling.py")
         return [{"name": "pooling", "script": {"path": probe, "server": True}}]
     return [{"name": "mixed", "requests": _MIXED}]
+
+
+def _needing_files(flags: dict[str, Any]) -> set[str]:
+    """Recipes name chat templates in vLLM's repository, and plugins and adapters beside the checkpoint."""
+    names = {name for name in flags if name.endswith("-parser-plugin") or name == "lora-modules"}
+    if "reasoning-parser-plugin" in names:
+        names.add("reasoning-parser")
+    if "tool-parser-plugin" in names:
+        names |= {"tool-call-parser", "enable-auto-tool-choice"}
+    return names | ({"chat-template"} if str(flags.get("chat-template")).endswith(".jinja") else set())
 
 
 def recipe_document(recipe: Recipe, gpu: str | None = None, chosen: Sequence[str] = ()) -> dict[str, Any]:
@@ -83,16 +104,20 @@ def recipe_document(recipe: Recipe, gpu: str | None = None, chosen: Sequence[str
     if REMOTE_CODE in server.flags:  # A laptop runs a model's own code only where the user sets the flag.
         for name in DRY_PROFILES:
             profiles[name] = on_a_cpu | {"dry": {"compile": name != "dry"}, "flags": {REMOTE_CODE: None}}
+    flags = {name: value for name, value in server.flags.items() if name not in _needing_files(server.flags)}
+    about = f"vLLM's recipe for {server.model} on {server.gpu}."
+    if left_out := [f"--{name}" for name in server.flags if name not in flags]:
+        about += f" Without {', '.join(left_out)}, for want of files that no installed vLLM has."
     choices = f" It also offers {', '.join(f'+{one}' for one in server.choices)}." if server.choices else ""
     document = {
         "version": 1,
         "name": re.sub(r"[^a-z0-9.]+", "-", "-".join(words).lower())[-80:].strip("-."),
-        "about": f"vLLM's recipe for {server.model} on {server.gpu}.{choices}",
+        "about": about + choices,
         "tags": [TAG],
         "model": server.model,
         "needs": {"gpus": world_size(server.flags), "accelerator": [server.gpu]},
         "env": server.env,
-        "flags": server.flags,
+        "flags": flags,
         "steps": _steps(recipe.meta.tasks),
         "profiles": profiles,
     }

@@ -76,7 +76,7 @@ class Shell:
             SourceLine(number, f"{text} :;" if _OPENS_A_BLOCK.search(text[-8:]) else text)
             if _NEEDS_NO_END.search(text if len(text) < 200 else f"({text[-8:]}")
             else SourceLine(number, f"{text} ;")
-            for number, text in statements
+            for number, text, _ in statements
             if text
         ]
         whole = self._parse(ended)
@@ -86,7 +86,7 @@ class Shell:
         # Some line is prose after all. Take one statement or block at a time, so that it spoils no other.
         start = 0
         while start < len(ended):
-            number, text = ended[start]
+            number, text, _ = ended[start]
             ends = [start + 1]
             if _OPENER.search(text[:200]):
                 ahead = range(start + 1, min(len(ended), start + 500))

@@ -13,6 +13,8 @@ def _fence_for(text: str, shortest: int) -> str:
 def plain(text: str) -> str:
     """One line of prose."""
     text = re.sub(r"[\\`*_\[\]|~#!@$]", lambda match: "\\" + match[0], printable(" ".join(text.split())))
+    # GitHub finds mentions and references after it has undone the escapes. A zero-width space hides them.
+    text = re.sub(r"(?<![A-Za-z0-9]\\)@(?=[A-Za-z0-9])|#(?=\d)", "\\g<0>\u200b", text)
     return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
 
 

@@ -1,10 +1,13 @@
 """The files that a scenario names: finding them, and naming them anew on another machine."""
 
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from vrepro.builds.cache import Cache
+from vrepro.digests import digest
 from vrepro.errors import InputError
 from vrepro.paths import shipped_scenarios
 from vrepro.scenario.companions import declared_data, imported_siblings, named_data
@@ -25,6 +28,21 @@ def miniature_folder(model: str | None) -> Path | None:
 
 def miniature_names() -> list[str]:
     return sorted(MINIATURE_PREFIX + path.name for path in shipped_scenarios().glob("mini/*/"))
+
+
+def config_folder(config: Any, document: Mapping) -> Path:
+    """For an `hf_config` that is the config's own JSON. vLLM tells some models by their folder's name."""
+    if not isinstance(config, str):
+        place = document.places["hf_config"]
+        raise InputError(f"{place}: 'hf_config' takes a config as JSON text; put single quotes around it")
+    name = re.sub(r"[^\w.-]|^\.", "_", Path(str(document.get("model"))).name)[:80] or "model"
+
+    def fill(folder: Path) -> None:
+        (folder / name).mkdir()
+        (folder / name / "config.json").write_text(config, encoding="utf-8")
+
+    with Cache() as cache:
+        return cache.entry("models", f"config-{digest([name, config])}", fill) / name
 
 
 def with_paths(scenario: Scenario, rename: Callable[[str], str]) -> Scenario:

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from vrepro.errors import InputError
 from vrepro.paths import known_paths
 from vrepro.scenario.dry import DRY_PROFILES, dry_overrides
-from vrepro.scenario.files import located
+from vrepro.scenario.files import config_folder, located
 from vrepro.scenario.layers import applied, sections, with_setting
 from vrepro.scenario.miniature import real_model_settings
 from vrepro.scenario.problems import describe_problems
@@ -60,6 +60,8 @@ class ScenarioFile:
             document = with_setting(document, setting)
         for setting in list(real_model_settings(self.document, document, settings)):
             document = with_setting(document, setting)
+        if str(config := document.get("hf_config")).startswith("{"):
+            document["hf_config"] = str(config_folder(config, document))
         try:
             return located(Scenario.model_validate(document), self.folder, document)
         except ValidationError as error:

@@ -134,7 +134,9 @@ class Scenario(Section):
     model: Word | None = None
     """A Hugging Face name, a folder, a shipped miniature such as `mini/glm`, or `mini/auto`."""
     hf_config: Word | None = None
-    """A folder or Hugging Face name whose config a dry run or `mini/auto` reads, in place of `model`'s."""
+    """A folder or Hugging Face name whose config a dry run or `mini/auto` reads, in place of `model`'s.
+
+    It may also be the config itself, as JSON text."""
     miniature: Miniature = Miniature()
     needs: Needs = Needs()
     describe: Annotated[str, one_of(*GPUS)] | None = None

@@ -277,7 +277,7 @@ def test_any_quoted_text_in_a_script_comes_back_unchanged(value):
 
 @pytest.mark.skipif(not SHARED.is_dir(), reason="../shared is not beside this checkout")
 def test_the_shared_commands():
-    for path in sorted(SHARED.rglob("*.txt")):
+    for path in sorted([*SHARED.rglob("*.txt"), *SHARED.parent.glob("reports/commands/*.txt")]):
         wanted = json.loads(path.with_suffix(".json").read_text())
         if "refuse_has" in wanted:
             with pytest.raises(InputError) as refusal:

@@ -248,23 +248,24 @@ def test_several_nodes_or_servers_get_a_note(text):
     assert "one node" not in notes(SERVE)
 
 
-def test_a_report_with_no_command_is_guessed_only_when_asked():
+def test_a_report_with_no_command_is_read_from_its_sentences():
     report = (
         "Serving `org/Big-7B` (see docs/Usage-1.md, vllm/v1/core.py) at TP8 "
         "with `VLLM_A=1` and `--block-size 1`.\n"
         "Workaround: `VLLM_B=0` or `--enforce-eager`."
     )
-    found = imported(report, guesses=True)
+    found = imported(report)
     assert (found.scenario["model"], found.scenario["env"]) == ("org/Big-7B", {"VLLM_A": "1"})
     assert found.scenario["flags"] == {"block-size": "1", "tensor-parallel-size": "8"}
-    assert "guessed" in found.notes[0]
+    assert "read from the text" in found.notes[0]
     with pytest.raises(InputError, match="no command"):
-        imported(report)
+        imported(report.replace("org/Big-7B", "it"))
 
 
 AITER = {"VLLM_ROCM_USE_AITER": "1"}
 LOG = "INFO non-default args: {'model': 'org/m'}\nINFO Using %s backend out of ['ROCM_AITER_FA']"
 LONG_PROMPT = {"requests": {"count": 1, "concurrency": 1, "prompt_tokens": 20480, "output_tokens": 16}}
+CUT_PROMPT = {"requests": LONG_PROMPT["requests"] | {"prompt_tokens": 19984}}
 
 
 @pytest.mark.parametrize(
@@ -283,7 +284,7 @@ LONG_PROMPT = {"requests": {"count": 1, "concurrency": 1, "prompt_tokens": 20480
         (LOG % "ROCM_AITER_FA", "env", AITER),
         (LOG % "ROCM_ATTN", "env", None),
         (f"A 16K-token prompt faults.\n{SERVE} --max-model-len 32768", "steps", [LONG_PROMPT]),
-        (f"A 16K-token prompt faults.\n{SERVE} --max-model-len 20000", "steps", None),
+        (f"A 16K-token prompt faults.\n{SERVE} --max-model-len 20000", "steps", [CUT_PROMPT]),
     ],
 )
 def test_what_the_sentences_imply(text, key, value):

@@ -1,28 +1,30 @@
 """A triage's choices and conclusions, with a stand-in for the runner."""
 
 import json
+import re
 import time
 
 import pytest
 
 from tests.support.repositories import commit
 from vrepro.builds.cache import Cache
+from vrepro.builds.spec import PINNED_RELEASE
 from vrepro.diagnose import diagnose_bytes, make_cause
 from vrepro.errors import InputError
 from vrepro.gpus import Gpus
-from vrepro.importer import Choices
 from vrepro.process.tools import git
 from vrepro.records import Failure, Hardware, Phase
 from vrepro.report.triage import triage_markdown
-from vrepro.scenario import load_scenario
-from vrepro.search.triage import reproduce, stages
-from vrepro.search.triage.reading import read_report
+from vrepro.scenario import load_scenario, parse_scenario
+from vrepro.scenario.dry import local_config
+from vrepro.search.triage import stages
 from vrepro.search.triage.result import TRIAGE_FILE, Triage
 from vrepro.search.triage.versions import by_traceback
 from vrepro.store.folders import read_document
 
 RELEASES = [f"0.{minor}.0" for minor in range(35, 23, -1)]
 BUG = "AttributeError: 'Impl' object has no attribute 'hook'"
+CONFIG = {"architectures": ["LlamaForCausalLM"], "_name_or_path": "/home/me/m"}
 OTHER = "KeyError: 'something else'"
 COMMAND = "VLLM_ROCM_USE_AITER=1 vllm serve org/m -tp 8 --block-size 1 --seed 3"
 FAULT = "Memory access fault by GPU node-2 (Agent handle: 0x55d0) on address 0x7f00. Reason: Unknown."
@@ -41,15 +43,13 @@ def minor(plan):
 
 
 @pytest.fixture
-def triage(bench, tmp_path, monkeypatch):
-    monkeypatch.setattr(stages, "list_releases", lambda: RELEASES)
-    monkeypatch.setattr(reproduce, "release_tree", lambda name, cache: tmp_path / name)
+def triage(bench, read, tmp_path, monkeypatch):
     monkeypatch.setattr(bench.cluster, "_local_gpus", Gpus())
-    (tmp_path / "config.json").write_text(json.dumps({"architectures": ["LlamaForCausalLM"]}))
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG))
 
     def triage(text, behaviour, options=None, **policy):
         bench.behaviour = lambda plan, cancel: behaviour(plan)
-        report = read_report(text.encode(), Choices(guesses=True))
+        report = read(text, policy.get("repo"), hf_config=str(tmp_path / "config.json"))
         options = {"hf_config": tmp_path / "config.json", **(options or {})}
         with Cache() as cache:
             policy = stages.TriagePolicy(**policy)
@@ -143,7 +143,7 @@ def test_what_cannot_run_is_untestable(triage):
 
 @pytest.mark.parametrize(
     ("version", "builds"),
-    [("vLLM 0.29.1rc1.dev5+gabcdef123", ["0.30.0", "0.29.0"]), ("vLLM 0.11.0", ["0.26.0", "0.36.0"])],
+    [("vLLM 0.29.1rc1.dev5+gabcdef123", ["0.30.0", "0.29.0"]), ("vLLM 0.11.0", ["0.26.0", PINNED_RELEASE])],
 )
 def test_which_releases_stand_for_a_version(triage, version, builds):
     answer = triage(report_of(BUG, version), lambda plan: None, {"profile": "dry-compile"})
@@ -212,12 +212,95 @@ def test_a_repository_gives_the_commits(triage, tmp_path):
     assert "fixed it: Change 5" in answer.markdown and len(answer.bisects) == 2
 
 
-def test_a_strangers_text_stays_text_in_the_comment(triage):
-    answer = triage(report_of("ValueError: ping @everyone <img src=x> [a](b) #1"), lambda plan: None)
-    assert r"ping \@everyone &lt;img src=x&gt; \[a\](b) \#1" in answer.markdown
+def test_a_strangers_text_stays_text_in_the_comment_and_pings_nobody(triage):
+    refusal = "ValueError: ping @everyone <img src=x> [a](b) #1 in /home/me/cache/a.txt"
+    answer = triage(report_of(BUG), lambda plan: fails(refusal))
+    prose = re.sub(r"(?s)```.*?```", "", answer.markdown)
+    assert "everyone &lt;img src=x&gt; \\[a\\](b)" in prose and not re.search(r"@\w|#\d|/home", prose)
 
 
-def test_tests_run_only_with_trust():
+@pytest.mark.parametrize(("ours", "said"), [(BUG, BUG), (OTHER, OTHER), (None, "no failure")])
+def test_the_comment_leads_with_the_answer_and_both_failures(triage, ours, said):
+    answer = triage(report_of(BUG), lambda plan: ours and fails(ours), until="reproduce")
+    assert answer.markdown.startswith(f"**{answer.summary}**\n\n```\nReported: {BUG}\nHere:     {said}\n")
+
+
+@pytest.mark.parametrize("profile", ["dry", "mini"])
+def test_the_posted_scenario_holds_its_models_config(triage, tmp_path, profile):
+    answer = triage(report_of(BUG), lambda plan: fails(BUG), {"profile": profile}, until="reproduce")
+    (tmp_path / "config.json").unlink()
+    posted = parse_scenario(re.search(r"(?s)```yaml\n(.*?)```", answer.markdown)[1]).resolve(profile)
+    assert json.loads(local_config(posted).read_text()) == {"architectures": ["LlamaForCausalLM"]}
+    assert f"vrepro run scenario.yaml --profile {profile}\n" in answer.markdown
+
+
+def test_a_failure_that_the_report_sets_aside_is_not_a_reproduction(triage):
+    text = f"{report_of(OTHER)}\nBefore that I patch out a bug that has its own issue:\n```\n{BUG}\n```"
+    answer = triage(text, lambda plan: fails(BUG))
+    assert (answer.outcome, answer.reported.title) == ("other_failure", OTHER)
+    assert "sets aside" in answer.summary
+
+
+GARBAGE = "vLLM 0.30.0 serves org/Odd-7B on MI300X, but its output is garbage."
+DRY = {"profile": "dry"}
+
+
+@pytest.mark.parametrize(
+    ("refusal", "is_mended"),
+    [
+        ("RuntimeError: only on AITER; set VLLM_ROCM_USE_AITER=1", lambda one: one.env),
+        ("ValueError: no backend is left", lambda one: one.env),
+        ("AssertionError: wrong", lambda one: one.env),
+        ("ValueError: Reduce --block-size to 32.", lambda one: one.flags.get("block-size") == "32"),
+        (
+            "torch.OutOfMemoryError: HIP out of memory.",
+            lambda one: one.flags.get("tensor-parallel-size") == "4",
+        ),
+    ],
+)
+def test_a_refusal_that_the_reporter_got_past_mends_the_guess(triage, refusal, is_mended):
+    answer = triage(GARBAGE, lambda plan: not is_mended(plan.scenario) and fails(refusal), DRY)
+    assert (answer.outcome, answer.failure, answer.runs[-1].verdict) == ("not_reproduced", None, "pass")
+    assert answer.runs[0].is_our_setup and "so it changed" in answer.findings[0]
+    assert is_mended(load_scenario(answer.scenario).resolve())
+
+
+def test_a_mended_set_up_can_reproduce_the_report(triage):
+    def behaviour(plan):
+        is_refused = "moe-backend" in plan.scenario.flags
+        return fails("ValueError: moe_backend is not supported here" if is_refused else BUG)
+
+    answer = triage(f"acme/Big-9 on vLLM 0.30.0 raises `{BUG}`", behaviour, until="reproduce")
+    assert (answer.outcome, len(answer.runs)) == (
+        "reproduced",
+        2,
+    ) and "without --moe-backend" in answer.findings[0]
+
+
+def test_a_refusal_that_cannot_be_mended_is_no_finding(triage):
+    refusal = "ValueError: Set VLLM_ALLOW_INSECURE_SERIALIZATION=1"
+    answer = triage(GARBAGE, lambda plan: fails(OTHER if "INSECURE" in str(plan.scenario.env) else refusal))
+    assert answer.outcome == "untestable" and "our set-up" in answer.summary
+    assert {run.title for run in answer.runs} == {refusal}
+
+
+@pytest.mark.parametrize(("helps", "said"), [(True, "passes here too"), (False, "fails in the same way")])
+def test_a_workaround_is_run_too(triage, helps, said):
+    def behaviour(plan):
+        return not (helps and "enforce-eager" in plan.scenario.flags) and fails(BUG)
+
+    answer = triage(f"{report_of(BUG)}It works with `--enforce-eager`.", behaviour, until="reproduce")
+    assert (answer.outcome, [one.change for one in answer.workarounds]) == ("reproduced", ["--enforce-eager"])
+    assert said in answer.markdown and "enforce-eager" not in answer.scenario_text
+
+
+def test_a_workaround_that_fails_too_refutes_a_loose_match(triage):
+    text = f"vLLM 0.30.0 raises OddLayerError, but 0.29.0 works.\n```\n{COMMAND}\n```"
+    answer = triage(text, lambda plan: fails("OddLayerError: which one?"))
+    assert (answer.outcome, [run.build for run in answer.runs]) == ("other_failure", ["0.30.0", "0.29.0"])
+
+
+def test_tests_run_only_with_trust(read):
     with pytest.raises(InputError, match="--trust"):
-        read_report(b"pytest tests/test_a.py", Choices(guesses=True))
-    assert read_report(b"pytest tests/test_a.py", Choices(guesses=True), trust=True).scenario["steps"]
+        read("pytest tests/test_a.py")
+    assert read("pytest tests/test_a.py", trust=True).scenario["steps"]

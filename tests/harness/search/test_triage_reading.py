@@ -8,44 +8,37 @@ import pytest
 
 from tests.harness.diagnose.logs import traceback
 from tests.support.command import vrepro
+from vrepro.builds.spec import PINNED_RELEASE
 from vrepro.diagnose import diagnose_bytes
 from vrepro.errors import InputError, UntestableError
-from vrepro.importer import Choices
 from vrepro.records import Failure, Result
-from vrepro.search.triage.github import fetch_issue
-from vrepro.search.triage.reading import corrects_the_report, read_report
+from vrepro.search.triage.github import fetch_issue, saved_issue
+from vrepro.search.triage.reading import corrects_the_report
 from vrepro.search.triage.symptom import read_symptom
 
 SERVE = "vllm serve org/m -tp 2"
 
 
-def read(text, trust=False):
-    return read_report(text.encode(), Choices(guesses=True), trust=trust)
-
-
 VARIABLES = [
-    *(
-        "LD_PRELOAD=x",
-        "PYTHONPATH=x",
-        "PATH=x",
-        "BASH_ENV=x",
-        "VREPRO_EMULATION=x",
-        "HF_ENDPOINT=x",
-        "HOME=x",
-    ),
-    *("VLLM_PLUGINS=x", "VLLM_NCCL_SO_PATH=x", "VLLM_LOGGING_CONFIG_PATH=1", "VLLM_CACHE_ROOT=x"),
-    *("VLLM_ALLOW_INSECURE_SERIALIZATION=1", "VLLM_NO_USAGE_STATS=0", "TRITON_CACHE_MANAGER=x"),
-    *("HSA_TOOLS_LIB=x", "NCCL_DEBUG_FILE=x", "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1", "VLLM_NEW=/x"),
-    *("VLLM_NEW=os.system", "VLLM_NEW=os:system", "VLLM_NEW=..", "VLLM_NEW=10.0.0.1"),
+    *("LD_PRELOAD=x", "PYTHONPATH=x", "PATH=x", "BASH_ENV=x", "VREPRO_X=x", "HF_ENDPOINT=x", "HOME=x"),
+    *("VLLM_PLUGINS=x", "VLLM_CACHE_ROOT=1", "VLLM_ALLOW_INSECURE_SERIALIZATION=1", "VLLM_NO_USAGE_STATS=0"),
+    *("TORCH_LOGS_OUT=name", "TORCH_LOGS_OUT=1", "TRITON_CACHE_MANAGER=x", "HSA_TOOLS_LIB=x", "AITER_NEW=1"),
+    *("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1", "VLLM_NEW=1", "VLLM_PORT=80", "VLLM_KV_CACHE_LAYOUT=a/b"),
+    *("HSA_NO_SCRATCH_RECLAIM=name", "NCCL_DEBUG=name"),
 ]
 FLAGS = [
-    *("--trust-remote-code", "--trust", "--tr", "--worker-cls a", "--worker-ext a", "--middleware a"),
-    *("--tool-parser-plugin a", "--download-dir a", "--chat-template a", "--config a", "--new-flag a/b"),
-    *("--distributed-executor-backend ray", "--new-flag=--trust-remote-code", "--tokenizer ../a", "--uds a"),
-    *("--logits-processors a", '--kv-transfer-config \'{"kv_connector": "A"}\'', "--master-a a"),
-    *("-cc.cache_dir=a", "-cc.backend=a.b", "-cc.inductor_passes.a=b", "--hf-overrides.auto_map.A=b"),
-    *("-sc.model=/a", "-sc.model=a.B", "--spec-model a.B"),
-    *("--x-config.a.b_path=c", "--profiler-config.profiler=torch", "--x-config.a+ b,c/d"),
+    *(
+        "--trust-remote-code",
+        "--trust",
+        "--tr",
+        "--no-no-trust-remote-code",
+        "--worker-cls a",
+        "--worker-c 1",
+    ),
+    *("--download-dir 1", "--chat-template a", "--new-flag 1", "--nnodes 2", "--tokenizer ../a"),
+    *("--distributed-executor-backend ray", "--seed=--trust-remote-code", "--reasoning-parser a.b"),
+    *("-cc.cache_dir=a", "-cc.new=1", "-cc.inductor_passes.a=b", "--hf-overrides.auto_map.A=b"),
+    *("-sc.model=/a", "-sc.model=a.B", "--profiler-config.profiler=torch", "-cc.custom_ops+ b,c/d"),
 ]
 
 
@@ -58,23 +51,84 @@ FLAGS = [
         f"{SERVE}\nlm_eval --model local-completions --tasks humaneval",
     ],
 )
-def test_what_could_load_code_or_write_files_needs_trust(text):
+def test_what_could_load_code_or_write_files_needs_trust(read, text):
     report = read(text)
     assert report.scenario == read(SERVE).scenario
-    assert report.withheld and report.withheld[0] in report.notes[-1]
+    assert any(note.startswith("left out") for note in report.notes)
     assert read(text, trust=True).scenario != report.scenario
 
 
-def test_an_ordinary_recipe_loses_nothing():
-    text = """VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT=1 VLLM_ROCM_QUICK_REDUCE_QUANTIZATION=INT4 NCCL_DEBUG=INFO \\
+def test_an_ordinary_command_loses_nothing(read):
+    text = """VLLM_ROCM_USE_AITER=1 VLLM_KV_CACHE_LAYOUT=HND NCCL_DEBUG=INFO HSA_NO_SCRATCH_RECLAIM=1 \\
       PYTORCH_ALLOC_CONF=expandable_segments:True HSA_OVERRIDE_GFX_VERSION=9.4.2 \\
-      VLLM_DISABLE_COMPILE_CACHE=1 \\
-      vllm serve /models/m --served-model-name org/m --gpu-memory-utilization 0.9 --reasoning-parser glm45 \\
-      --distributed-executor-backend mp --no-enable-prefix-caching --seed -1 --tool-call-parser glm47 \\
-      -cc '{"custom_ops": ["-rms_norm"], "splitting_ops": ["vllm::attention"], "pass_config": {"a": true}}' \\
-      -sc '{"model": "org/draft-1.5", "num_speculative_tokens": 3}' --disable-log-stats --max-model-len 32k
+      vllm serve /models/m --served-model-name org/m --reasoning-parser glm45 --max-model-len 32k \\
+      --distributed-executor-backend mp --no-enable-prefix-caching --seed -1 --kv-cache-dtype fp8 \\
+      -cc '{"custom_ops": ["-rms_norm"], "cudagraph_mode": "FULL", "pass_config": {"fuse_norm": true}}' \\
+      -sc '{"model": "org/draft-1.5", "num_speculative_tokens": 3}' --hf-overrides.rope.factor=4.0
     vllm bench serve --num-prompts 9"""
     assert read(text).scenario == read(text, trust=True).scenario
+
+
+RECIPE = {"VLLM_ROCM_USE_AITER": "1", "HSA_NO_SCRATCH_RECLAIM": "1", "--reasoning-parser": "big"}
+RECIPE |= {"--tensor-parallel-size": "8", "--block-size": "64", "--moe-backend": "aiter"}
+
+
+@pytest.mark.parametrize(
+    ("text", "changes"),
+    [
+        ("Big-9 hangs.", {}),
+        ("vllm serve /data/Big-9 ... --seed 1", {"--seed": "1"}),
+        ("acme/Big-9-FP8 hangs on MI300X.", {"--tensor-parallel-size": "4", "--block-size": "1"}),
+        (
+            "mine/Big-9-AWQ hangs at TP2, block size 16.",
+            {"--tensor-parallel-size": "2", "--block-size": "16"},
+        ),
+        ("Big-9 hangs with DP4.", {"--tensor-parallel-size": None, "--data-parallel-size": "4"}),
+        ("Big-9 hangs with AITER off.", {"VLLM_ROCM_USE_AITER": "0", "--moe-backend": None}),
+        ("Big-9 hangs. `--block-size 64` fixes it.", {"--block-size": None}),
+    ],
+)
+def test_what_a_report_states_lies_over_the_recipe(read, text, changes):
+    assert read(text).settings == {name: value for name, value in (RECIPE | changes).items() if value}
+
+
+def test_a_whole_command_gets_nothing_from_the_recipe(read):
+    assert read("vllm serve acme/Big-9 --seed 1").settings == {"--seed": "1"}
+
+
+@pytest.mark.parametrize(("layers", "gpus"), [(32, 1), (160, 2), (900, 8)])
+def test_without_a_recipe_the_gpus_fit_the_model_and_the_prompt_its_context(read, tmp_path, layers, gpus):
+    config = {"hidden_size": 8192, "intermediate_size": 16384, "max_position_embeddings": 9000}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"num_hidden_layers": layers}))
+    scenario = read("org/Odd-7B hangs on MI300X above 8k tokens.", hf_config=str(tmp_path)).scenario
+    assert (scenario["needs"]["gpus"], scenario["steps"][0]["requests"]["prompt_tokens"]) == (gpus, 8984)
+
+
+@pytest.mark.parametrize(
+    ("text", "kind"),
+    [
+        ("# hipErrorIllegalAddress at the first step", "gpu_memory_fault"),
+        ("It ends in hipErrorInvalidDeviceFunction.", "gpu_error"),
+        ("It OOMs.", "out_of_memory"),
+        ("The accuracy is fine, but it hangs.", "stall"),
+    ],
+)
+def test_a_failure_that_is_only_named(text, kind):
+    assert read_symptom(text).kind == kind
+
+
+@pytest.mark.slow
+def test_until_read_says_what_came_from_where_and_runs_nothing(tmp_path):
+    text = f"GLM-5-FP8 hangs on vLLM {PINNED_RELEASE} with an FP8 KV cache."
+    done = vrepro("triage", "-", "--until", "read", "--json", stdin=text, cwd=tmp_path, HF_HUB_OFFLINE="1")
+    answer = json.loads(done.stdout)
+    sources = {one["name"]: one["source"] for one in answer["understood"]}
+    assert (done.returncode, answer["build"], answer["runs"]) == (0, PINNED_RELEASE, [])
+    assert (sources["--kv-cache-dtype"], sources["VLLM_ROCM_USE_AITER"]) == (
+        "the text, line 1",
+        "vLLM's recipe",
+    )
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize(
@@ -88,41 +142,35 @@ def test_an_ordinary_recipe_loses_nothing():
         ),
     ],
 )
-def test_the_aiter_switch_may_stand_apart_from_the_command(text, env):
+def test_the_aiter_switch_may_stand_apart_from_the_command(read, text, env):
     assert read(text).scenario.get("env") == env
 
 
-def test_collect_env_outranks_a_sentence():
+def test_collect_env_outranks_a_sentence(read):
     collected = "Environment Variables\n==============================\nVLLM_ROCM_USE_AITER=1"
     report = read(f"I also tried `VLLM_ROCM_USE_AITER=0`.\n```\n{collected}\n```\n```\n{SERVE}\n```")
     assert report.scenario["env"] == {"VLLM_ROCM_USE_AITER": "1"}
 
 
 @pytest.mark.parametrize(("gpus", "is_noted"), [("MI300X", True), ("8x MI300X", False)])
-def test_a_missing_number_of_gpus_is_noted(gpus, is_noted):
+def test_a_missing_number_of_gpus_is_noted(read, gpus, is_noted):
     notes = read(f"deepseek-ai/DeepSeek-R1 dies on {gpus}.").notes
     assert any("no number of GPUs" in note for note in notes) == is_noted
 
 
-def test_a_variable_that_removes_the_failure_is_not_guessed():
-    text = "org/Model-7B dies with VLLM_A=1.\nSetting VLLM_B=0 eliminates it."
-    assert read(text).scenario["env"] == {"VLLM_A": "1"}
-
-
-def test_a_strangers_commit_is_not_the_saved_build():
+def test_a_strangers_commit_is_not_the_saved_build(read):
     report = read(f"vLLM Version: 0.29.1rc1.dev187+gaf1c01499\n{SERVE}")
     assert (report.reported.commit, report.scenario.get("build")) == ("af1c01499", None)
 
 
-def test_the_users_corrections_become_part_of_the_scenario():
+def test_the_users_corrections_become_part_of_the_scenario(read):
     settings = ["model=org/n", "flags.tensor-parallel-size=4", "env.A=1", "env.HF_TOKEN=x", "dry.rank=1"]
     corrections = list(filter(corrects_the_report, settings))
-    choices = Choices(guesses=True, model="org/n")
-    scenario = read_report(b"vllm serve s3://bucket/m -tp 2", choices, corrections=corrections).scenario
+    scenario = read("vllm serve s3://bucket/m -tp 2", model="org/n", corrections=corrections).scenario
     assert [scenario[key] for key in ("model", "needs", "env")] == ["org/n", {"gpus": 4}, {"A": "1"}]
 
 
-def test_a_model_behind_a_url_is_refused():
+def test_a_model_behind_a_url_is_refused(read):
     with pytest.raises(InputError, match="--trust"):
         read("vllm serve s3://bucket/m -tp 2")
 
@@ -149,6 +197,14 @@ LONG = "ValueError: No layout satisfies every supported set: [1, 2]"
         ("It raises `OddLayerError`.", "OddLayerError: which one?", True),
         ("It raises `OddLayerError`.", LONG, False),
         ("It raises `NotImplementedError`.", "NotImplementedError: anything", False),
+        (f"I first saw this, which was solved by upgrading:\n```\n{LONG}\n```\nNow it hangs.", LONG, False),
+        (f"```\n{LONG}\n```\nThat one is tracked in #12. Mine:\n```\nKeyError: 'a'\n```", LONG, False),
+        (f"Unlike #5 (`{LONG}`), it hangs.", LONG, False),
+        (f"With TP2 I get a different error:\n```\n{LONG}\n```", LONG, False),
+        (f"It hangs.\n## Related issues\n```\n{LONG}\n```", LONG, False),
+        (f"# A KeyError at start\n```\n{LONG}\n```\n```\nKeyError: 'a'\n```", LONG, False),
+        (f"It was fixed in #5, but I still get:\n```\n{LONG}\n```", LONG, True),
+        (f"The layout is fixed at 64.\n```\n{LONG}\n```", LONG, True),
     ],
 )
 def test_the_reported_failure_and_no_other(reported, ours, is_same):
@@ -164,7 +220,7 @@ def github(monkeypatch):
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            status, body = answers.get(self.path.partition("?")[0], (404, {}))
+            status, body = answers.get(self.path.replace("per_page=100&", ""), (404, {}))
             answers["token"] = self.headers["Authorization"]
             self.send_response(status)
             self.end_headers()
@@ -187,11 +243,20 @@ ISSUE, PATH = "https://github.com/o/r/issues/5", "/repos/o/r/issues/5"
 
 def test_an_issue_is_its_title_its_body_and_its_authors_comments(github):
     author, other = {"login": "a", "id": 1}, {"login": "b", "id": 2}
-    github[PATH] = 200, {"title": "It dies", "body": SERVE, "user": author, "comments": 2}
-    github[f"{PATH}/comments"] = 200, [{"user": other, "body": "me too"}, {"user": author, "body": "the log"}]
+    github[PATH] = 200, {"title": "It dies", "body": SERVE, "user": author, "comments": 101}
+    github[f"{PATH}/comments?page=1"] = 200, [{"user": other, "body": "me too"}] * 100
+    github[f"{PATH}/comments?page=2"] = 200, [{"user": author, "body": "the log"}]
     link, text = fetch_issue(f"{ISSUE}#issuecomment-1")
     assert (link, text.decode()) == (ISSUE, f"# It dies\n\n{ISSUE}\n\n{SERVE}\n\nthe log")
     assert github["token"] == "Bearer made-up"
+
+
+def test_the_json_of_gh_reads_as_the_issue():
+    comments = [{"author": {"login": login}, "body": f"by {login}"} for login in "ba"]
+    issue = {"title": "It dies", "body": SERVE, "author": {"login": "a"}, "comments": comments, "url": ISSUE}
+    link, text = saved_issue(json.dumps(issue).encode("utf-16"))
+    assert (link, text.decode()) == (ISSUE, f"# It dies\n\n{ISSUE}\n\n{SERVE}\n\nby a")
+    assert saved_issue(b'{"level": "error"}') == (None, b'{"level": "error"}')
 
 
 @pytest.mark.parametrize(
@@ -208,6 +273,7 @@ def test_githubs_refusals_name_the_fix(github, answer, error, said):
         fetch_issue(ISSUE)
 
 
+@pytest.mark.slow
 def test_the_command_reads_a_url_and_refuses_a_report_without_a_model(github, tmp_path):
     github[PATH] = 200, {"title": "It dies", "body": None, "user": {}, "comments": 0}
     done = vrepro("triage", ISSUE, "--results", tmp_path / "results")

@@ -2,8 +2,8 @@
 
 from vrepro.cluster.nodes import in_words
 from vrepro.scenario.schema import Needs
-from vrepro.search.triage.reading import Report
-from vrepro.search.triage.result import Outcome, Triage
+from vrepro.search.triage.reading import REMOTE_CODE, Report
+from vrepro.search.triage.result import Outcome, Triage, WorkaroundRun
 from vrepro.search.triage.symptom import NEEDS_HARDWARE, SLOWNESS, WRONG_OUTPUT
 from vrepro.search.triage.trials import Attempt, build_name
 
@@ -20,8 +20,8 @@ def _lacks_trust(report: Report, attempt: Attempt) -> bool:
     """Whether the run failed because we withheld the model's code."""
     failure = attempt.result.failure
     said = f"{failure.title} {failure.excerpt}" if failure else ""
-    return "--trust-remote-code" in report.withheld and any(
-        words in said for words in ("trust_remote_code=True", "--trust-remote-code")
+    return REMOTE_CODE in report.withheld and any(
+        words in said for words in ("trust_remote_code=True", REMOTE_CODE)
     )
 
 
@@ -31,7 +31,7 @@ def conclude(report: Report, attempts: list[Attempt], answer: Triage) -> Attempt
     def outcome_of(attempt: Attempt) -> Outcome:
         if report.symptom.shows_in(attempt.result):
             return "reproduced"
-        if attempt.result.verdict == "untestable" or _lacks_trust(report, attempt):
+        if not attempt.has_tested or _lacks_trust(report, attempt):
             return "untestable"
         return "not_reproduced" if attempt.result.verdict == "pass" else "other_failure"
 
@@ -65,7 +65,29 @@ def conclude(report: Report, attempts: list[Attempt], answer: Triage) -> Attempt
         answer.next_step = _next_step(
             report, answer, lacks_trust, any(one.method.is_real for one in attempts)
         )
+        if deciding and deciding.is_our_setup and not lacks_trust:
+            answer.next_step = "Please post the whole command, with its variables, and the version of vLLM."
     return deciding
+
+
+_WORKAROUNDS = {
+    "pass": "It passes here too",
+    "fails_as_reported": "Here it fails in the same way, so our run may have another cause",
+    "fail": "Here it fails in another way",
+    "untestable": "It could not be tested here",
+    "not_run": "It was not run",
+}
+
+
+def add_workaround(report: Report, tried: WorkaroundRun, answer: Triage) -> None:
+    """A failure that the report only describes is a loose match, which its workaround can refute."""
+    answer.workarounds.append(tried)
+    answer.findings.append(f"The report says that this works: {tried.change}. {_WORKAROUNDS[tried.outcome]}.")
+    if tried.outcome == "fails_as_reported" and answer.outcome == "reproduced" and not report.symptom.causes:
+        answer.outcome = "other_failure"
+        answer.summary = (
+            "Not the reported failure: a run fails, but so does the set-up that works for the reporter."
+        )
 
 
 def _summary(report: Report, deciding: Attempt | None, outcome: Outcome) -> str:
@@ -75,12 +97,21 @@ def _summary(report: Report, deciding: Attempt | None, outcome: Outcome) -> str:
     title = deciding.result.failure.title if deciding.result.failure else ""
     if outcome == "reproduced":
         return f"Reproduced on {where}."
+    if outcome == "untestable" and deciding.is_our_setup:
+        return f"Could not be tested: our set-up does not get as far on {where} as the reporter's did."
     if outcome == "untestable":
         return f"Could not be tested: {title}"
+    if (
+        outcome == "other_failure"
+        and deciding.result.failure
+        and report.symptom.is_set_aside(deciding.result.failure)
+    ):
+        return f"Not reproduced: {where} stops earlier, on a failure that the report sets aside."
+    setup = "its command" if report.has_command else "a set-up made from its text"
     if outcome == "other_failure" and not report.symptom.kind:
-        return f"The report quotes no failure to compare with, but its command fails on {where}."
+        return f"The report quotes no failure to compare with, but {setup} fails on {where}."
     if outcome == "other_failure":
-        return f"Not the reported failure, but another, on {where}."
+        return f"Not the reported failure: {setup} fails in another way on {where}."
     if report.symptom.kind in NEEDS_HARDWARE and not deciding.method.is_real:
         return (
             "Not reproduced: this kind of failure needs real hardware. That does not mean that it is fixed."

@@ -9,10 +9,12 @@ import httpx
 
 from vrepro.errors import InputError, UntestableError
 from vrepro.importer import MAX_BYTES
+from vrepro.text import decode_text
 
 _ISSUE = re.compile(
     r"https://(?:www\.)?github\.com/(\w[\w-]*)/([\w.-]+)/(?:issues|pull)/(\d{1,9})(?:[/?#].*)?"
 )
+_COMMENTS_A_PAGE, _MOST_PAGES = 100, 100
 _FIX = "save its text in a file, and give that"
 
 
@@ -34,13 +36,15 @@ def fetch_issue(url: str) -> tuple[str, bytes]:
     try:
         with httpx.Client(headers=headers, timeout=30, follow_redirects=True) as client:
             issue = _get(client, f"{address}/issues/{number}", link)
-            has_comments = issue.get("comments")
-            comments = (
-                _get(client, f"{address}/issues/{number}/comments?per_page=100", link) if has_comments else []
-            )
-        added = [comment["body"] for comment in comments if _author(comment) == _author(issue)]
-        parts = [f"# {issue['title']}", link, issue["body"] or "", *added]
-        return link, "\n\n".join(parts).encode(errors="replace")
+            comments: list[dict[str, Any]] = []
+            for page in range(1, _MOST_PAGES + 1):
+                if len(comments) >= (issue.get("comments") or 0):
+                    break
+                query = f"per_page={_COMMENTS_A_PAGE}&page={page}"
+                if not (more := _get(client, f"{address}/issues/{number}/comments?{query}", link)):
+                    break
+                comments += more
+        return link, _text_of(issue, comments, link)
     except (httpx.HTTPError, httpx.InvalidURL, UnicodeEncodeError) as error:
         raise UntestableError(f"cannot fetch {link} ({type(error).__name__}); {_FIX}") from error
     except (ValueError, LookupError, TypeError, AttributeError) as error:
@@ -48,7 +52,25 @@ def fetch_issue(url: str) -> tuple[str, bytes]:
 
 
 def _author(post: dict[str, Any]) -> str | None:
-    return (post["user"] or {}).get("login")
+    """The API calls it `user`, and `gh` calls it `author`."""
+    return (post.get("user") or post.get("author") or {}).get("login")
+
+
+def _text_of(issue: dict[str, Any], comments: list[dict[str, Any]], link: str | None) -> bytes:
+    added = [comment["body"] for comment in comments if _author(comment) == _author(issue)]
+    parts = [issue.get("title") and f"# {issue['title']}", link, issue["body"], *added]
+    return "\n\n".join(filter(None, parts)).encode(errors="replace")
+
+
+def saved_issue(data: bytes) -> tuple[str | None, bytes]:
+    """As `fetch_issue`, for the JSON of `gh issue view` or of the API. Any other text stays as it is."""
+    try:
+        issue = json.loads(decode_text(data))
+        address = str(issue.get("html_url") or issue.get("url"))
+        link, comments = address if _ISSUE.fullmatch(address) else None, issue.get("comments")
+        return link, _text_of(issue, comments if isinstance(comments, list) else [], link)
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return None, data
 
 
 def _get(client: httpx.Client, address: str, link: str) -> Any:

@@ -1,125 +1,187 @@
-"""A report is a stranger's text. Only settings that can neither load code nor name a place are kept.
+"""A report is a stranger's text. Only settings that are known to be plain switches, numbers or choices run.
 
-Values are judged by their shape, so that a flag or variable which is new to us is safe too.
+The build says which of its flags, JSON keys and variables have such a type. The other libraries have no
+such list, so theirs is here. Free text never gets through, but for the few kinds in `_TEXT`.
 """
 
 import re
+from dataclasses import dataclass, field
 from typing import Any
 
-# A number or a word, or a list of them. It has no slash, and no dot or colon as in a module's name.
-_PLAIN = re.compile(r"(?:[\w+,=\[\] -]|::|[.:](?=\d)|:(?=(?:True|False)\b)){0,400}", re.ASCII)
-_ADDRESS = re.compile(r"\d+\.\d+\.\d+\.\d")
-# vLLM imports a draft model whose name has a dot and no slash, as a class.
-_HUB_NAME = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}|\w[\w-]{0,95}", re.ASCII)
-_SHAPES = dict.fromkeys(("model", "tokenizer", "spec-model"), _HUB_NAME) | {
-    "served-model-name": re.compile(r"[\w./][\w./:-]{0,200}", re.ASCII)
-}
-_FAMILIES = re.compile(
-    r"(?:VLLM|AITER|HIP|HSA|ROCM|ROCR|AMD|GPU|NCCL|RCCL|TORCH|TORCHINDUCTOR|PYTORCH|TRITON|SAFETENSORS|OMP"
-    r"|HIPBLASLT|ROCBLAS|FLASH_ATTENTION|MORI|CK)_[A-Z\d_]+"
-)
-_UNSAFE_WORDS = {
-    *("path", "paths", "dir", "directory", "folder", "file", "filename", "root", "home", "dump", "save"),
-    *("lib", "libs", "library", "so", "preload", "plugin", "plugins", "module", "cls", "class", "qualname"),
-    *("url", "uri", "endpoint", "endpoints", "host", "hostname", "addr", "address", "ip", "port", "ifname"),
-    *("server", "remote", "insecure", "trust", "usage", "modelscope", "ray", "repo", "profiler", "ssl"),
-    *("compiler", "cmd", "command", "flags", "options", "exec", "tunableop", "net", "passes"),
-}
-_UNSAFE_NAMES = re.compile(
-    r".*(?:CACHE_MANAGER|WEIGHTS_ONLY|_MEDIA_CACHE|_ASSETS_CACHE|_REBUILD|_LOG|_TRACE|_CC|_CXX|_TOOLS\w*)(?:_LOAD)?"
-    r"|auto_map|inductor_compile_config"
-)
-# Also by any start of the name, since vLLM's parser completes one.
-_UNSAFE_FLAGS = (
-    *("trust-remote-code", "trust-request-chat-template", "config", "middleware", "logits-processors"),
-    *("worker-cls", "worker-extension-cls", "scheduler-cls", "model-class-overrides", "lora-modules"),
-    *("tool-parser-plugin", "reasoning-parser-plugin", "io-processor-plugin", "tool-server", "chat-template"),
+from vrepro.importer.settings import Settings, settings_of, spelled, with_settings
+from vrepro.importer.vocabulary import Values, Vocabulary
+
+_NUMBERS = (
     *(
-        "kv-transfer-config",
-        "kv-events-config",
-        "ec-transfer-config",
-        "ec-events-config",
-        "ec-manager-config",
+        "AITER_CUSTOM_AR_MAX_SIZE",
+        "AITER_ENABLE_VSKIP",
+        "AITER_KSPLIT",
+        "AITER_LOG_MORE",
+        "AITER_ONLINE_TUNE",
     ),
-    *("weight-transfer-config", "profiler-config", "logging-config", "log-config-file", "download-dir"),
-    *("otlp-traces-endpoint", "master-addr", "data-parallel-address", "data-parallel-backend", "uds", "host"),
+    *("AITER_MXFP4_INTERMEDIATE", "AITER_UNIFIED_ATTN_SHORT_QUERY_3D", "AITER_USE_FLYDSL_MOE_SORTING"),
+    *("AITER_BYPASS_TUNE_CONFIG", "AITER_LOG_TUNED_CONFIG", "AITER_MLA_PERSISTENT", "AITER_USE_NT"),
+    *("AMD_LOG_LEVEL", "AMD_SERIALIZE_COPY", "AMD_SERIALIZE_KERNEL", "AMDGCN_USE_BUFFER_OPS"),
+    *("GPU_MAX_HW_QUEUES", "HIP_FORCE_DEV_KERNARG", "HIP_LAUNCH_BLOCKING", "CUDA_LAUNCH_BLOCKING"),
+    *("HSA_ENABLE_IPC_MODE_LEGACY", "HSA_ENABLE_SDMA", "HSA_FORCE_FINE_GRAIN_PCIE", "HSA_NO_SCRATCH_RECLAIM"),
+    *("HSA_XNACK", "NCCL_CUMEM_ENABLE", "NCCL_IB_DISABLE", "NCCL_MAX_NCHANNELS", "NCCL_MIN_NCHANNELS"),
+    *("NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE", "RCCL_MSCCL_ENABLE", "RCCL_MSCCLPP_ENABLE", "OMP_NUM_THREADS"),
+    *(
+        "SAFETENSORS_FAST_GPU",
+        "TORCH_BLAS_PREFER_HIPBLASLT",
+        "TORCH_NCCL_BLOCKING_WAIT",
+        "ROCBLAS_USE_HIPBLASLT",
+    ),
+    *("TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL", "FLASH_ATTENTION_TRITON_AMD_ENABLE"),
+)
+_NAME = r"[A-Za-z]\w{0,60}"  # of something that vLLM looks up in a table of its own
+# vLLM imports a draft model whose name has a dot and no slash, as a class.
+_HUB_NAME = r"\w[\w.-]{0,95}/\w[\w.-]{0,95}|\w[\w-]{0,95}"
+_OP = r"[+-]?\w{1,80}(?:::\w{1,80})?"
+_TEXT = {
+    name: re.compile(pattern, re.ASCII)
+    for pattern, names in {
+        _NAME: (
+            *(
+                "--reasoning-parser",
+                "--tool-call-parser",
+                "--tokenizer-mode",
+                "--chat-template-content-format",
+            ),
+            *("--spec-method", "--speculative-config.quantization", "--kv-cache-dtype-skip-layers"),
+            *("VLLM_ATTENTION_BACKEND", "VLLM_ROCM_MUSE_MOE_REDUCE_DTYPE", "NCCL_ALGO", "NCCL_PROTO"),
+        ),
+        _HUB_NAME: ("--tokenizer", "--spec-model", "--speculative-config.model"),
+        _OP: ("--compilation-config.custom_ops", "--compilation-config.splitting_ops"),
+        r"(?i)debug|info|warn(?:ing)?|error|version": ("VLLM_LOGGING_LEVEL", "NCCL_DEBUG"),
+        r"auto|dummy|hf|mistral|vllm|(?:fast)?safetensors": ("--load-format", "--config-format"),
+        r"auto|vllm": ("--generation-config", "--max-model-len"),
+        r"[\w./][\w./:-]{0,200}": ("--served-model-name",),
+        r"\d{1,2}\.\d\.\d{1,2}": ("HSA_OVERRIDE_GFX_VERSION",),
+        r"\d{1,3}(?:,\d{1,3}){0,63}": ("VLLM_PP_LAYER_PARTITION",),
+        r"expandable_segments:(?:True|False)": tuple(
+            f"PYTORCH_{of}ALLOC_CONF" for of in ("", "HIP_", "CUDA_")
+        ),
+    }.items()
+    for name in names
+}
+# Their keys are the model's and not vLLM's. A key may hold a number, a switch, or more such keys.
+_OPEN_JSON = (
+    *("--hf-overrides", "--limit-mm-per-prompt", "--mm-processor-kwargs", "--default-chat-template-kwargs"),
+    "--override-generation-config",
+)
+_IN_OPEN_JSON = re.compile(r"-?[\d.e-]{1,30}|True|False|None|yarn|linear|dynamic|default")
+_PLAIN = Values(is_switch=True, is_number=True)
+# A switch or a number that has one of these words in its name trusts, opens, joins or writes something.
+_POWERS = {
+    *("trust", "insecure", "remote", "usage", "track", "modelscope", "ray", "grpc", "ssl", "headless"),
     *(
         "port",
         "nnodes",
-        "node-rank",
-        "headless",
-        "grpc",
-        "model-loader-extra-config",
-        "kv-offloading-backend",
+        "node",
+        "external",
+        "lb",
+        "elastic",
+        "profiler",
+        "dump",
+        "save",
+        "precompiled",
     ),
-    *("distributed-executor-backend", "allowed-local-media-path", "hf-config-path", "model"),
-)
-_SAFE = {"reasoning-parser": None, "distributed-executor-backend": ("mp", "uni")}
-_CHOSEN_BY_THE_RUN = ("host", "port")
+    *("runtime", "dev", "redirects", "rust", "clean", "trace", "traces", "credentials"),
+}
+_OTHER_MACHINES = re.compile(r"(?:.*-(?:transfer|events|manager|share)-config|kv-offloading-backend)\b.*")
+_ON_THIS_MACHINE = ("mp", "uni")
+_CHOSEN_BY_THE_RUN = re.compile(r"--(?:host|port)|(?:HIP|CUDA|ROCR)_VISIBLE_DEVICES")
 _SAFE_TASKS = ("gsm8k",)
 
 
-def _has_a_safe_name(name: str) -> bool:
-    words = re.split(r"[_.-]", name.lower())
+@dataclass
+class Guarded:
+    settings: Settings = field(default_factory=dict)
+    withheld: list[str] = field(default_factory=list)
+    """What only `--trust` lets run."""
+    unknown: list[str] = field(default_factory=list)
+    """What the build does not have, or does not take."""
+
+
+def _has_a_power(name: str, value: Any) -> bool:
+    if re.match(r"--no-(?!disable-)", name) and value is True:
+        return False
+    if name.endswith("-executor-backend") or name == "--data-parallel-backend":
+        return value not in _ON_THIS_MACHINE
+    return bool(_OTHER_MACHINES.fullmatch(name[2:]) or _POWERS.intersection(re.split(r"[_.-]", name.lower())))
+
+
+def _is_open_json(value: Any) -> bool:
+    if isinstance(value, dict):
+        return all(key.isidentifier() and _is_open_json(item) for key, item in value.items())
     return (
-        bool(_PLAIN.fullmatch(name)) and _UNSAFE_WORDS.isdisjoint(words) and not _UNSAFE_NAMES.fullmatch(name)
+        all(map(_is_open_json, value))
+        if isinstance(value, list)
+        else bool(_IN_OPEN_JSON.fullmatch(str(value)))
     )
 
 
-def _is_plain(name: str, value: Any) -> bool:
-    if isinstance(value, dict):
-        return all(_has_a_safe_name(key) and _is_plain(key, item) for key, item in value.items())
-    if isinstance(value, list):
-        return all(_is_plain(name, item) for item in value)
-    shape = _SHAPES.get(name, _PLAIN)
-    return not isinstance(value, str) or (bool(shape.fullmatch(value)) and not _ADDRESS.search(value))
+def _allowed(name: str, value: Any, values: Values | None, guarded: Guarded) -> Any:
+    """The part of the value that may run, or None."""
+    if values is None and name not in _TEXT:
+        is_of_the_build = name.startswith(("--", "VLLM_"))
+        (guarded.unknown if is_of_the_build else guarded.withheld).append(name)
+        return None
+    values = values or Values()
+    if _has_a_power(name, value):
+        guarded.withheld.append(name)
+        return None
+    if isinstance(value, dict) and name in _OPEN_JSON:
+        kept = {key: item for key, item in value.items() if _is_open_json({key: item})}
+        guarded.withheld += [f"{name}.{key}" for key in value if key not in kept]
+        return kept or None
+    if isinstance(value, dict) and values.keys:
+        items = ((key, _allowed(f"{name}.{key}", value[key], values.keys.get(key), guarded)) for key in value)
+        return {key: item for key, item in items if item is not None} or None
+    texts = map(str, value if isinstance(value, list) else [value])
+    if values.takes(value) or (name in _TEXT and all(map(_TEXT[name].fullmatch, texts))):
+        return value
+    if values == Values() or not re.fullmatch(r"[\w-]*", str(value)):
+        guarded.withheld.append(name)
+    else:
+        guarded.unknown.append(spelled(name, value))
+    return None
 
 
-def _is_safe_flag(name: str, value: Any) -> bool:
-    if name.startswith("no-") and value is True:
-        return True
-    items = value if isinstance(value, list) else [value]
-    if any(isinstance(item, str) and re.match(r"\s*-(?![\d.]+$)", item) for item in items):
-        return False  # It would be read as a flag of its own.
-    if name in _SAFE:
-        return _is_plain(name, value) and value in (_SAFE[name] or [value])
-    is_listed = any(unsafe.startswith(name) for unsafe in _UNSAFE_FLAGS)
-    return not is_listed and _has_a_safe_name(name) and _is_plain(name, value)
+def guarded_settings(settings: Settings, vocabulary: Vocabulary) -> Guarded:
+    guarded = Guarded()
+    for written, value in settings.items():
+        name = f"--{vocabulary.whole_name(written[2:])}" if written.startswith("--") else written
+        if _CHOSEN_BY_THE_RUN.fullmatch(name):
+            continue
+        if name.startswith("--"):
+            values = vocabulary.flag(name[2:])
+        else:
+            is_vllms = name.startswith("VLLM_")
+            values = vocabulary.variables.get(name) if is_vllms else _PLAIN if name in _NUMBERS else None
+        if (allowed := _allowed(name, value, values, guarded)) is not None:
+            guarded.settings[name] = allowed
+    return guarded
 
 
 def _is_safe_step(step: dict[str, Any]) -> bool:
     """A test or an evaluation task may run a model's code, or a data set's."""
     if task := step.get("eval"):
-        return task["task"] in _SAFE_TASKS and _is_plain("", task)
+        return task["task"] in _SAFE_TASKS and _is_open_json(
+            {key: task[key] for key in task if key != "task"}
+        )
     return step.keys() <= {"requests", "bench"}
 
 
-def guarded(scenario: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """An imported scenario without what is unsafe, and the names of what was left out."""
-    flags: dict[str, Any] = {}
-    left_out = []
-    for name, value in scenario.get("flags", {}).items():
-        if isinstance(value, dict) and _is_safe_flag(name, {}):
-            unsafe = [key for key, item in value.items() if not _is_plain("", {key: item})]
-            left_out += [f"--{name}.{key}" for key in unsafe]
-            flags |= {name: rest} if (rest := {key: value[key] for key in value if key not in unsafe}) else {}
-        elif _is_safe_flag(name, value):
-            flags[name] = value
-        elif name not in _CHOSEN_BY_THE_RUN:
-            left_out.append(f"--{name}")
-    env = {
-        name: value
-        for name, value in scenario.get("env", {}).items()
-        if _FAMILIES.fullmatch(name) and _has_a_safe_name(name) and _is_plain(name, value)
-    }
-    left_out += [name for name in scenario.get("env", {}) if name not in env]
-    steps = list(filter(_is_safe_step, scenario.get("steps", [])))
-    left_out += [f"the {next(iter(step))} step" for step in scenario.get("steps", []) if step not in steps]
-    kept: dict[str, Any] = scenario | {"flags": flags, "env": env, "steps": steps}
+def guarded_scenario(scenario: dict[str, Any], vocabulary: Vocabulary) -> tuple[dict[str, Any], Guarded]:
+    guarded, steps = guarded_settings(settings_of(scenario), vocabulary), scenario.get("steps", [])
+    guarded.withheld += [f"the {next(iter(step))} step" for step in steps if not _is_safe_step(step)]
+    kept = with_settings(scenario | {"steps": list(filter(_is_safe_step, steps))}, guarded.settings)
     if str(kept.get("build")).startswith("image:"):
-        left_out.append(f"the image {kept.pop('build').removeprefix('image:')}")
+        guarded.withheld.append(f"the image {kept.pop('build').removeprefix('image:')}")
     if "@" in kept.get("build", ""):
         del kept["build"]  # The commit may be a fork's. It is tried only if `--repo` has it on a branch.
     if not re.fullmatch(r"[\w./~@+-]*", kept.get("model", ""), re.ASCII):
-        left_out.append(f"the model {kept.pop('model')}")
-    return {key: value for key, value in kept.items() if value}, left_out
+        guarded.withheld.append(f"the model {kept.pop('model')}")
+    return kept, guarded

@@ -10,6 +10,7 @@ from vrepro.builds.aiter import PINNED
 from vrepro.cluster.cluster import Cluster
 from vrepro.errors import InputError
 from vrepro.gpus import ACCELERATORS
+from vrepro.importer.mentions import AITER_SWITCH
 from vrepro.importer.profiles import with_miniature
 from vrepro.options import Options
 from vrepro.paths import shipped_paths
@@ -17,8 +18,9 @@ from vrepro.scenario import ScenarioFile, load_scenario
 from vrepro.scenario.dry import dry_overrides
 from vrepro.scenario.files import MINIATURE_PREFIX, miniature_folder, miniature_names
 from vrepro.scenario.load import FULL
-from vrepro.search.triage.model_config import architectures_in
+from vrepro.search.triage.model_config import architectures_of, config_in
 from vrepro.search.triage.reading import Report, scenario_file
+from vrepro.search.triage.starting_point import is_on
 from vrepro.search.triage.symptom import NEEDS_HARDWARE, REFERENCE_STEP, WRONG_OUTPUT
 from vrepro.syntax.flags import whole_number
 from vrepro.syntax.yaml_text import Mapping
@@ -44,6 +46,12 @@ class Method:
     """It would only repeat the failure of the method with this profile."""
     unless_a_pass_of: str | None = None
     tries: int = 1
+    setup: int = 1
+    """Counts the set-ups that were tried, where vLLM refused the first."""
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}, set-up {self.setup}" if self.setup > 1 else self.name
 
     @property
     def is_real(self) -> bool:
@@ -87,7 +95,7 @@ def _dry(report: Report, options: Options) -> Iterator[Method]:
         yield method("dry", "dry", "an exception, a refused shape or a stray index at the real size", {})
     if symptom.kind in (*NEEDS_HARDWARE, WRONG_OUTPUT):
         return
-    uses_aiter = scenario.get("env", {}).get("VLLM_ROCM_USE_AITER", "0").lower() in ("1", "true")
+    uses_aiter = is_on(report.settings.get(AITER_SWITCH))
     if symptom.kind != "compile_failure" and (uses_aiter or "aiter/" in report.text):
         rules_out = "an error in AITER's own Python"
         yield method("dry, with AITER's own Python", "dry", rules_out, Options(aiter=PINNED) | options)
@@ -106,7 +114,9 @@ def _without_aiter(options: Options) -> Options:
 def _shipped_miniature(model: str, architectures: list[str]) -> str | None:
     """One of the same architecture. Without a config, a shipped scenario may pair one with the model."""
     for name in miniature_names():
-        if (folder := miniature_folder(name)) and set(architectures) & set(architectures_in(folder)):
+        if (folder := miniature_folder(name)) and set(architectures) & set(
+            architectures_of(config_in(folder))
+        ):
             return name
     for path in () if architectures else shipped_paths().values():
         file = load_scenario(str(path))
@@ -121,6 +131,8 @@ def _miniatures(report: Report, options: Options, architectures: list[str] | Non
     if report.symptom.kind == WRONG_OUTPUT:
         steps = [{"name": REFERENCE_STEP, "logprobs": {"reference": "transformers"}}]
         rules_out = "output that differs from transformers' at a small size"
+    if steps != _short_steps(scenario) and report.symptom.kind != WRONG_OUTPUT:
+        rules_out += f" and with prompts of at most {_LONGEST_PROMPT_FOR_A_MINIATURE:,} tokens"
     auto = None if architectures is None else f"{MINIATURE_PREFIX}auto"
     for name in filter(None, (auto, _shipped_miniature(scenario["model"], architectures or []))):
         with contextlib.suppress(InputError):

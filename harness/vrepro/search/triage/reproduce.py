@@ -1,113 +1,113 @@
 """The first stage: climb from the cheapest run to the dearest, until one fails as reported."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 
-from packaging.version import Version
-
-from vrepro.builds.cache import Cache
-from vrepro.builds.releases import release_tree
-from vrepro.builds.repositories import find_commit, open_repository
-from vrepro.builds.spec import PINNED_RELEASE
-from vrepro.process.tools import git
+from vrepro.importer.settings import Evidence, Settings, difference
+from vrepro.records import Failure
+from vrepro.search.triage.builds import for_a_described_gpu
+from vrepro.search.triage.mending import is_our_setup, mends
 from vrepro.search.triage.methods import Method
 from vrepro.search.triage.reading import Report
-from vrepro.search.triage.symptom import NEEDS_HARDWARE
 from vrepro.search.triage.trials import Attempt, Trials
-from vrepro.search.triage.versions import OLDEST_DESCRIBED, around, by_traceback, describable, frames_in
 
 _BUILDS_A_METHOD, _BUILDS_FOR_THE_CHEAPEST = 2, 4
+_MOST_MENDS = 4
 
 
-def first_builds(report: Report, releases: list[str], repo: str | None, cache: Cache) -> list[str]:
-    """The builds that may have the failure, the likeliest first."""
-    machine = report.machine
-    builds = list(dict.fromkeys(name for version in machine.versions for name in around(version, releases)))
-    if not builds:
-        frames = frames_in(report.text)
-        builds = by_traceback(frames, describable(releases), lambda name: release_tree(name, cache))
-        if not report.symptom.causes or report.symptom.kind in NEEDS_HARDWARE:
-            builds = builds[:1]  # No other release could confirm the failure either.
-    named = None if machine.release else machine.commit
-    if repo and named and (commit := _commit_to_run(repo, named, cache, report.is_trusted)):
-        builds.insert(0, f"{repo}@{commit}")
-    return builds
-
-
-def _commit_to_run(repo: str, named: str, cache: Cache, is_trusted: bool) -> str | None:
-    """GitHub also serves the commits of anyone's pull request, so a stranger's must be on a branch or tag."""
-    if is_trusted:
-        return find_commit(open_repository(repo, cache, named), named)
-    if not (commit := find_commit(path := open_repository(repo, cache), named)):
-        return None
-    refs = ("refs/heads", "refs/tags", "refs/remotes/*/main")
-    return commit if git(path, "for-each-ref", "--count=1", "--contains", commit, *refs) else None
-
-
-def why_these_builds(
-    report: Report, builds: list[str], methods: list[Method], repo: str | None
-) -> str | None:
-    """A note, unless the report's own build is what runs."""
-    machine = report.machine
-    if "@" in builds[0]:
-        return None
-    if Version(builds[0]) < OLDEST_DESCRIBED and not all(method.is_real for method in methods):
-        instead = " and ".join(_for_a_described_gpu(builds))
-        return f"vLLM {machine.version} is too old for a described GPU, which runs {instead} in its place"
-    if builds[0] == machine.release:
-        return None
-    why = f"{machine.version} is no release" if machine.version else "the report names no version"
-    if machine.commit:
-        lack = "is on no branch or tag of the repository" if repo else "runs only with --repo"
-        why = f"the commit {machine.commit[:9]} {lack}"
-    return f"{why}, so the releases that fit the report best are tried"
-
-
-def _for_a_described_gpu(builds: list[str]) -> list[str]:
-    usable = [name for name in builds if not name[:1].isdigit() or Version(name) >= OLDEST_DESCRIBED]
-    return usable or [str(OLDEST_DESCRIBED), PINNED_RELEASE]
-
-
-def climb(
-    report: Report, methods: list[Method], builds: list[str], trials: Trials, *, is_given: bool
-) -> Iterator[Attempt]:
-    """The last attempt shows the failure, if any does. With `is_given`, the user chose the build."""
-    made: list[Attempt] = []
-
-    def verdicts(profile: str | None, build: str) -> set[str]:
-        return {one.result.verdict for one in made if (one.method.profile, one.build) == (profile, build)}
-
-    def is_worth_it(method: Method, build: str) -> bool:
-        before = verdicts(method.after_a_pass_of, build)
-        return (not before or "pass" in before) and "pass" not in verdicts(method.unless_a_pass_of, build)
-
-    image = (
-        [build] if (build := report.scenario.get("build", "")).startswith("image:") and not is_given else []
-    )
+def _rounds(report: Report, methods: list[Method], *, is_given: bool) -> list[tuple[Method, list[str]]]:
+    builds, named = report.builds.likeliest, report.scenario.get("build", "")
+    image = [named] if named.startswith("image:") else []
     rounds = [
-        (
-            method,
-            builds if is_given else [*image, *builds] if method.is_real else _for_a_described_gpu(builds),
-        )
+        (method, builds if is_given else [*image, *builds] if method.is_real else for_a_described_gpu(builds))
         for method in methods
     ]
     # The unlikely builds come last, and get only the cheapest kind of run.
     cheapest = [(method, its) for method, its in rounds[:1] if not method.is_real]
-    rounds = [
+    return [
         *((method, its[:_BUILDS_FOR_THE_CHEAPEST]) for method, its in cheapest),
         *((method, its[:_BUILDS_A_METHOD]) for method, its in rounds[len(cheapest) :]),
         *((method, its[_BUILDS_FOR_THE_CHEAPEST:]) for method, its in cheapest),
     ]
-    for method, its_builds in rounds:
-        lacks: set[str] = set()
-        for build in (build for build in its_builds if is_worth_it(method, build)):
-            for number in range(method.tries):
-                made.append(attempt := trials.run("reproduce", method, build, number))
-                yield attempt
-                if report.symptom.shows_in(attempt.result):
-                    return
-                if attempt.result.verdict == "untestable":
-                    break
-            if attempt.result.verdict == "untestable" and (failure := attempt.result.failure):
-                if failure.signature in lacks:
-                    break  # What two builds lack, the next lacks too.
-                lacks.add(failure.signature)
+
+
+class Climb:
+    """With `is_given`, the user chose the build."""
+
+    def __init__(
+        self, report: Report, methods_of: Callable[[Report], list[Method]], trials: Trials, *, is_given: bool
+    ) -> None:
+        self.report = report
+        """With the set-up as the runs have corrected it."""
+        self.attempts: list[Attempt] = []
+        """Those with that set-up. The last shows the failure, if any does."""
+        self.corrections: list[str] = []
+        self._methods_of, self._trials, self._is_given = methods_of, trials, is_given
+        self._methods = methods_of(report)
+
+    def _try(self, report: Report, method: Method, build: str, number: int = 0) -> Attempt:
+        attempt = self._trials.run("reproduce", method, build, number)
+        passes = [one for one in self.attempts if one.build == build and one.result.verdict == "pass"]
+        if is_our_setup(report, attempt.result, has_booted=bool(passes) and not method.is_real):
+            return self._trials.disown(attempt)
+        return attempt
+
+    def _mend(self, attempt: Attempt) -> None:
+        """Keeps each change after which vLLM gets past what stopped it."""
+        tried: list[Settings] = [self.report.settings]
+        while attempt.is_our_setup and len(tried) <= _MOST_MENDS:
+            failure = attempt.result.failure
+            assert failure
+            if (
+                settings := next((one for one in mends(self.report, failure) if one not in tried), None)
+            ) is None:
+                return
+            tried.append(settings)
+            report = self.report.with_settings(settings, Evidence.GUESS)
+            methods = [replace(method, setup=len(tried)) for method in self._methods_of(report)]
+            if not (method := next((one for one in methods if one.name == attempt.method.name), None)):
+                continue
+            again = self._try(report, method, attempt.build)
+            if not _is_stuck(failure, again.result.failure):
+                changes = ", ".join(map(str, difference(self.report.settings, settings)))
+                self.corrections.append(
+                    f"The set-up as read was stopped by “{failure.title}”, so it changed: {changes}."
+                )
+                self.report, self._methods, attempt = report, methods, again
+
+    def _attempts(self) -> Iterator[Attempt]:
+        def on(build: str, profile: str | None) -> list[Attempt]:
+            return [one for one in self.attempts if (one.method.profile, one.build) == (profile, build)]
+
+        def is_worth_it(method: Method, build: str) -> bool:
+            before = {one.result.verdict for one in on(build, method.after_a_pass_of)}
+            is_needless = any(one.result.verdict == "pass" for one in on(build, method.unless_a_pass_of))
+            is_refused = not method.is_real and any(one.is_our_setup for one in on(build, "dry")[:1])
+            return (not before or "pass" in before) and not is_needless and not is_refused
+
+        for method, builds in _rounds(self.report, self._methods, is_given=self._is_given):
+            lacks: set[str] = set()
+            for build in (build for build in builds if is_worth_it(method, build)):
+                for number in range(method.tries):
+                    yield (attempt := self._try(self.report, method, build, number))
+                    if not attempt.has_tested:
+                        break
+                if not attempt.has_tested and (failure := attempt.result.failure):
+                    if failure.signature in lacks:
+                        break  # Stop after two builds are untestable for the same reason.
+                    lacks.add(failure.signature)
+
+    def run(self) -> None:
+        if (first := next(self._attempts(), None)) and first.is_our_setup:
+            self.attempts.append(first)  # It counts if the time ends here.
+            self._mend(first)
+            self.attempts.clear()
+        for attempt in self._attempts():  # The first is not run again.
+            self.attempts.append(attempt)
+            if self.report.symptom.shows_in(attempt.result):
+                return
+
+
+def _is_stuck(before: Failure, after: Failure | None) -> bool:
+    """More GPUs may be a step on the way, though they still lack memory."""
+    return bool(after and after.signature == before.signature and after.kind != "out_of_memory")

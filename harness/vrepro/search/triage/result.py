@@ -9,8 +9,9 @@ TRIAGE_FORMAT = 1
 TRIAGE_FILE = "triage.json"
 COMMENT_FILE = "comment.md"
 
-Outcome = Literal["reproduced", "other_failure", "not_reproduced", "untestable"]
+Outcome = Literal["reproduced", "other_failure", "not_reproduced", "untestable", "not_run"]
 Stage = Literal["reproduce", "fix", "culprit", "shrink"]
+Until = Literal["read", Stage]
 
 
 class Reported(Record):
@@ -38,6 +39,22 @@ class TriageRun(Record):
     """Whether it failed as reported."""
     title: str | None = None
     seconds: float
+    is_our_setup: bool = False
+    """It failed for a set-up that the reporter cannot have had, which says nothing of vLLM."""
+
+
+class Understood(Record):
+    name: str
+    """A flag or a variable."""
+    value: str
+    source: str
+
+
+class WorkaroundRun(Record):
+    change: str
+    """How the set-up that the report says works differs from the failing one."""
+    outcome: Literal["pass", "fails_as_reported", "fail", "untestable", "not_run"]
+    run: str | None = None
 
 
 class Triage(Record):
@@ -52,6 +69,7 @@ class Triage(Record):
     run: str | None = None
     """The id of the run that decided the outcome. The next four fields are that run's."""
     build: str | None = None
+    """With `--until read`, the build to try first."""
     profile: str | None = None
     hardware: str | None = None
     failure: Failure | None = None
@@ -69,6 +87,11 @@ class Triage(Record):
     scenario: str | None = None
     """The path of the saved scenario."""
     scenario_text: str = ""
+    posted_scenario: str = ""
+    """The same for another machine: with the model's config in it, and no folder of this one."""
+    posted_command: str = ""
+    understood: list[Understood] = []
+    workarounds: list[WorkaroundRun] = []
     unfinished: list[Stage] = []
     """What the time did not suffice for. The same command goes on."""
     notes: list[str] = []

@@ -6,14 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
 
-from packaging.version import Version
-
 from vrepro.builds.cache import Cache
-from vrepro.builds.releases import list_releases
 from vrepro.builds.spec import parse_release
 from vrepro.digests import canonical_json, digest
 from vrepro.errors import InputError
 from vrepro.options import Options
+from vrepro.records import BuildRecord
 from vrepro.runs import Runner
 from vrepro.runs.plan import pinned_spec
 from vrepro.scenario import dump_yaml
@@ -26,18 +24,21 @@ from vrepro.search.bisect.stages import run_bisect
 from vrepro.search.driver import Budget, Driver, Watcher
 from vrepro.search.journal import Journal
 from vrepro.search.minimize.reduction import WHOLE, Reduction
-from vrepro.search.triage.conclusion import conclude
+from vrepro.search.triage.conclusion import add_workaround, conclude
 from vrepro.search.triage.history import History
 from vrepro.search.triage.methods import Method, methods_for, on_real_gpus
-from vrepro.search.triage.model_config import find_architectures
+from vrepro.search.triage.model_config import architectures_of
+from vrepro.search.triage.portable import portable
 from vrepro.search.triage.reading import Report, scenario_file
-from vrepro.search.triage.reproduce import climb, first_builds, why_these_builds
+from vrepro.search.triage.reproduce import Climb
 from vrepro.search.triage.result import COMMENT_FILE, TRIAGE_FILE, Stage, Triage
 from vrepro.search.triage.trials import Attempt, OutOfTimeError, Trials
+from vrepro.search.triage.understanding import as_reported, understood
+from vrepro.search.triage.workarounds import try_workarounds
 from vrepro.store.folders import SCENARIO_FILE, write_whole
 
 REPORTED_FILE = "reported.yaml"
-_REPEATS_ON_HARDWARE = 5
+_REPEATS_ON_HARDWARE = "5"
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,7 @@ def run_triage(
 ) -> Triage:
     if build := options.get("build"):
         options = options | {"build": (build := pinned_spec(build, runner.cluster))}
+        report.builds.likeliest = [build]
     scenario = scenario_file(on_real_gpus(report)).resolve(FULL)
     asked = {
         key: str(value) for key, value in options.items() if key not in ("results", "address", "profile")
@@ -122,11 +124,11 @@ class _Stages:
     def run(self) -> Triage:
         answer, stages = self._answer, list(get_args(Stage))
         answer.unfinished = stages[: stages.index(self._policy.until) + 1]
-        releases = [name for name in list_releases() if not Version(name).is_prerelease]
         try:
-            found = self._reproduce(releases)
+            found = self._reproduce()
             self._done("reproduce")
             if found:
+                releases = self._report.builds.releases
                 history = History(
                     self._report, found, releases, self._trials, answer, self._policy.repo, self._bisect
                 )
@@ -158,70 +160,75 @@ class _Stages:
         self._answer.markdown = self._comment(self._answer)
         write_whole(self._folder / COMMENT_FILE, self._answer.markdown)
 
-    def _methods(self) -> list[Method]:
-        cluster, options, model = self._runner.cluster, self._options, self._report.scenario.get("model")
-        source = options.get("hf_config") or model
-        architectures = find_architectures(str(source)) if source else None
-        if architectures is None and not cluster.is_embedded:
-            architectures = []  # The nodes may reach what this machine cannot.
-        if architectures is None and options.get("hf_config"):
+    def _architectures(self) -> list[str] | None:
+        """None if the model's config cannot be had."""
+        config, model = self._report.config, self._report.scenario.get("model")
+        if config is not None or not self._runner.cluster.is_embedded:
+            return architectures_of(config or {})  # The nodes may reach what this machine cannot.
+        if source := self._options.get("hf_config"):
             raise InputError(
                 f"--hf-config: cannot get a config from {source}; give a folder that holds config.json"
             )
-        if architectures is None and model:
-            self._answer.notes.append(
-                f"the config of {source} is out of reach, so no dry run is made; give it with --hf-config"
+        if model:
+            self._note(
+                f"the config of {model} is out of reach, so no dry run is made; give it with --hf-config"
             )
-            self._watcher.say(self._answer.notes[-1])
-        return methods_for(self._report, cluster, options, architectures)
+        return None
 
-    def _reproduce(self, releases: list[str]) -> Attempt | None:
-        report, answer, given = self._report, self._answer, self._options.get("build")
-        methods, attempts = self._methods(), []
-        builds = (
-            [given]
-            if given
-            else first_builds(report, releases, self._policy.repo, self._cache)
-            if methods
-            else []
-        )
-        if builds and not given and (note := why_these_builds(report, builds, methods, self._policy.repo)):
-            answer.notes.append(note)
+    def _note(self, note: str | None) -> None:
+        if note:
+            self._answer.notes.append(note)
             self._watcher.say(note)
+
+    def _reproduce(self) -> Attempt | None:
+        answer, architectures = self._answer, self._architectures()
+
+        def methods_of(report: Report) -> list[Method]:
+            return methods_for(report, self._runner.cluster, self._options, architectures)
+
+        if methods := methods_of(self._report):
+            is_described = not all(method.is_real for method in methods)
+            self._note(self._report.builds.why(self._report.machine, is_described=is_described))
         self._watcher.stage("reproduce")
+        climb = Climb(self._report, methods_of, self._trials, is_given=bool(self._options.get("build")))
         try:
-            for attempt in climb(report, methods, builds, self._trials, is_given=bool(given)):
-                attempts.append(attempt)  # Those made so far count when the time ends.
-        finally:
-            deciding = conclude(report, attempts, answer)
+            climb.run()
+        finally:  # The attempts made so far count when the time ends.
+            self._report = report = climb.report
+            answer.findings += climb.corrections
+            answer.understood = understood(report)
+            deciding = conclude(report, climb.attempts, answer)
             if not methods:
                 answer.summary = "Could not be tested: " + (
                     f"the profile {self._options['profile']} cannot show this failure here."
                     if self._options.get("profile")
                     else "the model's config is out of reach; give it with --hf-config."
                 )
-            self._save_reported(builds[0] if builds else None)
+            self._save(REPORTED_FILE, as_reported(report, self._options), "--repeat", _REPEATS_ON_HARDWARE)
             if deciding and answer.outcome in ("reproduced", "other_failure"):
-                self._save(split_secrets(deciding.plan.scenario)[0].to_document(), deciding.method.profile)
-        self._watcher.say(answer.summary)
+                self._save_failing(split_secrets(deciding.plan.scenario)[0].to_document(), deciding)
+        if deciding and answer.outcome in ("reproduced", "not_reproduced"):
+            for tried in try_workarounds(report, deciding, methods_of, self._trials):
+                add_workaround(report, tried, answer)
+        for sentence in [answer.summary, *answer.findings]:
+            self._watcher.say(sentence)
         return deciding if answer.outcome == "reproduced" else None
 
-    def _save_reported(self, build: str | None) -> None:
-        answer, path = self._answer, self._folder / REPORTED_FILE
-        document = self._report.scenario
-        if build and (not document.get("build") or self._options.get("build")):
-            document = document | {"build": build}
+    def _save(
+        self, name: str, document: dict[str, Any], *options: str, ran: BuildRecord | None = None
+    ) -> None:
+        answer, path = self._answer, self._folder / name
         write_whole(path, text := dump_yaml(document))
         answer.scenario, answer.scenario_text = str(path), text
-        answer.command = f"vrepro run {shlex.quote(str(path))} --repeat {_REPEATS_ON_HARDWARE}"
+        answer.command = shlex.join(["vrepro", "run", str(path), *options])
+        posted, more = portable(document, ran)
+        answer.posted_scenario = dump_yaml(posted)
+        answer.posted_command = shlex.join(["vrepro", "run", SCENARIO_FILE, *options, *more])
 
-    def _save(self, document: dict[str, Any], profile: str) -> None:
-        answer, path = self._answer, self._folder / SCENARIO_FILE
-        write_whole(
-            path, text := dump_yaml(document | ({} if profile == FULL else {"profiles": {profile: {}}}))
-        )
-        answer.scenario, answer.scenario_text = str(path), text
-        answer.command = f"vrepro run {shlex.quote(str(path))} --profile {profile}"
+    def _save_failing(self, document: dict[str, Any], found: Attempt) -> None:
+        profile = found.method.profile
+        document = document | ({} if profile == FULL else {"profiles": {profile: {}}})
+        self._save(SCENARIO_FILE, document, "--profile", profile, ran=found.result.build)
 
     def _bisect(self, found: Attempt, good: str, bad: str, find: Find) -> BisectResult:
         runner, method = self._runner, found.method
@@ -255,7 +262,7 @@ class _Stages:
             self._trials.record("shrink", Attempt(found.method, found.build, found.plan, trial.result))
         least = reduction.answer()
         assert least.scenario
-        self._save(least.scenario, found.method.profile)
+        self._save_failing(least.scenario, found)
         if least.outcome != "minimal":
             raise OutOfTimeError
         needed = [name.replace("flags.", "--", 1).removeprefix("env.") for name in least.needed]

@@ -2,10 +2,12 @@
 
 import builtins
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import islice
 
 from vrepro.diagnose import Cause, diagnose_bytes
 from vrepro.diagnose.signature import normalise
+from vrepro.importer.clauses import Role, read_clauses
 from vrepro.records import Failure, Result
 from vrepro.redaction import redact, secrets_in
 
@@ -25,7 +27,24 @@ _WRAPPED_RELAY = re.compile(r"(Worker failed with error '[^\n]{0,300}[^'.\s]) ?\
 _IN_WORDS = [
     (kind, title, re.compile(rf"\b(?:{pattern})\b", re.IGNORECASE))
     for kind, title, pattern in (
-        ("gpu_memory_fault", "a GPU memory fault", r"memory access faults?|illegal memory access"),
+        (
+            "gpu_memory_fault",
+            "a GPU memory fault",
+            r"(?:memory|page)(?: access)? faults?|illegal (?:memory|address)|(?:hip|cuda)ErrorIllegalAddress"
+            r"|HSA_STATUS_ERROR_MEMORY\w*",
+        ),
+        (
+            "out_of_memory",
+            "a lack of memory",
+            r"OOMs?|out.of.memory|(?:hip|cuda)Error(?:OutOfMemory|MemoryAlloc\w*)",
+        ),
+        ("gpu_hang", "a GPU hang", r"GPU hangs?|(?:hip|cuda)ErrorLaunchTimeOut"),
+        (
+            "gpu_error",
+            "a GPU error",
+            r"(?:hip|cuda)Error(?!IllegalAd|OutOfM|MemoryA|LaunchTime)\w+|HIP error",
+        ),
+        ("gpu_error", "a GPU error", r"HSA_STATUS_ERROR(?!_MEMORY)\w*|(?:HIPBLAS|ROCBLAS)_STATUS_\w+"),
         ("native_crash", "a native crash", r"segfaults?|segmentation fault|SIG(?:SEGV|ABRT)|core dumped"),
         (
             "stall",
@@ -44,7 +63,35 @@ _IN_WORDS = [
 ]
 _PARTS = re.compile(r"(?:(\w+): )?(.*?)(?:, raised as .*?)?(?: \((?:kernel \w+, )?in ([\w.:<>]+)\))?")
 _TELLING_LENGTH = 30  # a message as long as this names its bug without a place
-_MOST_PASSAGES = 30
+_MOST_PASSAGES, _LONGEST = 30, 1_000_000
+_HEADINGS = re.compile(r"(?m)^#{1,6} (.*)")
+_MARKUP = re.compile(r"</?(?:details|summary|code|pre|b|br)>|[*`]")
+_SENTENCE_BREAK = re.compile(r"(?<=[.!?])\s+(?=[A-Z(])|\n\s*\n")
+_ASIDE = re.compile(
+    r"(?i)\b(?:(?:own|separate|another|other|different|earlier|older|previous|known|unrelated|old)"
+    r" (?:\w+ )?(?:issue|bug|report|ticket|problem|error|failure|crash|one|traceback)"
+    r"|(?:already|since|was|is|been|got|now|I|we) (?:\w+ )?"
+    r"(?:fixed(?! at| to)|solved|resolved|reported|tracked|filed|addressed)"
+    r"|(?:patch|work)\w* (?:\w+ )?(?:out|around|locally)"
+    r"|(?:tracked|covered|fixed|filed) (?:in|by|as|separately)"
+    r"|unrelated|harmless|unlike|not to be confused|for (?:comparison|reference)|used to|previously|no longer"
+    r"|not (?:what )?this (?:issue|report|bug|one)|not the (?:same|subject|point)|out of scope"
+    r"|went away|is gone)|(?:issue|in) #\d+\W+(?:\w+ ){0,2}(?:report|show|describ|ha[sd])"
+)
+_STILL_OURS = re.compile(
+    r"(?i)\b(?:still|now|again|then|next|new|this (?:issue|report|one) is|(?:I|we) (?:get|got|see|hit)|but"
+    r"|remains?|it (?:fails|crashes|dies|raises))\b"
+)
+_REFERS_BACK = re.compile(r"(?i)[(,]? ?(?:that|which|this (?:one|error|first)|it (?:is|was|has))\b")
+_ASIDE_HEADING = re.compile(r"(?i)related|known|prior|previous|earlier|background|other issues|solved")
+_SERVING = re.compile(
+    r"(?i)\b(?:requests?|prompts?|decod(?:e|ing)|prefill|inference|generation|benchmark\w*|concurren\w+|traffic"
+    r"|under load|after (?:\w+ ){1,3}(?:hours|minutes|days))\b"
+)
+_AT_BOOT = re.compile(
+    r"(?i)\b(?:start-?up|boot|(?:to|not|n't) (?:start|load)|initiali[sz]\w+|warm-?up|profil\w+|captur\w+)\b"
+)
+_SERVED = re.compile(r"Application startup complete|Dumping (?:input data|scheduler output)|\"POST /v1/")
 
 
 @dataclass(frozen=True)
@@ -56,6 +103,13 @@ class Symptom:
     """One report may quote several failures. Empty if it only describes one."""
     exception: str | None = None
     """The class of an exception that the report names without its message, if the name alone is telling."""
+    set_aside: tuple[Cause, ...] = ()
+    """Failures that it quotes as solved, or as another issue's."""
+    is_after_boot: bool = False
+    """Whether the reporter's server evidently started."""
+
+    def is_set_aside(self, failure: Failure) -> bool:
+        return any(_is_same(cause, failure) for cause in self.set_aside)
 
     def cause_in(self, result: Result) -> Cause | None:
         """The quoted failure that the run shows."""
@@ -68,30 +122,86 @@ class Symptom:
     def shows_in(self, result: Result) -> bool:
         if self.causes or result.verdict != "fail" or not (failure := result.failure):
             return bool(self.cause_in(result))
+        if self.is_set_aside(failure):
+            return False
         if self.exception:
-            return _parts(failure.title)[0] == self.exception
+            return exception_of(failure.title) == self.exception
         if self.kind == WRONG_OUTPUT:
             return failure.kind == "expectation" and failure.is_in_step(REFERENCE_STEP)
         return result.hardware.gpu == "real" and failure.kind == self.kind
 
 
+def _is_set_aside(before: str, after: str) -> bool:
+    """Whether the sentences around a quoted failure call it solved, another issue's, or another set-up's."""
+    heading = _HEADINGS.findall(before[-3000:])[-1:]
+    lead_in = _SENTENCE_BREAK.split(_MARKUP.sub("", before[-600:]).strip())[-1]
+    if signs := list(_ASIDE.finditer(lead_in)):
+        return not _STILL_OURS.search(lead_in, signs[-1].end())
+    follows = _SENTENCE_BREAK.split(_MARKUP.sub("", after[:400]).strip())[0]
+    if _REFERS_BACK.match(follows) and (signs := list(_ASIDE.finditer(follows))):
+        return not _STILL_OURS.search(follows, signs[-1].end())
+    return any(len(text.split()) <= 4 and _ASIDE_HEADING.search(text) for text in heading)
+
+
+def _without_asides(text: str) -> tuple[str, list[str]]:
+    """The text less the failures that it sets aside, and those."""
+    hidden = _FENCED.sub(lambda fence: "\n" * len(fence[0]), text)
+    quotes = [(found.span(), found[2]) for found in islice(_FENCED.finditer(text), _MOST_PASSAGES)]
+    for found in islice(_EXCEPTION.finditer(hidden), _MOST_PASSAGES):
+        quoted = found[0].partition("`")[0]
+        quotes.append(((found.start(), found.start() + len(quoted)), quoted))
+    asides = []
+    for (start, end), quoted in quotes:
+        before = hidden[:start]
+        is_after_a_fence = text[:start].rstrip().endswith(("```", "~~~"))
+        if _is_set_aside("" if is_after_a_fence else before, hidden[end:]):
+            asides.append(quoted)
+            text = text[:start] + "\n" * (end - start) + text[end:]
+    return text, asides
+
+
 def read_symptom(text: str) -> Symptom:
     text = redact(text, secrets_in(text))  # An exception may quote the value of the command's --api-key.
     text = _WRAPPED_RELAY.sub(r"\1 ", text)  # Its first line alone would fit many failures.
-    passages = [text, *(found[2] for found in _FENCED.finditer(text[:1_000_000]))][:_MOST_PASSAGES]
+    clauses = read_clauses(text.split("\n"))
+    head, asides = _without_asides(text[:_LONGEST])
+    text = head + text[_LONGEST:]
+    prose = ". ".join(one.text for one in clauses if one.role is Role.FAILING and not one.is_code)
+    prose = _EXCEPTION.sub("", prose)
+    symptom = _quoted(text, " ".join(one.text for one in clauses if one.is_title)) or _described(prose)
+    is_serving = _SERVING.search(prose) and not _AT_BOOT.search(prose)
+    return replace(
+        symptom,
+        set_aside=tuple(cause for quoted in asides if (cause := _cause(quoted, failed=True))),
+        is_after_boot=symptom.kind in (WRONG_OUTPUT, SLOWNESS) or bool(is_serving or _SERVED.search(text)),
+    )
+
+
+def _quoted(text: str, title: str) -> Symptom | None:
+    passages = [text, *(found[2] for found in _FENCED.finditer(text[:_LONGEST]))][:_MOST_PASSAGES]
     causes = [cause for passage in passages if (cause := _cause(passage))]
-    if not causes:  # An exception may stand in a title, or inside a sentence.
-        quoted = [found[0].partition("`")[0] for found in _EXCEPTION.finditer(text[:1_000_000])]
-        causes = [cause for line in quoted[:_MOST_PASSAGES] if (cause := _cause(line, failed=True))]
-    if causes:
-        return Symptom(causes[0].kind, causes[0].title, tuple(causes))
-    prose = _FENCED.sub("", text[:1_000_000])
+    # An exception may stand in the title, or inside a sentence.
+    quoted = [
+        found[0].partition("`")[0] for found in _EXCEPTION.finditer(title if causes else text[:_LONGEST])
+    ]
+    causes += [cause for line in quoted[:_MOST_PASSAGES] if (cause := _cause(line, failed=True))]
+    # Of several failures, the title says which the report is about.
+    titled = [one for one in causes if (name := exception_of(one.title)) and re.search(rf"\b{name}\b", title)]
+    causes = titled or causes
+    return Symptom(causes[0].kind, causes[0].title, tuple(causes)) if causes else None
+
+
+def _described(prose: str) -> Symptom:
     if name := next((name for name in _EXCEPTION_NAME.findall(prose) if name not in _SAYS_NOTHING), None):
         return Symptom("python_exception", name, exception=name)
     said = [
         (found.start(), kind, title) for kind, title, words in _IN_WORDS if (found := words.search(prose))
     ]
     return Symptom(*min(said)[1:]) if said else Symptom()
+
+
+def exception_of(title: str) -> str:
+    return _parts(title)[0]
 
 
 def _cause(text: str, failed: bool = False) -> Cause | None:

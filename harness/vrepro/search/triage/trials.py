@@ -1,7 +1,7 @@
 """A triage's runs, one at a time. The journal answers for each that was made before."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from vrepro.cluster.cluster import Cluster
 from vrepro.records import Result
@@ -23,6 +23,12 @@ class Attempt:
     build: str
     plan: Plan
     result: Result
+    is_our_setup: bool = False
+    """It failed for a set-up that the reporter cannot have had."""
+
+    @property
+    def has_tested(self) -> bool:
+        return self.result.verdict != "untestable" and not self.is_our_setup
 
 
 class _OneRun(Strategy):
@@ -55,7 +61,7 @@ class Trials:
 
     def run(self, stage: Stage, method: Method, build: str, number: int = 0) -> Attempt:
         """Each `number` is one more run of the same."""
-        key = f"{build_name(build)}, {method.name}"
+        key = f"{build_name(build)}, {method.label}"
         if (key, number) not in self._made:
             plan = plan_run(
                 method.file, self.cluster, **method.options | {"profile": method.profile, "build": build}
@@ -68,6 +74,11 @@ class Trials:
             self.record(stage, self._made[key, number])
         return self._made[key, number]
 
+    def disown(self, attempt: Attempt) -> Attempt:
+        for record in self._records:
+            record.is_our_setup |= record.id == attempt.result.id
+        return replace(attempt, is_our_setup=True)
+
     def record(self, stage: Stage, attempt: Attempt) -> None:
         result = attempt.result
         self._records.append(
@@ -75,7 +86,7 @@ class Trials:
                 id=result.id,
                 stage=stage,
                 build=build_name(attempt.build),
-                method=attempt.method.name,
+                method=attempt.method.label,
                 verdict=result.verdict,
                 shows_it=self._symptom.shows_in(result),
                 title=result.failure.title if result.failure else None,
