@@ -238,6 +238,8 @@ MANIFEST = (
         replace("vllm.v1.executor.abstract:Executor.get_class", "patches.servers:one_rank", _ALONE),
         around("vllm.entrypoints.cli.serve:ServeSubcommand.cmd", "modes.dry.model.serve_arguments:serve",
                "a dry run has no weights and one process."),
+        around("vllm.entrypoints.launchers.frontend_selection:lookup_model_facts",
+               "modes.dry.model.serve_arguments:serve", "it reads the model before the server starts."),
         around("vllm.engine.arg_utils:EngineArgs.create_engine_config",
                "modes.dry.model.serve_arguments:one_engine", "only the worker knows of other replicas."),
         around("vllm.multimodal.processing.processor:BaseMultiModalProcessor.apply", "blame:reporting",

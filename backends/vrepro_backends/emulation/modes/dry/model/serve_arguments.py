@@ -21,6 +21,7 @@ _SPREAD_OVER_PROCESSES = (
     "data_parallel_hybrid_lb",
     "model_loader_extra_config",
 )
+_is_dry = False
 
 
 def _drop(args: Namespace, name: str, why: str, default: object = None) -> None:
@@ -61,10 +62,13 @@ def _make_dry(args: Namespace) -> None:
     processor.provide(model, args)
 
 
-def serve(command: Callable[[Namespace], None], args: Namespace) -> None:
+def serve(command: Callable[[Namespace], Any], args: Namespace) -> Any:
+    global _is_dry
     with reported_as_untestable():
-        _make_dry(args)
-        command(args)
+        if not _is_dry:
+            _is_dry = True
+            _make_dry(args)
+        return command(args)
 
 
 def one_engine(create_config: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
