@@ -3,7 +3,9 @@
 import dataclasses
 import functools
 import math
+import re
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -255,6 +257,12 @@ class LockstepBuilder(InterpreterBuilder):
         cells = values + bins * np.arange(len(values))[:, None]
         counts = np.bincount(cells[wanted], minlength=bins * len(values))
         return Value(counts.reshape(-1, bins).astype(np.int32), tl.int32)
+
+    def create_inline_asm(self, code: str, constraints: str, values: list[Value], *rest: Any) -> Any:
+        """Only a wait for memory, whose result means nothing. Here every access is done when it returns."""
+        if not re.fullmatch(r"s_waitcnt[\w ()]*", code):
+            raise NotImplementedError("inline assembly")
+        return SimpleNamespace(get_result=lambda index: values[0])
 
     def create_make_tensor_descriptor(self, *args: Any, **kwargs: Any) -> None:
         raise NotImplementedError("tensor descriptors")
