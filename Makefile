@@ -59,6 +59,8 @@ lint: dev ## run ruff on all code, mypy on the source, and check that imports ru
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy --cache-dir .mypy_cache/torch --follow-imports silent -p vrepro_backends.emulation \
+		--python-executable "$$($(VREPRO) python -c 'import sys; print(sys.executable)')"  # it has torch
 	$(BIN)/lint-imports --no-cache
 
 schema: install ## write scenarios/schema.json anew

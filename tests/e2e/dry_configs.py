@@ -194,6 +194,57 @@ QWEN3_VL_8B = {
         "spatial_merge_size": 2,
     },
 }
+DEEPSEEK_V3_2 = DEEPSEEK_R1 | {"architectures": ["DeepseekV32ForCausalLM"], "model_type": "deepseek_v32"}
+DEEPSEEK_V3_2 |= {"index_topk": 2048, "index_n_heads": 64, "index_head_dim": 128}
+_SIZES = {"layers": 4, "heads": 64, "kv_heads": 8, "context": 131072}
+_YARN = {"rope_type": "yarn", "beta_fast": 32.0, "beta_slow": 1.0}
+# These have four layers: enough for one of each kind.
+DEEPSEEK_V4_FLASH = _model(
+    "DeepseekV4ForCausalLM",
+    "deepseek_v4",
+    **_SIZES | {"kv_heads": 1},
+    width=4096,
+    mlp=2048,
+    vocabulary=129280,
+) | {
+    **{"head_dim": 512, "qk_rope_head_dim": 64, "q_lora_rank": 1024, "o_lora_rank": 1024, "o_groups": 8},
+    **{"index_topk": 512, "index_n_heads": 64, "index_head_dim": 128, "sliding_window": 128},
+    **{"compress_ratios": [0, 0, 4, 128, 0], "compress_rope_theta": 160000, "rope_theta": 10000},
+    **{"hc_mult": 4, "hc_eps": 1e-6, "hc_sinkhorn_iters": 20, "rms_norm_eps": 1e-6, "hidden_act": "silu"},
+    **{"n_routed_experts": 256, "n_shared_experts": 1, "num_experts_per_tok": 6, "num_hash_layers": 3},
+    **{"moe_intermediate_size": 2048, "expert_dtype": "fp4", "swiglu_limit": 10.0, "norm_topk_prob": True},
+    **{"scoring_func": "sqrtsoftplus", "topk_method": "noaux_tc", "routed_scaling_factor": 1.5},
+    "rope_scaling": _YARN | {"factor": 16, "original_max_position_embeddings": 65536},
+    "quantization_config": FP8_BLOCKS | {"scale_fmt": "ue8m0"},
+}
+GPT_OSS = _model("GptOssForCausalLM", "gpt_oss", **_SIZES, width=2880, mlp=2880, vocabulary=201088) | {
+    **{"head_dim": 64, "num_local_experts": 128, "num_experts_per_tok": 4, "swiglu_limit": 7.0},
+    "quantization_config": {"quant_method": "mxfp4"},
+}
+MINIMAX_M2 = _model(
+    "MiniMaxM2ForCausalLM", "minimax_m2", **_SIZES | {"heads": 48}, width=3072, mlp=1536, vocabulary=200064
+) | {
+    **{"head_dim": 128, "rotary_dim": 64, "num_local_experts": 256, "num_experts_per_tok": 8},
+    **{"scoring_func": "sigmoid", "use_routing_bias": True, "quantization_config": FP8_BLOCKS},
+}
+LLAMA_70B = _model("LlamaForCausalLM", "llama", **_SIZES, width=8192, mlp=28672, vocabulary=128256)
+QWEN3_235B = QWEN3_30B_FP8 | {"hidden_size": 4096, "num_attention_heads": 64, "moe_intermediate_size": 1536}
+QWEN3_5 = {
+    "architectures": ["Qwen3_5MoeForConditionalGeneration"],
+    "model_type": "qwen3_5_moe",
+    "dtype": "bfloat16",
+    "text_config": {
+        **{"num_hidden_layers": 4, "hidden_size": 4096, "num_attention_heads": 32, "num_key_value_heads": 2},
+        **{"linear_num_key_heads": 16, "linear_num_value_heads": 64, "max_position_embeddings": 262144},
+        **{"num_experts": 512, "num_experts_per_tok": 10, "moe_intermediate_size": 1024},
+        "shared_expert_intermediate_size": 1024,
+        "rope_parameters": {
+            **{"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+            **{"mrope_section": [11, 11, 10], "mrope_interleaved": True},
+        },
+    },
+    "vision_config": QWEN3_VL_8B["vision_config"] | {"depth": 2},
+}
 
 
 def shallow(config, layers=4):
@@ -205,3 +256,18 @@ def write(folder, config):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
     return str(folder)
+
+
+# For each model of the shipped recipes.
+RECIPE_MODELS = {
+    "deepseek-ai/DeepSeek-R1": shallow(DEEPSEEK_R1),
+    "deepseek-ai/DeepSeek-V3.2": shallow(DEEPSEEK_V3_2),
+    "deepseek-ai/DeepSeek-V4-Flash": DEEPSEEK_V4_FLASH,
+    "zai-org/GLM-5-FP8": shallow(GLM_5),
+    "openai/gpt-oss-120b": GPT_OSS,
+    "moonshotai/Kimi-K2-Instruct": shallow(KIMI_K2, 2),
+    "unsloth/Llama-3.3-70B-Instruct": LLAMA_70B,
+    "MiniMaxAI/MiniMax-M2.5": MINIMAX_M2,
+    "Qwen/Qwen3-235B-A22B-FP8": shallow(QWEN3_235B, 2),
+    "Qwen/Qwen3.5-397B-A17B": QWEN3_5,
+}

@@ -6,9 +6,9 @@ import pytest
 
 from tests.e2e import dry_configs as configs
 from tests.e2e.dry_configs import shallow
-from tests.support.command import ROOT, shared_data, vrepro
+from tests.support.command import ROOT, vrepro
 from vrepro.paths import shipped_models
-from vrepro.scenario import dump_yaml, load_scenario
+from vrepro.scenario import dump_yaml
 
 pytestmark = pytest.mark.slow
 extended = pytest.mark.extended
@@ -64,6 +64,7 @@ def test_a_real_recipe_runs_at_its_size_and_says_what_it_skipped(dry):
     ):
         assert said in deviations
     assert result["metrics"]["accuracy"] is None
+    assert "fused_moe" in result["skipped"]["aiter"] and result["emulation"]["mode"] == "dry"
 
 
 @extended
@@ -102,11 +103,13 @@ def test_parallel_and_quantized_models_serve(dry, config, flags, rank, said):
 
 
 @extended
-def test_eagle_drafts_tokens(dry, tmp_path):
-    draft = configs.write(tmp_path / "draft", configs.LLAMA_EAGLE3)
+@pytest.mark.parametrize("width", [4096, 2048])
+def test_eagle_drafts_tokens(dry, tmp_path, width):
+    sizes = {"hidden_size": width, "num_attention_heads": width // 128, "target_hidden_size": 4096}
+    draft = configs.write(tmp_path / "draft", configs.LLAMA_EAGLE3 | sizes)
     speculation = {"method": "eagle3", "model": draft, "num_speculative_tokens": 2}
     result = passed(dry(configs.LLAMA_8B, TP8 | {"speculative-config": speculation}))
-    assert result["metrics"]["weights_gib"] > 1.95, "the target alone has 1.87 GiB"
+    assert result["metrics"]["weights_gib"] > 1.9, "the target alone has 1.87 GiB"
 
 
 @extended
@@ -181,19 +184,48 @@ def test_a_reported_bug_fails_and_its_fix_passes(dry, config, flags, keys, bad, 
     passed(dry(config, flags, build=good, **keys))
 
 
-@extended
-def test_the_kv_cache_is_near_the_reported_size(run):
-    config = shared_data("data/configs/derived--DeepSeek-V4.1-Flash")
-    settings = ("--set", "steps.0.requests.count=1")
-    result = passed(run("indexer-kv-size", "--profile", "dry", "--hf-config", config, *settings))
-    assert result["metrics"]["kv_cache_gib"] == pytest.approx(206.92, rel=0.05)
+def test_every_shipped_recipe_passes(tmp_path, ray_address):
+    for name, config in configs.RECIPE_MODELS.items():
+        configs.write(tmp_path / "configs" / name.replace("/", "--"), config)
+    words = ["sweep", "--tag", "models", "--profile", "dry", "--hf-config", tmp_path / "configs"]
+    vrepro(*words, "--retries", "0", "--results", tmp_path / "results", "--address", ray_address)
+    results = [json.loads(file.read_text()) for file in (tmp_path / "results").glob("*/result.json")]
+    failures = {result["scenario"]: result["failure"] for result in results}
+    assert failures == dict.fromkeys(path.stem for path in shipped_models().glob("*.yaml"))
+
+
+def test_a_server_with_mori_sleep_mode_and_offloading_passes(dry):
+    flags = {
+        "data-parallel-size": 8,
+        "enable-expert-parallel": True,
+        "all2all-backend": "mori_high_throughput",
+    }
+    flags |= {"enable-sleep-mode": True, "kv-offloading-size": 1, "max-model-len": 4096}
+    result = passed(dry(shallow(configs.QWEN3_30B_FP8, 2), flags))
+    assert "MoRI's all-to-all" in " ".join(result["hardware"]["unchecked"])
+    assert "swap_blocks_batch" in result["skipped"]["compiled_op"]
 
 
 @extended
-@pytest.mark.parametrize("name", sorted(path.stem for path in shipped_models().glob("*.yaml")))
-def test_a_shipped_recipe_passes(run, name):
-    config = shared_data("data/configs/" + load_scenario(name).resolve().model.replace("/", "--"))
-    passed(run(name, "--profile", "dry", "--hf-config", config))
+@pytest.mark.parametrize(
+    ("config", "flags", "gpu"),
+    [
+        (shallow(configs.LLAMA_8B), TP2 | {"pipeline-parallel-size": 2, "kv-offloading-size": 1}, "MI355X"),
+        (shallow(configs.DEEPSEEK_R1) | {"num_attention_heads": 48}, TP2, "MI355X"),
+        (configs.GPT_OSS, TP8, "MI300X"),
+        (configs.GPT_OSS, TP8 | {"enable-expert-parallel": True}, "MI300X"),
+    ],
+    ids=["connector-with-stages", "24-heads", "gpt-oss-on-gfx942", "and-with-expert-parallelism"],
+)
+def test_a_healthy_build_passes(dry, config, flags, gpu):
+    passed(dry(config, flags, describe=gpu))
+
+
+@extended
+def test_a_kernels_refusal_has_its_words_and_vllms_frame(dry):
+    done = dry(shallow(configs.GLM_5), TP8 | {"dtype": "float16", "max-model-len": 4096})
+    assert done.exit_code == 1
+    assert "unsupport Q dtype" in done.failure["title"] and "(in _rocm_aiter_mla" in done.failure["title"]
 
 
 @extended

@@ -66,3 +66,12 @@ def test_releases_before_and_after_the_pinned_one_agree_with_transformers(shrunk
     done = shrunk(configs.DEEPSEEK_R1 | {"norm_topk_prob": True}, {}, {}, "--build", release)
     assert done.failure is None
     assert 0 < done.result["steps"][0]["metrics"]["score"] < 1
+
+
+@extended
+@pytest.mark.parametrize("all_to_all", ["allgather_reducescatter", "mori_high_throughput"])
+def test_data_parallel_experts_agree_with_transformers(run, all_to_all):
+    flags = SMALL | {"data-parallel-size": 2, "enable-expert-parallel": True, "all2all-backend": all_to_all}
+    scenario = {"name": "replicas", "model": "mini/deepseek", "describe": "MI355X", "flags": flags}
+    scenario |= {"env": {"VLLM_ROCM_USE_AITER": 1}, "steps": [{"logprobs": {"reference": "transformers"}}]}
+    assert run(scenario).failure is None

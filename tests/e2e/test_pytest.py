@@ -72,3 +72,12 @@ def test_one_of_vllms_own_rocm_test_files_passes_on_a_described_gpu(run):
     assert done.failure is None
     outcomes = [test["outcome"] for test in done.records("tests.jsonl")]
     assert outcomes.count("passed") == done.result["steps"][0]["metrics"]["passed"] > 0
+
+
+def test_vllms_kernel_tests_run_on_stand_ins_and_say_so(run):
+    steps = [{"pytest": ["tests/kernels/moe/test_rocm_aiter_num_expert_group.py"]}]
+    done = run({"name": "kernel-tests", "describe": "MI355X", "steps": steps})
+    assert done.failure is None
+    on_stand_ins = [test for test in done.records("tests.jsonl") if test["stand_ins"]]
+    assert len(on_stand_ins) == done.result["steps"][0]["metrics"]["on_stand_ins"] > 0
+    assert all("not the real kernels" in test["message"] for test in on_stand_ins)

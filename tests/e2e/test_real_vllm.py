@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.support.command import ROOT, shared_data, users_env
+from tests.support.command import ROOT, users_env
 from vrepro.process.ports import free_ports
 from vrepro.process.tree import ProcessTree
 
@@ -122,7 +122,8 @@ def test_the_bundled_backend_has_none_of_the_reported_bugs(run, scenario):
 def test_gsm8k_answers_are_those_of_lm_eval_run_by_hand(run, tmp_path):
     from lm_eval import __path__ as lm_eval_path
 
-    data, model = shared_data("data/gsm8k"), "HuggingFaceTB/SmolLM2-135M-Instruct"
+    data, model = tmp_path / "data", "HuggingFaceTB/SmolLM2-135M-Instruct"
+    subprocess.run([sys.executable, ROOT / "scenarios/word_problems/generate.py", data], check=True)
     # One question at a time, since batching changes the rounding.
     step = {"task": "gsm8k", "fewshot": 5, "limit": 10, "concurrency": 1, "data": str(data)}
     done = run(

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
-import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 VREPRO = [sys.executable, "-m", "vrepro.cli"]
@@ -94,10 +93,3 @@ def still_alive(processes):
             return False
 
     return [process for process in processes if lives(process)]
-
-
-def shared_data(name):
-    path = ROOT.parent / "shared" / name
-    if not path.exists():
-        pytest.skip(f"needs {path}, which is not part of the repository")
-    return path

@@ -9,7 +9,7 @@ from tests.harness.diagnose.healthy_logs import HEALTHY
 from tests.harness.diagnose.logs import UP, traceback
 from vrepro.diagnose import LogReader, diagnose_bytes, make_cause
 
-SHARED = Path(__file__).parents[4] / "shared/cases"
+CASES = Path(__file__).parents[1] / "cases"
 
 
 def cause_of(log, failed=False):
@@ -150,10 +150,9 @@ def test_what_follows_a_bare_exception_is_not_its_message(colon, after):
     assert diagnose_bytes(f"{log}\n{after}\n".encode()).cause.title == "AssertionError: assert x (in f)"
 
 
-@pytest.mark.skipif(not SHARED.is_dir(), reason="../shared is not beside this checkout")
-def test_the_shared_logs():
+def test_the_labelled_logs():
     groups = set()
-    for path in sorted([*SHARED.rglob("*.log"), *SHARED.parent.glob("reports/logs/*.log")]):
+    for path in sorted([*CASES.rglob("*.log"), *CASES.parent.glob("reports/logs/*.log")]):
         wanted, found = json.loads(path.with_suffix(".json").read_text()), diagnose_bytes(path.read_bytes())
         assert (found.cause.kind if found.cause else "none") == wanted["kind"], path.name
         assert all(part.lower() in found.cause.title.lower() for part in wanted["title_has"]), path.name

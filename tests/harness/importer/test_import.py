@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from vrepro.errors import InputError
 from vrepro.importer import MAX_BYTES, import_paste
 
-SHARED = Path(__file__).parents[4] / "shared/cases"
+CASES = Path(__file__).parents[1] / "cases"
 SERVE = "vllm serve org/m -tp 2 --enforce-eager"
 SECRET = "made-up-secret-value"
 
@@ -275,9 +275,8 @@ def test_any_quoted_text_in_a_script_comes_back_unchanged(value):
     assert (found["env"], found["flags"]) == ({"NOTE": value}, {"chat-template": value})
 
 
-@pytest.mark.skipif(not SHARED.is_dir(), reason="../shared is not beside this checkout")
-def test_the_shared_commands():
-    for path in sorted([*SHARED.rglob("*.txt"), *SHARED.parent.glob("reports/commands/*.txt")]):
+def test_the_labelled_commands():
+    for path in sorted([*CASES.rglob("*.txt"), *CASES.parent.glob("reports/commands/*.txt")]):
         wanted = json.loads(path.with_suffix(".json").read_text())
         if "refuse_has" in wanted:
             with pytest.raises(InputError) as refusal:

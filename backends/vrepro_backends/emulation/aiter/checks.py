@@ -125,7 +125,7 @@ def paged_mqa_logits(kv_cache: Tensor, Preshuffle: bool, KVBlockSize: int, Chunk
     asserts(not Preshuffle or KVBlockSize % 16 == 0, aligned)
 
 
-@read_in("csrc/kernels/topk_softmax_kernels_group.cu")
+@read_in("csrc/kernels/topk_softmax_kernels_group.cu", "0.1.20")
 def expert_groups(
     gating_output: Tensor, num_expert_group: int, topk_group: int, correction_bias: Any = None
 ) -> None:
@@ -148,15 +148,13 @@ def fused_moe(w1: Tensor, w2: Tensor, dtype: torch.dtype) -> None:
     asserts(dtype in _HALVES, f"Fused_moe unsupported out dtype: {dtype}")
 
 
-@read_in("aiter/ops/gemm_op_a8w8.py")
+@read_in("aiter/ops/gemm_op_a8w8.py and csrc/ck_gemm_a8w8_bpreshuffle", "0.1.20")
 def scaled_gemm(x: Tensor, w: Tensor, dtype: torch.dtype) -> None:
     asserts(dtype in _HALVES, f"Output {dtype=} is currently not supported in gemm_a8w8")
-    native(
-        x.dtype == w.dtype == FP8, f"Weights and activations should both be fp8, got {w.dtype} and {x.dtype}"
-    )
-    native(
-        w.shape[1] >= x.shape[1], f"gemm_a8w8 requires WQ K >= XQ K, got WQ K={w.shape[1]}, XQ K={x.shape[1]}"
-    )
+    native(x.dtype == w.dtype, "Weights and activations should have the same dtype!")
+    asserts(w.dtype == FP8, f"gemm_a8w8 only support fp8 now, which on this GPU is {FP8}")
+    sizes = f"WQ K={w.shape[1]}, XQ K={x.shape[1]}"
+    native(w.shape[1] >= x.shape[1], f"gemm_a8w8_bpreshuffle requires WQ K >= XQ K, got {sizes}")
 
 
 @read_in("aiter/ops/quant.py")
