@@ -69,6 +69,8 @@ class Row:
     """Raises what the real kernel would raise, or what the memory check finds."""
     hints: tuple[str, ...] = ()
     """Further keywords, which change no value."""
+    must_exist: bool = False
+    """For a row without values: vLLM imports it beside one that has them, whether or not it calls it."""
     writes: tuple[str, ...] = ()
     """For a compiled op: the arguments that it changes."""
 

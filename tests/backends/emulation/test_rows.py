@@ -145,8 +145,11 @@ def test_a_builds_names_of_aiter_come_from_its_own_code(tmp_path):
         "def run():\n"
         "    import aiter\n"
         "    find_spec('aiter.old.place'), hasattr(aiter, 'new'), q.scaled()\n"
+        "    try: from aiter import fast; fast.run()\n"
+        "    except ImportError: pass\n"
     )
     (tmp_path / "broken.py").write_text("import aiter(")
-    expected = dict.fromkeys(("aiter", "aiter.old.place", "aiter.new", "aiter.ops.quant.scaled"), False)
+    expected = dict.fromkeys(("aiter.new", "aiter.fast", "aiter.fast.run"), False)
+    expected |= dict.fromkeys(("aiter", "aiter.old.place", "aiter.ops.quant", "aiter.ops.quant.scaled"), True)
     for _ in ("parsed", "kept"):
-        assert names.used_by(tmp_path, tmp_path / "cache") == expected | {"aiter.ops.quant": True}
+        assert names.used_by(tmp_path, tmp_path / "cache") == expected

@@ -115,12 +115,10 @@ def gemm_a4w4(
     return gemm_afp4wfp4(x, weight, scales_as_read(x_scales, x), scales_as_read(w_scales, w), dtype)
 
 
-# vLLM imports it beside `gemm_afp4wfp4`, and calls it only for tuned shapes.
-AITER.constant(
-    "gemm_afp4wfp4_preshuffle",
-    lambda *args, **kwargs: require(False, "gemm_afp4wfp4_preshuffle"),
-    "aiter.ops.triton.gemm_afp4wfp4",
-)
+@AITER.shapes(modules="aiter.ops.triton.gemm_afp4wfp4", must_exist=True)
+def gemm_afp4wfp4_preshuffle(x: Tensor, w: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """vLLM calls it only for tuned shapes."""
+    require(False, "gemm_afp4wfp4_preshuffle")
 
 
 def _batched(x: Tensor, w: Tensor, dtype: torch.dtype, y: Tensor | None, transpose_bm: bool) -> Tensor:
@@ -169,6 +167,7 @@ def batched_gemm_a16wfp4(
 
 
 AITER.in_place("hipb_create_extension")
+AITER.shapes("fused_bf16_bmm_cat_quant_pad_mla")(lambda *args, out, **kwargs: out)
 
 
 @AITER.shapes("gemm_a16w16 gemm_a16w32")

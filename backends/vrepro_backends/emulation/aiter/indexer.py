@@ -172,6 +172,7 @@ def top_k_per_row_decode(
     topk_per_row(logits, torch.zeros_like(ends), ends, indices[:rows, :k])
 
 
+AITER.in_place("flydsl_top_k_per_row_decode")
 # The indexer over MXFP4 keys.
 AITER.in_place("paged_mxfp4_mqa_logits build_schedule")
 AITER.guess(

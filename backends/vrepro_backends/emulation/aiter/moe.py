@@ -267,7 +267,7 @@ def fused_moe(
 @AITER.computes("aiter.fused_moe_bf16_asm", shape=lambda hidden_states: like(hidden_states))
 def asm_moe_tkw1(
     hidden_states: Tensor,
-    *weights_and_routes: Tensor,
+    *weights_and_routes: Any,
     fc1_scale: Tensor,
     fc2_scale: Tensor,
     expert_mask: Tensor | None = None,

@@ -1,6 +1,7 @@
 """The names of AITER that a build uses, read from its own code. Nothing is imported, not even torch."""
 
 import ast
+import contextlib
 import hashlib
 import json
 import re
@@ -11,7 +12,8 @@ from pathlib import Path
 _USES_AITER = re.compile(rb"(?:from|import) aiter\b|[\"']aiter\.")
 _DOTTED = re.compile(r"aiter(?:\.\w+)+")
 
-# Each dotted name, and whether a module needs it to be imported at all.
+
+# Each dotted name, and whether the build needs it. It asks for the others with `try` or `hasattr`.
 Names = dict[str, bool]
 
 
@@ -33,23 +35,26 @@ def _imported(node: ast.AST) -> Iterator[tuple[str, str, str]]:
                 yield alias.asname or "aiter", alias.name if alias.asname else "aiter", alias.name
 
 
-def names_in(source: bytes) -> Names:
-    tree = ast.parse(source)
+def _uses(tree: ast.Module) -> Iterator[tuple[str | None, bool]]:
     nodes = list(ast.walk(tree))
-    imports = [one for node in nodes for one in _imported(node)]
-    bound = {variable: value for variable, value, _ in imports}
-    used: set[str | None] = {name for _, _, name in imports}
+    tried = {one for node in nodes if isinstance(node, ast.Try) and node.handlers for one in node.body}
+    bound: dict[str, str] = {}
+    is_sure: set[str] = set()
+    for node in nodes:
+        for variable, value, name in _imported(node):
+            bound[variable] = value
+            if node not in tried:
+                is_sure.add(value)
+            yield name, node not in tried
+    sure = {variable: value for variable, value in bound.items() if value in is_sure}
     for node in nodes:
         match node:
             case ast.Attribute():
-                used.add(_dotted(node, bound))
+                yield _dotted(node, bound), bool(_dotted(node, sure))
             case ast.Call(ast.Name("getattr" | "hasattr"), [owner, ast.Constant(str(name)), *_]):
-                used.add((module := _dotted(owner, bound)) and f"{module}.{name}")
+                yield (module := _dotted(owner, bound)) and f"{module}.{name}", False
             case ast.Constant(str(text)) if _DOTTED.fullmatch(text):
-                used.add(text)
-    statements = [one for node in tree.body for one in (node.body if isinstance(node, ast.If) else [node])]
-    needed = {name for node in statements for _, _, name in _imported(node)}
-    return {name: name in needed for name in used if name}
+                yield text, True
 
 
 def used_by(package: Path, cache: Path | None = None) -> Names:
@@ -60,12 +65,10 @@ def used_by(package: Path, cache: Path | None = None) -> Names:
         return json.loads(kept.read_bytes())
     names: Names = {}
     for source in sources:
-        try:
-            names |= {
-                name: is_needed or names.get(name, False) for name, is_needed in names_in(source).items()
-            }
-        except SyntaxError:  # The build's own import of that file will say so.
-            continue
+        with contextlib.suppress(SyntaxError):  # The build's own import of that file will say so.
+            for name, is_needed in _uses(ast.parse(source)):
+                if name:
+                    names[name] = is_needed or names.get(name, False)
     if cache:
         cache.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile("w", dir=cache, delete=False) as file:

@@ -1,7 +1,7 @@
 """Lays the table out as AITER's modules.
 
-A dry run has every name that the build uses. A run that computes has the rows with values, and the names
-without which a module of the build would not load. Any other fails to import, as with an older AITER.
+A dry run has the rows, and every other name that the build cannot do without. A run that computes has the
+rows with values. Any other name fails to import, as with an older AITER.
 """
 
 import contextlib
@@ -44,7 +44,7 @@ _BY_PATH = {
     f"{module}.{row.name}": row
     for row in AITER
     for module in row.modules
-    if _IS_DRY or row.support is not Support.SHAPES
+    if _IS_DRY or row.support is not Support.SHAPES or row.must_exist
 }
 # AITER keeps a function's name when it moves it to another module.
 _BY_NAME = {row.name: row for row in reversed(AITER)} if _IS_DRY else {}
@@ -62,7 +62,7 @@ def _of_the_build() -> set[str]:
         if spec and spec.origin
         else {}
     )
-    return _with_parents([name for name, is_needed in used.items() if is_needed or _IS_DRY])
+    return _with_parents([name for name, is_needed in used.items() if is_needed or row_for(name)])
 
 
 _OF_THE_TABLE = _with_parents([path.rpartition(".")[0] for path in _BY_PATH])
@@ -73,7 +73,7 @@ def is_module(path: str) -> bool:
 
 
 def _exists(path: str) -> bool:
-    return is_module(path) or path in _of_the_build()
+    return is_module(path) or (_IS_DRY and path in _of_the_build())
 
 
 def row_for(path: str) -> Row | None:

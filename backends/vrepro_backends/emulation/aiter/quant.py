@@ -117,6 +117,11 @@ def get_hip_quant(kind: int) -> Callable[..., tuple[Tensor, Tensor]]:
 AITER.constant("get_hip_quant", get_hip_quant, "aiter")
 
 
+def silu_and_mul(gate_up: Tensor, limit: float | None = None) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=-1)
+    return swiglu(gate, up, limit)
+
+
 def _normed(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     return F.rms_norm(x.float(), weight.shape, weight.float(), epsilon)
 
@@ -216,7 +221,7 @@ def act_mul_and_fp8_group_quant(
     x: Tensor, activation: str, group_size: int, dtype_quant: torch.dtype = FP8
 ) -> tuple[Tensor, Tensor]:
     require(activation == "silu", f"act_mul_and_fp8_group_quant with {activation}")
-    return _in_groups(swiglu(*x.float().chunk(2, dim=-1)), group_size, dtype_quant)
+    return _in_groups(silu_and_mul(x.float()), group_size, dtype_quant)
 
 
 def _padded_shapes(x: Tensor, res: Tensor | None, x_pad_to_multiple: int) -> Any:

@@ -104,7 +104,9 @@ def shuffle_scale_a16w4(src: Tensor, experts_cnt: int, gate_up: bool) -> Tensor:
     return shuffle_scale(src, experts_cnt, True, gate_up)
 
 
-AITER.shapes("shuffle_scale_for_int4")(lambda source, *args, **kwargs: like(source))
+AITER.shapes("moe_shuffle_weight")(lambda source, *args, **kwargs: _shuffled(source))
+AITER.shapes("moe_shuffle_scale")(lambda source, *args, **kwargs: shuffle_scale(source, *args, **kwargs))
+AITER.shapes("shuffle_scale_for_int4 interleave_gate_up_rows")(lambda source, *args, **kwargs: like(source))
 AITER.shapes("pack_int8_to_packed_int4")(lambda source: like(source, source.numel() // 2))
 
 

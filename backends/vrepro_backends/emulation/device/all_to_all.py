@@ -18,7 +18,7 @@ EpDispatchCombineConfig = SimpleNamespace
 _groups: list[Any] = []
 
 
-def shmem_torch_process_group_init(name: str) -> int:
+def shmem_torch_process_group_init(name: Any) -> int:
     events.unchecked("A stand-in did MoRI's all-to-all, and MoRI's own heap was not counted.")
     _groups.append(torch._C._distributed_c10d._resolve_process_group(name))
     return 0

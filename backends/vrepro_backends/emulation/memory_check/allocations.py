@@ -10,7 +10,7 @@ import torch
 
 from .faults import summary
 
-_storage_address = torch._C.StorageBase.data_ptr
+_storage_address = vars(torch._C.StorageBase)["data_ptr"]
 
 
 @dataclass(frozen=True)

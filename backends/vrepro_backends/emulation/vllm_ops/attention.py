@@ -106,6 +106,6 @@ def decode_attention_fwd(
         positions = torch.arange(length, device=q.device)
         slots = block_table[row, positions // block_size].long() * block_size + positions % block_size
         k, v = read_slots(key_cache, slots), read_slots(value_cache, slots)
-        if k.element_size() == 1:
+        if k.element_size() == 1 and k_scale is not None and v_scale is not None:
             k, v = k.float() * k_scale, v.float() * v_scale
         out[row], log_sum_exp[row] = (part[0] for part in attend(q[row, None], k, v, scale))

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from vrepro_backends.ops.experts import swiglu
 from vrepro_backends.ops.indexer import topk_per_row
 from vrepro_backends.ops.quantization import spread
 from vrepro_backends.ops.tiling import spans, tile_floats
@@ -21,7 +20,7 @@ from .table import OPS
 
 @OPS.computes("_C", writes="out")
 def silu_and_mul(out: torch.Tensor, gate_up: torch.Tensor) -> None:
-    out.copy_(swiglu(*gate_up.chunk(2, dim=-1)))
+    out.copy_(aiter_quant.silu_and_mul(gate_up))
 
 
 @OPS.computes("_C", writes="out")
@@ -29,8 +28,7 @@ def silu_and_mul_with_clamp(
     out: torch.Tensor, gate_up: torch.Tensor, limit: float, alpha: float = 1.0, beta: float = 0.0
 ) -> None:
     require(alpha == 1 and beta == 0, "silu_and_mul_with_clamp with alpha or beta")
-    gate, up = gate_up.chunk(2, dim=-1)
-    out.copy_(swiglu(gate, up, limit))
+    out.copy_(aiter_quant.silu_and_mul(gate_up, limit))
 
 
 @OPS.computes("_C", writes="out")
@@ -102,7 +100,7 @@ def per_token_group_fp8_quant(
 
 @OPS.computes("_C", writes="out")
 def silu_and_mul_quant(out: torch.Tensor, gate_up: torch.Tensor, scale: torch.Tensor) -> None:
-    aiter_quant.static_per_tensor_quant(out, swiglu(*gate_up.float().chunk(2, dim=-1)), scale)
+    aiter_quant.static_per_tensor_quant(out, aiter_quant.silu_and_mul(gate_up.float()), scale)
 
 
 @OPS.computes("_C", writes="out out_scales")
@@ -116,7 +114,7 @@ def silu_and_mul_per_block_quant(
 ) -> None:
     require(out.is_floating_point() and largest_scale is None, "an activation to int8 or with a capped scale")
     highest = torch.finfo(out.dtype).max
-    values = swiglu(*gate_up.float().chunk(2, dim=-1))
+    values = aiter_quant.silu_and_mul(gate_up.float())
     per_token_group_fp8_quant(values, out, out_scales, group_size, 1e-10, -highest, highest, False)
 
 

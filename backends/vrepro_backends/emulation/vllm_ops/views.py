@@ -29,5 +29,5 @@ def get_cuda_view_from_cpu_tensor(tensor: torch.Tensor) -> torch.Tensor:
         return torch.empty_like(tensor, device=device)
     pinned = tensor.pin_memory()
     view = _over_memory_of(pinned, device)
-    view.untyped_storage().owner = pinned
+    vars(view.untyped_storage())["owner"] = pinned
     return view

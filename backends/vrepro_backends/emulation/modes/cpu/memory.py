@@ -45,7 +45,7 @@ def counted(allocate: Callable[..., torch.Tensor], *sizes: Any, **options: Any) 
         tensor = allocate(*sizes, **options)
     else:
         tensor = allocate(0, dtype=dtype, device="cpu").set_(
-            untouched_pages(size, huge=size <= GIB), 0, tuple(shape)
+            untouched_pages(size, huge=size <= GIB), 0, tuple(shape), ()
         )
     if options.get("pin_memory"):
         return mark_pinned(tensor)
