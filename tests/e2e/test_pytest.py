@@ -1,6 +1,7 @@
 """The pytest step through real Ray: over a made repository, and on vLLM's own tests."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -37,6 +38,20 @@ def test_a_bisect_holds_a_new_test_while_the_code_moves(bisect):
     assert answer["symptom"].startswith(
         "tests/test_blocks.py::test_last_block: AssertionError: assert 1 == 2"
     )
+
+
+def test_a_listed_test_hides_neither_a_broken_one_nor_a_skipped_one(tmp_path, ray_address):
+    tests = "import pytest, vllm\ndef test_old(): assert False\ndef test_count(): assert vllm.count(17) == 2\n"
+    tests += "def test_sound(): pass\n@pytest.mark.skipif(hasattr(vllm, 'SKIP'), reason='no')\ndef test_more(): pass\n"
+    commit(tmp_path / "vllm", SOUND | {"tests/test_blocks.py": tests})
+    commit(tmp_path / "vllm", {name: f"{text}SKIP = 1\n" for name, text in BUG.items()})
+    (tmp_path / "blocks.yaml").write_text(json.dumps(SCENARIO))
+    (tmp_path / "known-bugs.yaml").write_text("bugs: [{title: test_old}]")
+    words = ["blocks.yaml", "--build=vllm@HEAD", "--against=vllm@HEAD~1", "--retries=0", "--json"]
+    done = vrepro("sweep", *words, "--address", ray_address, cwd=tmp_path)
+    gate = json.loads(done.stdout)
+    found = [[re.search(r"::(\w+)", one["title"])[1] for one in gate[key]] for key in ("changes", "known", "untestable")]
+    assert (done.returncode, found) == (1, [["test_count"], ["test_old"], ["test_more"]])
 
 
 @pytest.mark.extended
