@@ -17,6 +17,7 @@ RESULT_FORMAT = 1
 QUESTIONS_FILE = "questions.jsonl"
 LOGPROBS_FILE = "logprobs.jsonl"
 TESTS_FILE = "tests.jsonl"
+ACCEPTED_FILE = "accepted.json"
 
 
 Verdict = Literal["pass", "fail", "untestable"]

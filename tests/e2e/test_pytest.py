@@ -33,7 +33,7 @@ def bisect(tmp_path, ray_address):
 
 
 def test_a_bisect_holds_a_new_test_while_the_code_moves(bisect):
-    commits, answer = bisect([SOUND, BUG, TEST], "--hold-tests", "--max-runs=2")
+    commits, answer = bisect([SOUND, BUG, TEST], "--hold-tests", "--max-runs=3")
     assert (answer["outcome"], answer["culprit"]) == ("found", commits[1])
     assert answer["symptom"].startswith(
         "tests/test_blocks.py::test_last_block: AssertionError: assert 1 == 2"
@@ -41,7 +41,9 @@ def test_a_bisect_holds_a_new_test_while_the_code_moves(bisect):
 
 
 def test_a_listed_test_hides_neither_a_broken_one_nor_a_skipped_one(tmp_path, ray_address):
-    tests = "import pytest, vllm\ndef test_old(): assert False\ndef test_count(): assert vllm.count(17) == 2\n"
+    tests = (
+        "import pytest, vllm\ndef test_old(): assert False\ndef test_count(): assert vllm.count(17) == 2\n"
+    )
     tests += "def test_sound(): pass\n@pytest.mark.skipif(hasattr(vllm, 'SKIP'), reason='no')\ndef test_more(): pass\n"
     commit(tmp_path / "vllm", SOUND | {"tests/test_blocks.py": tests})
     commit(tmp_path / "vllm", {name: f"{text}SKIP = 1\n" for name, text in BUG.items()})
@@ -50,7 +52,10 @@ def test_a_listed_test_hides_neither_a_broken_one_nor_a_skipped_one(tmp_path, ra
     words = ["blocks.yaml", "--build=vllm@HEAD", "--against=vllm@HEAD~1", "--retries=0", "--json"]
     done = vrepro("sweep", *words, "--address", ray_address, cwd=tmp_path)
     gate = json.loads(done.stdout)
-    found = [[re.search(r"::(\w+)", one["title"])[1] for one in gate[key]] for key in ("changes", "known", "untestable")]
+    found = [
+        [re.search(r"::(\w+)", one["title"])[1] for one in gate[key]]
+        for key in ("changes", "known", "untestable")
+    ]
     assert (done.returncode, found) == (1, [["test_count"], ["test_old"], ["test_more"]])
 
 

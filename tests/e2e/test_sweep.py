@@ -183,6 +183,26 @@ def test_a_collapse_on_real_vllm_stops_early_and_shows_the_flips(sweep, tmp_path
     assert regression["flipped"][0]["before"] != regression["flipped"][0]["after"]
 
 
+def test_a_listed_exit_code_excuses_no_other_and_a_named_token_is_stored_nowhere(ray_address, tmp_path):
+    commit(tmp_path / "vllm", {"vllm/__init__.py": ""})
+    (tmp_path / "token.txt").write_text("q7Made0Up1For2This3\n")
+    (tmp_path / "probe.py").write_text(
+        "import sys\nprint(open('token.txt').read())\nsys.exit(int(sys.argv[1]))"
+    )
+    (tmp_path / "a.yaml").write_text(
+        "{name: a, build: ./vllm, steps: [{script: {path: probe.py, args: [3]}}]}"
+    )
+
+    def sweep(*words):
+        return vrepro("sweep", "a.yaml", "--retries=0", *words, cwd=tmp_path, RAY_ADDRESS=ray_address)
+
+    said = sweep().stdout
+    (tmp_path / "known-bugs.yaml").write_text(said[said.index("bugs:\n") :].partition("\n\n")[0])
+    assert [sweep().returncode, sweep("--set=steps.0.script.args=[4]").returncode] == [0, 1]
+    stored = (file for file in (tmp_path / "results").rglob("*") if file.is_file())
+    assert not [file for file in stored if b"Made0Up" in file.read_bytes()]
+
+
 def test_a_gate_on_real_vllm_prints_a_table_and_junit(ray_address, tmp_path):
     patch = ROOT / "scenarios/patches/shared-expert-dispatch.patch"
     words = [

@@ -155,6 +155,12 @@ def test_a_file_that_cannot_be_collected_does_not_stop_the_others(run):
     ]
 
 
+@pytest.mark.parametrize("variable", ["PYTHONOPTIMIZE=1", "PYTEST_ADDOPTS=-k passes"])
+def test_an_exported_variable_turns_no_check_off(run, monkeypatch, variable):
+    monkeypatch.setenv(*variable.split("="))
+    assert run(f"{A}passes", f"{A}fails[17]", "--assert=plain")[1].failed == 1
+
+
 def test_a_patch_brings_its_tests(run, tmp_path):
     (tmp_path / "fix.patch").write_text(
         "--- /dev/null\n+++ b/vllm/new.py\n@@ -0,0 +1 @@\n+new = 1\n"

@@ -8,7 +8,7 @@ from typing import Any
 
 from vrepro.judge.intervals import timing_noise
 from vrepro.judge.verdict import format_number
-from vrepro.records import LOGPROBS_FILE, QUESTIONS_FILE, TESTS_FILE, Record, Result
+from vrepro.records import ACCEPTED_FILE, LOGPROBS_FILE, QUESTIONS_FILE, TESTS_FILE, Record, Result
 from vrepro.scenario.identity import SERVER, WHOLE
 from vrepro.scenario.schema import Gates
 from vrepro.steps.flips import flips_between
@@ -59,6 +59,10 @@ class StoredRun:
 
     def answers(self, step: str) -> dict[str, bool]:
         return {key: record["counts_as_correct"] for key, record in self.questions.get(step, {}).items()}
+
+    @property
+    def is_accepted_by_user(self) -> bool:
+        return any(mark.get("by") == "user" for mark in self._read(ACCEPTED_FILE))
 
     def tests(self, step: str) -> dict[str, str]:
         return {
@@ -207,7 +211,8 @@ def _tests(step: str) -> Gate:
     def shift(old: StoredRun, new: StoredRun) -> Shift | None:
         before, after = old.tests(step), new.tests(step)
         was, now = (
-            {test for test, outcome in tests.items() if outcome == "passed"} for tests in (before, after)
+            {test for test, outcome in tests.items() if outcome in ("passed", "failed")}
+            for tests in (before, after)
         )
         lost = sorted(test for test in was if after.get(test) == "skipped")
         # A test that is renamed is not lost.
@@ -215,7 +220,7 @@ def _tests(step: str) -> Gate:
             lost += sorted(gone)
         if not lost and now <= was:
             return None
-        title = f"{len(lost)} of the {len(was)} tests that passed in {step} are skipped or gone"
+        title = f"{len(lost)} of the {len(was)} tests that ran in {step} are skipped or gone"
         title += f": {', '.join(lost[:3])}"
         return Shift(
             metric=f"{step}.passed", before=len(was), after=len(now), is_worse=bool(lost), title=title

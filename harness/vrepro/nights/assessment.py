@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from datetime import datetime
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from typing import Any
 
 from vrepro.judge.failures import failures_of, has_same, shows
@@ -53,11 +53,12 @@ class Assessment:
     def new_baseline(self) -> Result | None:
         """The first, or a clear gain. Accepting a run that is merely close would hide a slow decline."""
         findings, last = self.findings, self._runs[-1].result
-        if findings.is_worse or findings.untestable or self._has_loss or last.verdict == "untestable":
+        if findings.is_worse or not findings.is_whole or self._has_loss or last.verdict == "untestable":
             return None
         baseline = next(iter(self._baselines(WHOLE)), None)
-        is_wanted = not baseline or baseline.result.id in self._past.borrowed or self._has_gain
-        return last if is_wanted else None
+        # Were a line of one night to keep a baseline, a slow decline could pass from line to line.
+        is_wanted = not baseline or (self._past.is_established and baseline.result.id not in self._past.own)
+        return last if is_wanted or self._has_gain else None
 
     def _add_change(self, kind: Kind, remark: Remark, since: StoredRun | None, **more: Any) -> None:
         before = {"since": since.result.id, "since_build": str(since.result.build)} if since else {}
@@ -117,10 +118,20 @@ class Assessment:
         if not (runs := list(filter(gate.is_measured, self._runs))):
             if baselines and gate.is_measured(baselines[0]) and not last.failure:
                 self._add_gap(remark_on(last, f"{gate.name} is no longer measured", metric=gate.name))
-        elif baseline := next(filter(gate.is_measured, baselines), None):
-            self._compare(gate, runs, baseline)
+        elif measuring := list(filter(gate.is_measured, baselines)):
+            self._compare(gate, runs, self._last_to_move(gate, measuring))
         else:
             self._has_gain = True
+
+    def _last_to_move(self, gate: Gate, baselines: Sequence[StoredRun]) -> StoredRun:
+        """A run that was accepted for another metric's gain must not lower the bar for this one."""
+        for newer, older in pairwise(baselines):
+            is_comparable = (
+                older.result.id in self._past.own and older.result.fixtures == newer.result.fixtures
+            )
+            if not is_comparable or newer.is_accepted_by_user or gate.shift(older, newer):
+                return newer
+        return baselines[-1]
 
     def _add_gap(self, remark: Remark) -> None:
         self._has_loss = True

@@ -11,7 +11,7 @@ from pathlib import Path
 from vrepro.errors import InputError
 from vrepro.judge.gates import StoredRun
 from vrepro.nights.summary import Remark, Tested, finished_nights
-from vrepro.records import Night, Result
+from vrepro.records import ACCEPTED_FILE, Night, Result
 from vrepro.scenario import Scenario
 from vrepro.scenario.identity import conduct_of, content_of
 from vrepro.store.folders import read_records, read_result, read_scenario
@@ -35,8 +35,10 @@ class Past:
     """The best to compare with come first: this line's, newest first, and then those of other lines."""
     is_alike: Callable[[StoredRun, str], bool] = lambda run, part: True
     """Whether that part of the scenario was then as it is tonight; see `conduct_of`."""
-    borrowed: frozenset[str] = frozenset()
-    """The ids of the baselines that an established line should replace with its own."""
+    own: frozenset[str] = frozenset()
+    """The ids of this line's baselines, and of those that a person accepted for every line."""
+    is_established: bool = False
+    """The line has had a night."""
     first_seen: Mapping[tuple[str | None, str], datetime] = field(default_factory=dict)
     """By run, and by signature or metric. Prune may have taken the night that it names."""
 
@@ -51,11 +53,16 @@ class History:
         for entry in index.entries():
             if entry.verdict != "untestable" and (entry.sweep or entry.accepted):
                 self._entries[entry.scenario, entry.backend].append(entry)
+        self._unread = index.unread()
         self._observed, self._conducts = cache(self._observe), dict[str | None, dict[str, str]]()
 
     def tested(self, scenario: Scenario) -> list[Entry]:
         """The runs of every night, whatever their profile, hardware and build."""
         return [entry for entry in self._entries[scenario.name, scenario.backend] if entry.sweep]
+
+    def damaged_baselines(self, scenario: Scenario) -> list[Path]:
+        marks = self._store.glob(f"????????-??????-{scenario.name}-??????/{ACCEPTED_FILE}")
+        return [mark.parent for mark in marks if mark.parent.name in self._unread]
 
     def last_gaps(self, cell: Tested) -> list[Remark] | None:
         """What the last night could not test of this scenario. None if no night had the scenario."""
@@ -125,8 +132,8 @@ class History:
             nights=list(filter(None, map(self._runs, list(nights.values())[-_NIGHTS_REMEMBERED:]))),
             baselines=self._runs(accepted),
             is_alike=self._likeness(scenario),
-            # Were a line of one night to keep a baseline, a slow decline could pass from line to line.
-            borrowed=frozenset(entry.id for entry in accepted if own and merit(entry)[0] < 2),
+            own=frozenset(entry.id for entry in accepted if merit(entry)[0] == 2),
+            is_established=bool(own),
             first_seen=self._first_seen,
         )
 

@@ -91,6 +91,10 @@ class Findings(Record):
     untestable: list[Remark] = []
 
     @property
+    def is_whole(self) -> bool:
+        return all(gap.is_excused for gap in self.untestable)
+
+    @property
     def is_worse(self) -> bool:
         return bool(self.standing) or any(change.is_bad for change in self.changes)
 

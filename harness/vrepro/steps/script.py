@@ -2,10 +2,12 @@
 
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, ClassVar
 
 from vrepro.diagnose import Kind, make_cause
+from vrepro.diagnose.tracebacks import Frame
 from vrepro.errors import EmulationError, ExitCode, UntestableError
 from vrepro.records import Record
 from vrepro.steps.base import Action, ExportContext, StepContext
@@ -54,7 +56,10 @@ class Script(Section, Action[ScriptMetrics]):
             raise EmulationError(f"{name} failed against a dry server, whose answers are not real\n{output}")
         title = f"{name} {ending(done.code)}" + (f": {last_line}" if last_line and done.code > 0 else "")
         kind: Kind = "native_crash" if done.code < 0 else "python_exception"
-        raise FailedError(done.cause or make_cause(kind, title, excerpt=output))
+        cause = done.cause or make_cause(kind, title, excerpt=output)
+        if done.code > 1:  # With no traceback, the exit code alone may tell two checks apart.
+            cause = replace(cause, frames=(*cause.frames, Frame("", "", ending(done.code))))
+        raise FailedError(cause)
 
     def export(self, context: ExportContext) -> Iterator[str]:
         server = 'VREPRO_SERVER_URL="$URL" VREPRO_MODEL="${MODEL:-}" ' if context.served_model else ""

@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Literal
 
 from vrepro.errors import InputError
+from vrepro.records import ACCEPTED_FILE
 from vrepro.store.folders import write_whole
-
-ACCEPTED_FILE = "accepted.json"
 
 
 def accept(folder: Path, by: Literal["user", "sweep"]) -> None:

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from vrepro.errors import InputError
-from vrepro.records import Result
+from vrepro.records import ACCEPTED_FILE, Result
 from vrepro.redaction import redact
-from vrepro.store.baselines import ACCEPTED_FILE, accepted_at
+from vrepro.store.baselines import accepted_at
 from vrepro.store.folders import RESULT_FILE, read_result
 from vrepro.store.lines import Line, line_of
 
@@ -163,12 +163,12 @@ class Index:
                     problem = str(error)
                 database.execute("INSERT INTO seen VALUES (?, ?, ?)", (name, stamp, problem))
 
+    def unread(self) -> dict[str, str]:
+        """The runs that are left out, each with why."""
+        return dict(self._database.execute("SELECT id, problem FROM seen WHERE problem NOT NULL ORDER BY id"))
+
     def problems(self) -> list[str]:
-        """Why each result that is left out could not be read."""
-        return [
-            row[0]
-            for row in self._database.execute("SELECT problem FROM seen WHERE problem NOT NULL ORDER BY id")
-        ]
+        return list(self.unread().values())
 
     def entries(self, scenario: str | None = None, limit: int = -1) -> list[Entry]:
         """Oldest first; with a `limit`, the newest so many."""

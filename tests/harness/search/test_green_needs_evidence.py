@@ -119,6 +119,20 @@ def test_a_listed_gap_does_not_hide_what_was_missed_before_it(night):
     assert kinds(night(ran, known=[{"title": "cannot go on"}])) == ["new_failure"]
 
 
+@pytest.mark.parametrize("file", ["result.json", "accepted.json"])
+def test_a_damaged_baseline_is_not_replaced_in_silence(night, bench, file):
+    [baseline] = night(kv(100)).accepted
+    (bench.store / baseline / file).write_text("{")
+    assert [(one.outcome, one.accepted) for one in (night(kv(50)), night(kv(50)))] == [("untested", [])] * 2
+
+
+def test_the_gains_of_one_metric_do_not_hide_the_slow_decline_of_another(night):
+    def ran(gib, matches):
+        return night({"metrics": Metrics(kv_cache_gib=gib, fusions={"all_reduce": matches})}).outcome
+
+    assert [ran(100, 1), ran(99.3, 2), ran(98.6, 3)] == ["no_worse", "no_worse", "worse"]
+
+
 def pytest_step(**outcomes):
     records = [{"step": "s", "test": test, "outcome": outcome} for test, outcome in outcomes.items()]
     step = StepRecord(name="s", kind="pytest", verdict="pass", metrics={"passed": 1})

@@ -58,6 +58,7 @@ _AITER_CACHES = ("AITER_JIT_DIR", _FLYDSL_CACHE)
 # PYTHONSAFEPATH reaches AITER's code generators, which import their sibling modules.
 _NOT_INHERITED = re.compile(
     r"RAY_|VREPRO_(?!CACHE$|OPS$)|(HIP|CUDA|ROCR)_VISIBLE_DEVICES$|PYTHON(SAFE)?PATH$"
+    r"|PYTHONOPTIMIZE$|PYTEST_ADDOPTS$"  # These would turn asserts or tests off.
 )
 _BEARS_ON_VLLM = re.compile(
     r"(VLLM|VREPRO|AITER|HIP|HSA|ROCM|ROCR|AMD|GPU|CUDA|NCCL|RCCL|GLOO|TORCH\w*|PYTORCH|TRITON|OMP|HF)_"

@@ -86,7 +86,10 @@ class Conclusion:
                 yield row.remark("only the other build could be tested")
             elif ours and not self._past(cell, ours[0]).nights:
                 yield row.remark(f"the builds ran on {theirs[0].hardware.key} and {row.hardware}")
-        elif plan.why_this_profile:
+            return
+        for folder in self.history.damaged_baselines(plan.scenario):
+            yield row.remark(f"its baseline cannot be read; restore {folder}, or delete it to start anew")
+        if plan.why_this_profile:
             larger = LARGEST_FIRST[: LARGEST_FIRST.index(plan.profile)]
             if lost := [
                 one for one in self.history.tested(plan.scenario) if one.gpus and one.profile in larger
@@ -131,9 +134,9 @@ class Conclusion:
                 row.against = self._row(cell, against, sweep, self.theirs[cell.setting])
             assessment = self._assess(cell, results[key])
             findings = assessment.findings if assessment else Findings()
+            findings.untestable += self._gaps(cell, row, results[key], key in unfinished)
             if assessment and sweep.purpose == "night" and (baseline := assessment.new_baseline):
                 sweep.accepted.append(baseline.id)
-            findings.untestable += self._gaps(cell, row, results[key], key in unfinished)
             for gap in findings.untestable if has_tested and self._was_never_possible(cell) else ():
                 gap.is_excused = True
             if not against:
@@ -146,8 +149,7 @@ class Conclusion:
         sweep.changes.sort(key=lambda change: (get_args(Kind).index(change.change), change.signature or ""))
         sweep.unseen = self.known.unseen(sweep)
         sweep.hardware = hardware_in(run for runs in results.values() for run in runs)
-        is_whole = all(gap.is_excused for gap in sweep.untestable)
-        sweep.outcome = "worse" if sweep.is_worse else "no_worse" if is_whole else "untested"
+        sweep.outcome = "worse" if sweep.is_worse else "no_worse" if sweep.is_whole else "untested"
 
     def _row(self, cell: SweepCell, asked: str, sweep: Sweep, runs: Sequence[Result]) -> Tested:
         scenario = cell.plan.scenario
