@@ -41,10 +41,12 @@ def test_a_bisect_holds_a_new_test_while_the_code_moves(bisect):
 
 
 def test_a_listed_test_hides_neither_a_broken_one_nor_a_skipped_one(tmp_path, ray_address):
-    tests = (
-        "import pytest, vllm\ndef test_old(): assert False\ndef test_count(): assert vllm.count(17) == 2\n"
-    )
-    tests += "def test_sound(): pass\n@pytest.mark.skipif(hasattr(vllm, 'SKIP'), reason='no')\ndef test_more(): pass\n"
+    tests = """import pytest, vllm
+def test_old(): assert False
+def test_count(): assert vllm.count(17) == 2
+@pytest.mark.skipif(hasattr(vllm, "SKIP"), reason="no")
+def test_more(): pass
+"""
     commit(tmp_path / "vllm", SOUND | {"tests/test_blocks.py": tests})
     commit(tmp_path / "vllm", {name: f"{text}SKIP = 1\n" for name, text in BUG.items()})
     (tmp_path / "blocks.yaml").write_text(json.dumps(SCENARIO))

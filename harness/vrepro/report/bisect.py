@@ -19,7 +19,7 @@ from vrepro.search.driver import How, Strategy, Trial
 from vrepro.text import printable
 
 _TONES = {"found": "good", "range": "note", "inconclusive": "note"}
-_STAGES = {"dry": "dry ", "search": "", "revert": "without ", "aiter": "AITER "}
+_STAGES = {"dry": "dry ", "search": "", "parent": "", "dropped": "", "revert": "without ", "aiter": "AITER "}
 _CONFIRMATIONS = {
     ("confirmed", "culprit"): "confirmed: the bad end is good with this commit reverted",
     ("confirmed", "fix"): "confirmed: the good end is bad with this commit reverted",

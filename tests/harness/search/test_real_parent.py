@@ -4,6 +4,8 @@ import pytest
 
 from tests.support.repositories import commit
 from vrepro.builds.cache import Cache
+from vrepro.report.bisect import BisectProgress, print_bisect
+from vrepro.report.terminal import console
 from vrepro.scenario import parse_scenario
 from vrepro.search.bisect.plan import plan_bisect
 from vrepro.search.bisect.stages import run_bisect
@@ -33,6 +35,8 @@ def test_the_commit_is_found_whatever_file_it_changes(bench, tmp_path, turn, fin
     good, bad = (commits[0], commits[-1])[:: 1 if find == "culprit" else -1]
     asked = {"good": good, "bad": bad, "repo": str(tmp_path / "vllm"), "find": find}
     plan = plan_bisect(parse_scenario("{name: s, model: a/b}"), bench.cluster, Cache(), **asked)
-    answer = run_bisect(plan, bench.run, bench.store, Cache())
+    with BisectProgress(1) as progress:
+        answer = run_bisect(plan, bench.run, bench.store, Cache(), watcher=progress)
+    print_bisect(console(), answer)
     assert (answer.culprit, answer.good, answer.bad) == (commits[turn], good, bad)
     assert {commits[turn - 1], commits[turn]} <= {run.build for run in answer.runs if run.stage != "revert"}
