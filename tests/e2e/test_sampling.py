@@ -2,9 +2,20 @@
 
 import pytest
 
+from tests.e2e import dry_configs
 from tests.support.command import ROOT
 
 pytestmark = pytest.mark.slow
+SPINS = """
+import torch, triton, triton.language as tl
+
+@triton.jit
+def wait(flag):
+    while tl.atomic_add(flag, 0) == 0:
+        pass
+
+wait[(3,)](torch.zeros(1, dtype=torch.int32))
+"""
 
 
 def scenario(**bodies):
@@ -30,6 +41,23 @@ def test_requests_with_top_p_finish_and_the_smallest_nucleus_is_the_best_token(r
     )
     assert [len(tokens) for tokens in wide] == [4, 4]
     assert narrow == greedy != wide
+
+
+@pytest.mark.extended
+def test_they_finish_in_a_dry_run(run, tmp_path):
+    model = dry_configs.write(tmp_path / "model", dry_configs.shallow(dry_configs.LLAMA_8B))
+    done = run(scenario(wide={"temperature": 1, "top_p": 0.9}) | {"model": model}, "--profile", "dry")
+    assert done.failure is None
+    assert [reply["output_tokens"] for reply in done.records("requests.jsonl")] == [4, 4]
+
+
+def test_a_script_that_spins_is_untestable_after_half_its_stall_limit(run, tmp_path):
+    (tmp_path / "spin.py").write_text(SPINS)
+    done = run(
+        {"name": "spin", "describe": "MI355X", "timeouts": {"stall": 2}, "steps": [{"script": "spin.py"}]}
+    )
+    assert done.result["verdict"] == "untestable"
+    assert "wait did not end within 1 s" in done.failure["title"]
 
 
 @pytest.mark.extended

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import inspect
-import os
 import types
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
@@ -17,6 +16,7 @@ from triton.runtime.jit import JITFunction, _normalize_ty, mangle_type
 from vrepro_backends.events import memory_checked, untestable
 
 from .. import memory_check
+from ..config import config
 from ..memory_check.faults import MemoryCheckError
 from . import block_types, language, origins
 from .bounds import Bounds
@@ -28,7 +28,7 @@ Kernel: TypeAlias = interpreter.InterpretedFunction | JITFunction
 
 _INTEGERS = ("i32", "i64", "u32", "u64")
 # Half the stall limit, so that the run ends here before the harness takes the server for hung.
-PATIENCE_SECONDS = float(os.environ.get("VREPRO_STALL_SECONDS", 120)) / 2
+PATIENCE_SECONDS = config().stall_seconds / 2
 _builder = LockstepBuilder()
 _schedules: list[Schedule] = []  # that of the launch under way
 

@@ -185,7 +185,11 @@ def _emulation(
     if not scenario.dry:
         compiles = env.get("VREPRO_TORCH_COMPILE") == "1"
         return Emulation(
-            allocation.described, "cuda" if allocation.ids else "cpu", scenario.memory_check, compiles
+            allocation.described,
+            "cuda" if allocation.ids else "cpu",
+            scenario.memory_check,
+            compiles,
+            stall_seconds=scenario.timeouts.stall,
         )
     return Emulation(
         allocation.described,
@@ -196,6 +200,7 @@ def _emulation(
         hf_config=scenario.hf_config,
         op_sources=str(op_sources),
         aiter=("pinned" if build.aiter.is_pin else "other") if build.aiter else None,
+        stall_seconds=scenario.timeouts.stall,
     )
 
 
