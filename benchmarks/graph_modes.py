@@ -55,6 +55,8 @@ FIXED_ROUNDING = (
     "env.VLLM_SERVER_DEV_MODE=1",  # for QUEUED
 )
 BACKENDS = ("bundled", "upstream")
+# The extensible KV cache is sized from the card's free memory, which other servers change.
+SHARED_CARD = ("flags.kv-cache-memory-bytes=1G", "flags.gpu-memory-utilization=0.05")
 
 
 def alone(name: str, count: int, prompt_tokens: int | list[int]) -> Step:
@@ -90,6 +92,7 @@ class Case:
     is_exact: bool = False
     steps: tuple[Step, ...] = ()  # in place of the scenario's
     rounds_alike: bool = True  # whether equal shapes must give the tokens of `like`
+    is_extensible: bool = False  # it keeps vLLM's default KV cache, and so needs the card to itself
 
     def exact(self) -> "Case":
         """With fixed rounding and fixed batches, so that no token may differ."""
@@ -119,6 +122,7 @@ def against_torch(name: str, *model: str) -> list[Case]:
         replace(case, label=f"{name}-drafts", settings=(*model, DRAFTS)),
         replace(case, label=f"{name}-torch", settings=(*model, *TORCH_OPS), like=None),
         case,
+        replace(case, label=f"{name}-extensible", settings=(*model, DRAFTS), is_extensible=True),
     ]
 
 
@@ -128,6 +132,7 @@ CASES = (
     Case("fp8", FP8, like="fp8-eager", backends=("bundled",)),
     *(case.exact() for case in MODES),
     *MODES,
+    Case("extensible", is_extensible=True),
     *against_torch("mla"),
     *against_torch("dense", *LLAMA),
     # vLLM cannot compile this model, so it then captures nothing piecewise, which the scenario notices.
@@ -160,7 +165,8 @@ def run_node(scenario: Scenario, folder: RunFolder) -> Evidence:
 
 
 def run_case(case: Case, backend: str, settings: list[str], store: Path) -> Result:
-    scenario = load_scenario(case.scenario).resolve(PROFILE, [*case.settings, *settings], backend)
+    size = () if case.is_extensible else SHARED_CARD
+    scenario = load_scenario(case.scenario).resolve(PROFILE, [*size, *case.settings, *settings], backend)
     if case.steps:
         steps = [with_logprobs(step) if step.requests else step for step in case.steps]
         expect = scenario.expect.model_copy(update={"accuracy": None, "ops": {}})
@@ -193,11 +199,15 @@ def row_of(case: Case, result: Result, eager: Result | None, store: Path) -> dic
         is_alike(groups, exact=case.is_exact) if case.rounds_alike else is_near(groups)
     )
     own_late = [name for name in result.metrics.late_kernels if name.startswith("vrepro_backends.")]
+    was_extended = "Extended KV cache to" in (store / result.id / "server.log").read_text(errors="replace")
+    says_fixed = any("extensible KV cache" in note for note in result.hardware.unchecked)
+    is_sized_right = was_extended == case.is_extensible != says_fixed
     return {
         "name": f"{result.backend}/{case.label}",
         "ended": ended,
-        "as_it_should": ended == case.should_end and is_like_eager and not own_late,
+        "as_it_should": ended == case.should_end and is_like_eager and is_sized_right and not own_late,
         "like_eager": groups and {group: str(found) for group, found in groups.items()},
+        "kv_cache": "extended" if was_extended else "fixed" if says_fixed else None,
         "ops": result.ops,
         "graphs": figures.graphs(result.metrics),
         "late_compiles": figures.late_compiles(result.metrics),
@@ -227,9 +237,13 @@ def main() -> int:
     if not local_gpus().count:
         parser.error("this machine has no GPU, and a CPU has no graphs")
 
-    with ThreadPoolExecutor(max(options.jobs, 1)) as pool:
-        results = list(pool.map(lambda pair: run_case(*pair, options.set, options.results), chosen))
-    ran = {(case.label, backend): result for (case, backend), result in zip(chosen, results, strict=True)}
+    ran = {}
+    for is_extensible, jobs in ((False, max(options.jobs, 1)), (True, 1)):
+        pairs = [(case, backend) for case, backend in chosen if case.is_extensible == is_extensible]
+        with ThreadPoolExecutor(jobs) as pool:
+            ended = pool.map(lambda pair: run_case(*pair, options.set, options.results), pairs)
+        ran |= {(case.label, backend): result for (case, backend), result in zip(pairs, ended, strict=True)}
+    results = list(ran.values())
     rows = [
         row_of(case, ran[case.label, backend], ran.get((case.like, backend)), options.results)
         for case, backend in chosen

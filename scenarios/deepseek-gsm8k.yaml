@@ -48,8 +48,7 @@ profiles:
       tensor-parallel-size: 1
       max-num-batched-tokens: 2048
       max-num-seqs: 64
-      kv-cache-memory-bytes: 1G  # with the next, it fits a small or a shared card
-      gpu-memory-utilization: 0.05
+      gpu-memory-utilization: 0.25  # a size in bytes would turn the extensible KV cache off
       kernel-config: {enable_jit_warmup: false}  # spares minutes of compiling samplers
     steps:
       - name: word-problems

@@ -51,8 +51,7 @@ profiles:
       max-num-batched-tokens: 1024
       max-model-len: 8192
       max-num-seqs: 16
-      kv-cache-memory-bytes: 1G  # with the next, it fits a small or a shared card
-      gpu-memory-utilization: 0.05
+      gpu-memory-utilization: 0.25  # a size in bytes would turn the extensible KV cache off
       kernel-config: {enable_jit_warmup: false}  # spares minutes of compiling samplers
     expect: {graphs_captured: {min: 1}}
 history:

@@ -65,8 +65,7 @@ profiles:
       distributed-executor-backend: null
       max-model-len: 32768
       max-num-seqs: 16
-      kv-cache-memory-bytes: 1G  # with the next, it fits a small or a shared card
-      gpu-memory-utilization: 0.05
+      gpu-memory-utilization: 0.25  # a size in bytes would turn the extensible KV cache off
       # Large enough that the short prompts replay piecewise graphs, as they do with 512 sequences.
       compilation-config: {cudagraph_capture_sizes: [1, 2, 4, 16, 128, 1024]}
 history:  # 0.30.0 does not boot without the first patch

@@ -207,6 +207,13 @@ def test_a_shipped_scenario_is_valid_for_us_and_for_editors(name):
         jsonschema.validate(document | {"profiles": {"mini": {"modle": "x"}}}, schema)
 
 
+def test_the_profiles_for_one_gpu_leave_the_extensible_kv_cache_on():
+    files = [load_scenario(str(path)) for path in shipped_paths().values()]
+    flags = [file.resolve("mini-gpu").flags for file in files if "mini-gpu" in file.profiles]
+    assert flags
+    assert not {"kv-cache-memory-bytes", "num-gpu-blocks-override"} & {name for one in flags for name in one}
+
+
 def test_a_stored_scenario_keeps_the_name_of_its_profile():
     stored = parse_scenario("{name: s, model: m, profile: mini}")
     assert stored.profiles == ["mini"]

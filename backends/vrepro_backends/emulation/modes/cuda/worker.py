@@ -62,6 +62,8 @@ class Worker(DescribedWorker):
 
     def initialize_from_config(self, *args: Any, **kwargs: Any) -> None:
         """vLLM settles the graph mode here, and should do so as for a compiled model."""
+        if getattr(self.cache_config, "enable_extensible_kv_cache", None) is False:
+            events.unchecked("The extensible KV cache, ROCm's default, was off: the cache had a fixed size.")
         compilation = self.vllm_config.compilation_config
         mode, compilation.mode = compilation.mode, self._mode_asked_for
         super().initialize_from_config(*args, **kwargs)
