@@ -12,6 +12,7 @@ import json
 import os
 import statistics
 import sys
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -35,12 +36,14 @@ from vrepro_backends.ops.triton import sparse_mla as triton_mla
 TOP_K, HEADS, LATENT, INDEX_DIM = 2048, 16, 512, 128
 CHUNK, CONTEXT, DECODE_CONTEXT = 16_384, 20_480, 131_072
 DENSE_CONTEXT, DENSE_BLOCK = 8192, 16
+DRAFTED, TAIL, PREFIX = 4, 32, 32_768  # a request's tokens with drafts; new tokens after a cached prefix
 VLLM = "vllm.v1.attention.ops.rocm_aiter_mla_sparse"
 AITER = "aiter.ops.triton.attention.fp8_mqa_logits"
 AITER_PAGED = "aiter.ops.triton.attention.pa_mqa_logits"
 VLLM_DENSE = "vllm.v1.attention.ops.triton_unified_attention"
 VLLM_MLA = "vllm.v1.attention.ops.triton_decode_attention"
 LARGEST_DIFFERENCE = 1e-2
+SETTLING_SECONDS = 0.3  # just after gigabytes were freed, whatever is timed first runs up to 15% slower
 
 Call = Callable[[], torch.Tensor]
 
@@ -96,20 +99,25 @@ def attention(tokens: int, keys: int, dim: int, fp8: bool = False) -> Work:
     )
 
 
-def sequences(requests: int, queries: int) -> tuple[torch.Tensor, ...]:
+def sequences(requests: int, queries: int, context: int) -> tuple[torch.Tensor, ...]:
     """A block table in random order, query starts and lengths, for requests of equal length."""
-    table = torch.randperm(requests * DENSE_CONTEXT // DENSE_BLOCK).view(requests, -1)
-    starts, lengths = torch.arange(requests + 1) * queries, torch.full((requests,), DENSE_CONTEXT)
+    table = torch.randperm(requests * context // DENSE_BLOCK).view(requests, -1)
+    starts, lengths = torch.arange(requests + 1) * queries, torch.full((requests,), context)
     return table.int(), starts.int(), lengths.int()
 
 
-def visible_keys(requests: int, queries: int) -> float:
-    return requests * queries * (DENSE_CONTEXT - (queries - 1) / 2)
+def visible_keys(requests: int, queries: int, context: int) -> float:
+    return requests * queries * (context - (queries - 1) / 2)
 
 
-def dense(requests: int, queries: int, heads: int = 8, dim: int = 128) -> Work:
+def decode_tokens(requests: int, queries: int) -> int:
+    """What the bundled backend passes in a server that drafts three tokens."""
+    return requests * queries if queries <= DRAFTED else 0
+
+
+def dense(requests: int, queries: int, context: int = DENSE_CONTEXT, heads: int = 8, dim: int = 128) -> Work:
     """Llama-70B on one of 8 ranks, which holds one KV head."""
-    table, starts, lengths = sequences(requests, queries)
+    table, starts, lengths = sequences(requests, queries, context)
     q, cache = (
         torch.randn(requests * queries, heads, dim),
         torch.randn(table.numel(), 1, DENSE_BLOCK, 2 * dim),
@@ -121,43 +129,50 @@ def dense(requests: int, queries: int, heads: int = 8, dim: int = 128) -> Work:
 
     def peer(vllm: ModuleType) -> torch.Tensor:
         out = torch.empty_like(q)
-        batch = (starts, queries, lengths, DENSE_CONTEXT, scale, True, (-1, -1), table, 0, None, None, None)
+        batch = (starts, queries, lengths, context, scale, True, (-1, -1), table, 0, None, None, None)
         vllm.unified_attention(q, keys, values, out, *batch, 128, segments, *scratch)
         return out
 
     return Work(
-        ours=partial(triton_attention.paged_attention, *inputs),
+        ours=partial(
+            triton_attention.paged_attention, *inputs, decode_tokens=decode_tokens(requests, queries)
+        ),
         plain=partial(torch_attention.paged_attention, *inputs),
         peers={VLLM_DENSE: peer},
         difference=relative_error,
         bytes_moved=2 * q.nbytes + 2 * keys.nbytes,
-        flops=4 * visible_keys(requests, queries) * heads * dim,
+        flops=4 * visible_keys(requests, queries, context) * heads * dim,
         flops_dtype="bf16",
         plain_in_graph=False,
     )
 
 
-def mla(requests: int, queries: int, dim: int = 576) -> Work:
-    """DeepSeek-R1 on one of 8 ranks."""
-    table, starts, lengths = sequences(requests, queries)
-    q, cache = torch.randn(requests * queries, HEADS, dim), torch.randn(table.numel(), DENSE_BLOCK, dim)
+def mla(
+    requests: int, queries: int, context: int = DENSE_CONTEXT, heads: int = HEADS, dim: int = 576
+) -> Work:
+    """DeepSeek-R1 on one of 8 ranks, or with all 128 heads, as under data-parallel attention."""
+    table, starts, lengths = sequences(requests, queries, context)
+    q, cache = torch.randn(requests * queries, heads, dim), torch.randn(table.numel(), DENSE_BLOCK, dim)
     q, cache, scale, one = q.bfloat16(), cache.bfloat16(), dim**-0.5, torch.ones(())
     inputs, splits = (q, cache, table, starts, lengths, scale), 16  # as vLLM's TRITON_MLA splits 8K
+    # vLLM's kernel takes one token a request, so each token is a request of its own there.
+    token_table = table.repeat_interleave(queries, dim=0)
+    token_lengths = (lengths[:, None] + torch.arange(1 - queries, 1)).flatten().int()
 
     def peer(vllm: ModuleType) -> torch.Tensor:
-        out, lse = q.new_empty(len(q), HEADS, LATENT), torch.empty(len(q), HEADS)
-        keys, parts = cache[:, :, None], torch.empty(len(q), HEADS, splits, LATENT + 1)
-        arguments = q, keys, keys[..., :LATENT], out, lse, table, lengths, parts, splits, scale, DENSE_BLOCK
-        vllm.decode_attention_fwd(*arguments, k_scale=one, v_scale=one, is_mla=True)
+        out, lse = q.new_empty(len(q), heads, LATENT), torch.empty(len(q), heads)
+        keys, parts = cache[:, :, None], torch.empty(len(q), heads, splits, LATENT + 1)
+        arguments = q, keys, keys[..., :LATENT], out, lse, token_table, token_lengths, parts, splits, scale
+        vllm.decode_attention_fwd(*arguments, DENSE_BLOCK, k_scale=one, v_scale=one, is_mla=True)
         return out
 
     return Work(
-        ours=partial(triton_attention.paged_mla, *inputs),
+        ours=partial(triton_attention.paged_mla, *inputs, decode_tokens=decode_tokens(requests, queries)),
         plain=partial(torch_attention.paged_mla, *inputs),
-        peers={VLLM_MLA: peer} if queries == 1 else {},
+        peers={VLLM_MLA: peer} if queries <= TAIL else {},
         difference=relative_error,
         bytes_moved=q.nbytes + cache.nbytes + q[..., :LATENT].nbytes,
-        flops=2 * visible_keys(requests, queries) * HEADS * (dim + LATENT),
+        flops=2 * visible_keys(requests, queries, context) * heads * (dim + LATENT),
         flops_dtype="bf16",
         plain_in_graph=False,
     )
@@ -241,11 +256,17 @@ WORK = {
     "prefill-576-fp8": (partial(attention, CHUNK, CONTEXT, 576, fp8=True), None),
     "decode-64-576-fp8": (partial(attention, 64, DECODE_CONTEXT, 576, fp8=True), None),
     "paged-indexer-1": (partial(paged_indexer, 1), 1.5),
-    "paged-indexer-64": (partial(paged_indexer, 64), None),
+    "paged-indexer-64": (partial(paged_indexer, 64), 1.2),
     "dense-prefill": (partial(dense, 1, DENSE_CONTEXT), 1.2),
     "dense-decode-64": (partial(dense, 64, 1), 1.2),
+    "dense-drafts": (partial(dense, 32, DRAFTED), 2),
+    "dense-tail": (partial(dense, 1, TAIL, PREFIX + TAIL), 10),
     "mla-prefill": (partial(mla, 1, DENSE_CONTEXT), None),
     "mla-decode-64": (partial(mla, 64, 1), 1.3),
+    "mla-drafts-1": (partial(mla, 32, 1), None),
+    "mla-drafts": (partial(mla, 32, DRAFTED), None),  # to take at most 1.5 times the row above
+    "mla-tail": (partial(mla, 1, TAIL, PREFIX + TAIL), None),
+    "mla-128-heads": (partial(mla, 32, 1, heads=128), 2),
     "routing": (partial(routing, CHUNK), None),
 }
 
@@ -264,6 +285,8 @@ def milliseconds(call: Call, *, graph: bool = True, repeats: int = 21) -> float:
         with torch.cuda.graph(captured):
             call()
     flush, times = torch.zeros(256 << 20, dtype=torch.int32), []
+    torch.cuda.synchronize()
+    time.sleep(SETTLING_SECONDS)
     for _ in range(repeats):
         began, ended = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         flush.max()  # reading leaves no dirty lines for the timed work to write back

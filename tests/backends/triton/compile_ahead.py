@@ -25,7 +25,7 @@ GPUS = {
     "gfx942": (GPUTarget("hip", "gfx942", 64), 64 << 10, 304, torch.float8_e4m3fnuz),
 }
 # Tokens, keys and slots a query. After the first, each is a size that Triton would specialise on.
-SIZES = [(16_384, 20_480, 2048), (1, 1, 1), (7, 333, 75), (64, 131_072, 2048)]
+SIZES = [(16_384, 20_480, 2048), (1, 1, 1), (7, 333, 75), (64, 131_072, 2048), (1024, 8192, 2048)]
 
 
 def compile_instead_of_launching(target, shared_bytes, units):
@@ -71,14 +71,16 @@ def call_mla(dtype, heads, layers, tokens, keys, top_k):
         sparse_mla(q, cache, slots, 0.1, kv_scale=scale)
     rows, caches = (part[..., None, :].split([512, 64], dim=-1) for part in (q[:, 0], cache))
     write_kv(*rows, *caches, empty(torch.int64, tokens), scale, scale)
-    paged_mla(q, cache, *sequences(tokens, keys), 0.1)
+    for decode_tokens in (None, tokens):  # with more tokens than requests, those are drafts
+        paged_mla(q, cache, *sequences(tokens, keys), 0.1, decode_tokens=decode_tokens)
 
 
 def call_dense(dtype, groups, dim, layers, tokens, keys, **options):
     q, rows = empty(BF16, tokens, 8, dim), empty(BF16, tokens, groups, dim)
     caches = cache_of(dtype, layers, groups, 16, 2 * dim).transpose(1, 2).split(dim, dim=-1)
     write_kv(rows, rows, *caches, empty(torch.int64, tokens))
-    paged_attention(q, *caches, *sequences(tokens, keys), 0.1, **options)
+    for decode_tokens in (None, tokens):
+        paged_attention(q, *caches, *sequences(tokens, keys), 0.1, decode_tokens=decode_tokens, **options)
 
 
 def call_other_layers(fp8, tokens, keys, top_k):

@@ -16,6 +16,7 @@ from tests.backends.triton.support import (
     runs_kernels,
 )
 from vrepro_backends.ops import attention as reference
+from vrepro_backends.ops.triton import splits
 from vrepro_backends.ops.triton.attention import paged_attention, paged_mla
 
 pytestmark = runs_kernels
@@ -144,6 +145,45 @@ def test_plain_mla(heads, dtype):
         batch.check_mla(decode_tokens, kv_scale=0.37)
 
 
+DRAFTS = {"even": [(4, 150), (4, 4), (4, 67)], "uneven": [(3, 70), (1, 129), (4, 66), (0, 0), (5, 31)]}
+
+
+@pytest.mark.parametrize("name", DRAFTS)
+def test_drafts_share_a_tile(name):
+    for heads in (4, 24):
+        Batch(DRAFTS[name], heads, 1, (64, 64)).check(99, window=37 if heads == 4 else None)
+    Batch([*DRAFTS[name], (9, 80)], 16, 1, (576, 0)).check_mla(12)
+
+
+def test_drafts_read_the_cache_once_and_a_tail_fills_the_gpu(monkeypatch):
+    grids, to_fill_gpu = [], splits.Splits.to_fill_gpu
+
+    def recorded(out, programs, *limits):
+        chosen = to_fill_gpu(out, programs, *limits)
+        grids.extend([(programs, chosen.number > 1)] if programs else [])
+        return chosen
+
+    monkeypatch.setattr(splits.Splits, "to_fill_gpu", recorded)
+    Batch([(3, 70)] * 2, 16, 1, (576, 0), padding=0).check_mla(6)
+    Batch([(3, 70)] * 2, 8, 1, (64, 64), padding=0).check(6)
+    Batch([(16, 300)], 8, 1, (64, 64), padding=0).check(0)
+    assert grids == [(2, True), (2, True), (1, True)]
+
+
+def test_mla_decodes_with_more_heads_than_a_tile():
+    Batch([(1, 70), (1, 33)], 72, 1, (576, 0), padding=0).check_mla()
+
+
+@pytest.mark.parametrize("names", ["", "window sinks"])
+def test_the_keys_of_a_cached_prefix_are_split_behind_a_decode(names, monkeypatch):
+    monkeypatch.setattr(splits, "compute_units", lambda: 64)
+    options = {"window": 200, "sinks": randn(8)}
+    requests = [(1, 40), (19, 330), (2, 2)]
+    Batch(requests, 8, 2, (64, 64)).check(1, **{name: options[name] for name in names.split()})
+    if not names:
+        Batch(requests, 4, 1, (576, 0)).check_mla(1)
+
+
 def test_plain_mla_with_no_rotary_part():
     Batch(MIXED, 4, 1, (64, 0), block_size=32).check_mla(2, value_dim=64)
 
@@ -164,19 +204,20 @@ def test_inputs_that_do_not_match_are_refused():
 
 
 @needs_gpu
-def test_replay_equals_eager_on_new_lengths():
-    requests = [(1, 3000), (1, 70), (1, 1)]
+@pytest.mark.parametrize("each", [1, 4])
+def test_replay_equals_eager_on_new_lengths(each):
+    requests = [(each, 3000), (each, 70), (each, each)]
     dense, mla = Batch(requests, 8, 1, (128, 128)), Batch(requests, 16, 1, (576, 0))
 
     def step():
         return (
-            paged_attention(dense.q, *dense.caches, *dense.sequences, SCALE, decode_tokens=5),
-            paged_mla(mla.q, mla.caches[0][:, :, 0], *mla.sequences, SCALE, decode_tokens=5),
+            paged_attention(dense.q, *dense.caches, *dense.sequences, SCALE, decode_tokens=3 * each),
+            paged_mla(mla.q, mla.caches[0][:, :, 0], *mla.sequences, SCALE, decode_tokens=3 * each),
         )
 
     expected, graph = step(), torch.cuda.CUDAGraph()
     for batch in (dense, mla):
-        batch.sequences[2].fill_(1)
+        batch.sequences[2].fill_(each)
     with torch.cuda.graph(graph):
         captured = step()
     for batch in (dense, mla):
@@ -189,6 +230,8 @@ LARGE = {
     "prefill": [(4096, 8192), (777, 777)],
     "decode-64": [(1, 8192 - 127 * index) for index in range(64)],
     "decode-1": [(1, 131_072)],
+    "drafts": [(4, 8192 - 127 * index) for index in range(32)],
+    "tail": [(32, 32_800)],
 }
 
 
@@ -196,8 +239,14 @@ LARGE = {
 @pytest.mark.parametrize("dtype", [BF16, FP8], ids=["bf16", "fp8"])
 @pytest.mark.parametrize("name", LARGE)
 def test_large_prefill_and_decode(name, dtype):
-    Batch(LARGE[name], 8, 1, (128, 128), dtype, padding=0).check(k_scale=0.37, v_scale=2.5)
-    Batch(LARGE[name], 16, 1, (576, 0), dtype, padding=0).check_mla(kv_scale=0.37)
+    decodes = 128 if name == "drafts" else None
+    Batch(LARGE[name], 8, 1, (128, 128), dtype, padding=0).check(decodes, k_scale=0.37, v_scale=2.5)
+    Batch(LARGE[name], 16, 1, (576, 0), dtype, padding=0).check_mla(decodes, kv_scale=0.37)
+
+
+@needs_gpu
+def test_large_mla_decode_of_128_heads():
+    Batch(LARGE["decode-64"][::2], 128, 1, (576, 0), padding=0).check_mla()
 
 
 @needs_gpu

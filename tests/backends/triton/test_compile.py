@@ -12,7 +12,10 @@ import vrepro_backends
 
 pytestmark = pytest.mark.slow
 ATTENTION = {"_attend", "_attend_rows", "_merge", "_write"}
-KERNELS = {"every-op": ATTENTION | {"_score", "_select", "_select_step", "_route"}, "other-layers": ATTENTION}
+KERNELS = {
+    "every-op": ATTENTION | {"_score", "_select", "_select_step", "_select_by_groups", "_route"},
+    "other-layers": ATTENTION,
+}
 
 
 @pytest.fixture(scope="module", params=["every-op", pytest.param("other-layers", marks=pytest.mark.extended)])

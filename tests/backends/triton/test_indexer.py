@@ -125,6 +125,17 @@ def test_paged_logits_and_topk(key_format, block_size, shuffled):
 
 
 @pytest.mark.parametrize("shuffled", [False, True])
+def test_the_paged_topk_of_many_rows_goes_by_the_maxima_of_groups(shuffled, monkeypatch):
+    monkeypatch.setattr(indexer, "_MOST_SPLIT_ROWS", 1)
+    q, keys, weights = randn(4, 16, DIM, dtype=FP8), make_keys(640, "fp8"), -randn(4, 16).abs()
+    cache, lengths = make_cache(keys, 32, shuffled), ints([640, 0, 333, 601])
+    table = torch.stack([torch.randperm(len(cache), device=DEVICE) for _ in q]).int()
+    out = poisoned(4, 12, dtype=torch.int32)
+    indexer.paged_indexer_topk(q, cache, weights, lengths, table, poisoned(3, 650), out, shuffled)
+    assert_best_columns(out, exact_paged(q, keys, weights, lengths, table, 32), 0 * lengths, TOLERANCE)
+
+
+@pytest.mark.parametrize("shuffled", [False, True])
 def test_it_reads_what_the_torch_ops_write(shuffled):
     cache = torch.zeros(4, 32, DIM + 4, dtype=torch.uint8, device=DEVICE)
     slots = torch.randperm(128, device=DEVICE)
@@ -167,8 +178,10 @@ def test_large_chunk_stays_in_its_workspace(heads, key_format):
 
 @needs_gpu
 @formats
-def test_large_offsets_of_a_million_token_context(key_format):
+@pytest.mark.parametrize("most_split_rows", [0, 3])
+def test_large_offsets_of_a_million_token_context(key_format, most_split_rows, monkeypatch):
     """Both the cache and the workspace reach past 2**32 entries."""
+    monkeypatch.setattr(indexer, "_MOST_SPLIT_ROWS", most_split_rows)
     q, keys, weights = randn(3, 32, DIM, dtype=FP8), make_keys(2**20, key_format), randn(3, 32)
     blocks = make_cache(keys, 64, shuffled=True)
     cache = torch.empty(len(blocks) * 70, *blocks.shape[1:], dtype=torch.uint8, device=DEVICE)

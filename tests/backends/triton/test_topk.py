@@ -13,7 +13,9 @@ from tests.backends.triton.support import (
     runs_kernels,
 )
 from vrepro_backends.ops.triton import indexer
+from vrepro_backends.ops.triton.group_topk import GROUP, room_for_maxima, select_by_groups
 from vrepro_backends.ops.triton.indexer import topk_per_row
+from vrepro_backends.ops.triton.target import tuning
 
 pytestmark = runs_kernels
 
@@ -83,6 +85,24 @@ def test_nan_logits_still_give_distinct_columns_in_range():
         assert (columns.diff() > 0).all()
 
 
+def check_by_groups(logits, ends, k):
+    """It must give the very columns of the plain kernel, ties included."""
+    outside = torch.arange(logits.shape[1], device=logits.device) >= ends[:, None]
+    out, expected = poisoned(2, len(logits), k, dtype=torch.int32)
+    best = logits.masked_fill(outside, -torch.inf).unflatten(1, (-1, GROUP.value)).amax(dim=2)
+    maxima = room_for_maxima(logits.shape[1], out).fill_(torch.nan)
+    maxima[:, : best.shape[1]] = best.masked_fill(outside[:, :: GROUP.value], torch.nan)
+    logits = logits.masked_fill(outside, torch.nan)
+    select_by_groups(logits, maxima, logits.shape[1], ends, out, tuning().group_topk)
+    assert torch.equal(out, topk_per_row(logits, 0 * ends, ends, expected))
+
+
+@pytest.mark.parametrize("values", [*VALUES, "rising"])
+def test_selecting_by_groups_first_changes_nothing(values):
+    change = VALUES.get(values, lambda x: x.sort().values)
+    check_by_groups(change(randn(5, 4504)), ints([4504, 1201, 1200, 0, 3333]), k=100)
+
+
 def test_other_dtypes_are_refused():
     with pytest.raises(ValueError, match="float32"):
         topk_per_row(randn(1, 8).half(), ints([0]), ints([8]), poisoned(1, 2, dtype=torch.int32))
@@ -92,3 +112,4 @@ def test_other_dtypes_are_refused():
 @pytest.mark.parametrize("values", ["normal", "ties"])
 def test_large_rows_of_a_million(values):
     check(VALUES[values](randn(3, 2**20)), ints([0, 1, 500_000]), ints([2**20, 2049, 999_999]), k=2048)
+    check_by_groups(VALUES[values](randn(3, 2**20)), ints([2**20, 30_001, 999_999]), k=2048)

@@ -1,8 +1,11 @@
 """The twins of the paged ops in `ops.attention`.
 
-The first `decode_tokens` tokens go through the decode kernel and the rest through the prefill kernel. Either
-is right for any token, so that number decides only the speed. Each call compiles both.
+The first `decode_tokens` tokens go through the decode kernel, unless a request's drafts and heads are more
+than its tile holds: the prefill kernel then reads the keys once for all of them. It also takes the other
+tokens. Either is right for any token, so that number decides only the speed. Each call compiles both.
 """
+
+from functools import partial
 
 import torch
 
@@ -16,10 +19,12 @@ def _sequences(block_table: torch.Tensor, query_starts: torch.Tensor, seq_lens: 
     return Sequences(block_table, query_starts, seq_lens)
 
 
-def _decodes(q: torch.Tensor, sequences: Sequences, decode_tokens: int | None) -> int:
+def _decodes(q: torch.Tensor, sequences: Sequences, decode_tokens: int | None) -> tuple[int, int]:
+    """How many tokens are decodes, and about how many of them a request has."""
     if decode_tokens is None:
-        return len(q) if len(q) <= sequences.requests else 0
-    return min(decode_tokens, len(q))
+        decode_tokens = len(q) if len(q) <= sequences.requests else 0
+    decodes = min(decode_tokens, len(q))
+    return decodes, max(1, round(decodes / max(sequences.requests, 1)))
 
 
 def paged_attention(
@@ -57,11 +62,13 @@ def paged_attention(
     require_dense_rows(q=q, key_cache=key_cache, value_cache=value_cache, sinks=sinks, out=out)
     sequences = _sequences(block_table, query_starts, seq_lens)
     softmax = dense.Softmax(scale, k_scale, v_scale, causal, window, soft_cap, sinks)
-    decodes, tiles = _decodes(q, sequences, decode_tokens), tuning()
-    dense.attend(q[:decodes], key_cache, value_cache, sequences, softmax, out[:decodes], tiles.dense_decode)
-    dense.attend(
-        q, key_cache, value_cache, sequences, softmax, out, tiles.dense_prefill, prefill_from=decodes
-    )
+    (decodes, each), tiles = _decodes(q, sequences, decode_tokens), tuning()
+    narrow = decodes if each * heads // key_cache.shape[2] <= tiles.dense_decode.rows else 0
+    attend = partial(dense.attend, q, key_cache, value_cache, sequences, softmax, out)
+    attend(tiles.dense_decode, range(narrow), each)
+    if narrow < decodes:
+        attend(tiles.dense_prefill, range(decodes), each)
+    attend(tiles.dense_prefill, range(decodes, tokens))
     return out
 
 
@@ -85,9 +92,11 @@ def paged_mla(
     latent.require_tile_sizes(dim, value_dim)
     require_dense_rows(q=q, cache=cache)
     sequences, out = _sequences(block_table, query_starts, seq_lens), q.new_empty(tokens, heads, value_dim)
-    decodes, softmax = _decodes(q, sequences, decode_tokens), dense.Softmax(scale, kv_scale, kv_scale)
-    latent.attend(q[:decodes], cache, sequences, scale, kv_scale, out[:decodes])
-    dense.attend(
-        q, cache[:, :, None], None, sequences, softmax, out, tuning().mla_prefill, prefill_from=decodes
-    )
+    (decodes, each), softmax = _decodes(q, sequences, decode_tokens), dense.Softmax(scale, kv_scale, kv_scale)
+    narrow = decodes if each * heads <= latent.TILE_HEADS else 0
+    latent.attend(q[:narrow], cache, sequences, scale, kv_scale, out[:narrow])
+    attend = partial(dense.attend, q, cache[:, :, None], None, sequences, softmax, out, tuning().mla_prefill)
+    if narrow < decodes:
+        attend(range(decodes), each)
+    attend(range(decodes, tokens))
     return out

@@ -2,7 +2,11 @@
 
 A program takes the heads of one group for a few neighbouring tokens, so it reads each key once for all of
 them. Tiles ignore the borders between requests: a tile that holds several serves them one after another.
+Where the tiles are too few to fill the GPU, several programs split the keys of each.
 """
+
+# The kernel grows tuples in unrolled loops, as Triton has no lists that grow.
+# mypy: disable-error-code="assignment"
 
 import math
 from dataclasses import dataclass, replace
@@ -15,6 +19,8 @@ from vrepro_backends.ops.triton.ragged import Sequences, find_request
 from vrepro_backends.ops.triton.splits import FLOOR, Splits, own_keys
 from vrepro_backends.ops.triton.target import DenseTile, dot_type, split_scale
 
+_PIECE = 64  # dims in one load
+_QUERY_BYTES = 32 << 10  # the most queries whose results fit in the registers of four warps
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
 
@@ -32,20 +38,31 @@ class Softmax:
 
 
 @triton.jit
-def _load_rows(vectors: tl.tensor, mask: tl.tensor, DIM: tl.constexpr, PADDED: tl.constexpr) -> tl.tensor:
-    """The vectors at these addresses, one a row, padded with zeros. No `mask` means all of them."""
-    dims = tl.arange(0, PADDED)[None, :]
-    if mask is None and DIM == PADDED:
-        rows = tl.load(vectors[:, None] + dims)
-    elif mask is None:
-        rows = tl.load(vectors[:, None] + dims, mask=dims < DIM, other=0.0)
-    else:
-        rows = tl.load(vectors[:, None] + dims, mask=mask[:, None] & (dims < DIM), other=0.0)
-    return rows
+def _load_rows(
+    vectors: tl.tensor, mask: tl.tensor, DIM: tl.constexpr, PIECE: tl.constexpr, DOT: tl.constexpr
+) -> tl.tuple:
+    """The vectors at these addresses, one a row, in pieces padded with zeros.
+
+    With narrow pieces a thread loads from few rows, and so keeps few addresses in its registers.
+    """
+    pieces = ()
+    for first in tl.static_range(0, DIM, PIECE):
+        dims = first + tl.arange(0, PIECE)[None, :]
+        pieces += (tl.load(vectors[:, None] + dims, mask=mask[:, None] & (dims < DIM), other=0.0).to(DOT),)
+    return pieces
+
+
+@triton.jit
+def _store_rows(
+    vectors: tl.tensor, pieces: tl.tuple, norm: tl.tensor, mask: tl.tensor, DIM: tl.constexpr
+) -> None:
+    for piece in tl.static_range(len(pieces)):
+        dims = piece * pieces[0].shape[1] + tl.arange(0, pieces[0].shape[1])[None, :]
+        tl.store(vectors[:, None] + dims, pieces[piece] * norm[:, None], mask=mask[:, None] & (dims < DIM))
 
 
 @triton.jit(
-    do_not_specialize=["table_stride", "width", "requests", "first_token", "tokens"],
+    do_not_specialize=["table_stride", "width", "requests", "first_token", "tokens", "tile_tokens"],
     do_not_specialize_on_alignment=["block_table", "query_starts", "seq_lens", "k_scale", "v_scale", "sinks"],
 )
 def _attend_rows(
@@ -80,17 +97,17 @@ def _attend_rows(
     requests: tl.tensor,
     first_token: tl.tensor,
     tokens: tl.tensor,
+    tile_tokens: tl.tensor,
     GROUPS: tl.constexpr,
     GROUP_HEADS: tl.constexpr,
     DIM: tl.constexpr,
-    PADDED_DIM: tl.constexpr,
+    PIECE: tl.constexpr,
     ROPE: tl.constexpr,
     VALUE: tl.constexpr,
-    PADDED_VALUE: tl.constexpr,
+    VALUE_PIECE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     CAUSAL: tl.constexpr,
     TILE_ROWS: tl.constexpr,
-    TILE_TOKENS: tl.constexpr,
     TILE_HEADS: tl.constexpr,
     TILE_KEYS: tl.constexpr,
     DOT: tl.constexpr,
@@ -100,16 +117,16 @@ def _attend_rows(
     head_tiles: tl.constexpr = (GROUP_HEADS + TILE_HEADS - 1) // TILE_HEADS
     program = tl.num_programs(0) - 1 - tl.program_id(0)  # later tokens see more keys: start them first
     group = (program // head_tiles % GROUPS).to(tl.int64)
-    token = first_token + program // (head_tiles * GROUPS) * TILE_TOKENS
-    tile_stop = tl.minimum(token + TILE_TOKENS, tokens)
+    token = first_token + program // (head_tiles * GROUPS) * tile_tokens
+    tile_stop = tl.minimum(token + tile_tokens, tokens)
     rows, lanes = tl.arange(0, TILE_ROWS), tl.arange(0, TILE_KEYS)
     row_tokens, in_group = token + rows // TILE_HEADS, program % head_tiles * TILE_HEADS + rows % TILE_HEADS
     heads, real = group * GROUP_HEADS + in_group, (row_tokens < tile_stop) & (in_group < GROUP_HEADS)
 
     q += row_tokens.to(tl.int64) * q_stride + heads * q_head_stride
-    queries = _load_rows(q, real, DIM, PADDED_DIM).to(DOT)
+    queries = _load_rows(q, real, DIM, PIECE, DOT)
     if ROPE:
-        rope_queries = _load_rows(q + DIM, real, ROPE, ROPE).to(DOT)
+        queries += _load_rows(q + DIM, real, ROPE, ROPE, DOT)
     key_cache += group * key_head_stride
     if value_cache is not None:
         value_cache += group * value_head_stride
@@ -133,64 +150,62 @@ def _attend_rows(
                 tl.load(sinks + heads, mask=counted, other=-float("inf")).to(tl.float32) * _LOG2_E, FLOOR
             )
             mass = (peak > FLOOR).to(tl.float32)
-        mixed = tl.zeros([TILE_ROWS, PADDED_VALUE], tl.float32)
+        mixed = ()
+        for _ in tl.static_range(0, VALUE, VALUE_PIECE):
+            mixed += (tl.zeros([TILE_ROWS, VALUE_PIECE], tl.float32),)
 
-        # A prefill first takes the tiles that every row sees whole, which need no masks.
-        for masked in tl.static_range(0 if TILE_TOKENS > 1 and window is None else 1, 2):
-            last = (
-                stop if masked else tl.maximum(tl.minimum(lowest + 1, stop) // TILE_KEYS * TILE_KEYS, first)
-            )
+        if AHEAD:
+            upcoming = tl.load(table + (first + lanes) // BLOCK_SIZE, mask=first + lanes < stop, other=0)
+        for start in range(first, stop, TILE_KEYS):
+            columns = start + lanes
             if AHEAD:
-                upcoming = tl.load(table + (first + lanes) // BLOCK_SIZE, mask=first + lanes < stop, other=0)
-            for start in tl.range(first, last, TILE_KEYS):
-                columns = start + lanes
-                if AHEAD:
-                    blocks = upcoming.to(tl.int64)
-                    upcoming = tl.load(
-                        table + (columns + TILE_KEYS) // BLOCK_SIZE, mask=columns + TILE_KEYS < stop, other=0
-                    )
-                else:
-                    blocks = tl.load(table + columns // BLOCK_SIZE, mask=columns < stop, other=0).to(tl.int64)
-                # Blocks behind a window have been given away, and may hold anything.
-                seen = (columns >= oldest) & (columns < stop) if masked else None
-                key_rows = key_cache + (blocks * key_block_stride + columns % BLOCK_SIZE * key_stride)
-                keys = _load_rows(key_rows, seen, DIM, PADDED_DIM).to(DOT)
-                scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
-                if ROPE:
-                    rope_keys = _load_rows(key_rows + DIM, seen, ROPE, ROPE).to(DOT)
-                    scores = tl.dot(rope_queries, tl.trans(rope_keys), scores, input_precision="ieee")
-                if value_cache is None:
-                    values = keys
-                else:
-                    offsets = blocks * value_block_stride + columns % BLOCK_SIZE * value_stride
-                    values = _load_rows(value_cache + offsets, seen, VALUE, PADDED_VALUE).to(DOT)
+                blocks, later = upcoming.to(tl.int64), columns + TILE_KEYS
+                upcoming = tl.load(table + later // BLOCK_SIZE, mask=later < stop, other=0)
+            else:
+                blocks = tl.load(table + columns // BLOCK_SIZE, mask=columns < stop, other=0).to(tl.int64)
+            # Blocks behind a window have been given away, and may hold anything.
+            seen = (columns >= oldest) & (columns < stop)
+            key_rows = key_cache + (blocks * key_block_stride + columns % BLOCK_SIZE * key_stride)
+            keys = _load_rows(key_rows, seen, DIM, PIECE, DOT)
+            values = keys
+            if ROPE:
+                keys += _load_rows(key_rows + DIM, seen, ROPE, ROPE, DOT)
+            # Triton shares a product's keys between warps only if no other product takes its result. So the
+            # pieces are summed outside `tl.dot`, and the branch below hides the product with the values.
+            scores = tl.zeros([TILE_ROWS, TILE_KEYS], tl.float32)
+            for piece in tl.static_range(len(keys)):
+                scores += tl.dot(queries[piece], tl.trans(keys[piece]), input_precision="ieee") * score_scale
+            if value_cache is not None:
+                offsets = blocks * value_block_stride + columns % BLOCK_SIZE * value_stride
+                values = _load_rows(value_cache + offsets, seen, VALUE, VALUE_PIECE, DOT)
 
-                scores *= score_scale
-                if soft_cap is not None:  # the cap times tanh, with both in units of log2
-                    scores = soft_cap - 2 * soft_cap / (tl.exp2(scores * (2 * _LOG2_E / soft_cap)) + 1)
-                if masked:
-                    distance = positions[:, None] - columns[None, :]
-                    visible = ((columns >= oldest) & (columns < stop))[None, :]
-                    if CAUSAL:
-                        visible &= distance >= 0
-                    if window is not None:
-                        visible &= distance < window
-                    scores = tl.where(visible, scores, -float("inf"))
-                new_peak = tl.maximum(peak, tl.max(scores, axis=1))
-                decay, weights = tl.exp2(peak - new_peak), tl.exp2(scores - new_peak[:, None])
-                mass, peak = mass * decay + tl.sum(weights, axis=1), new_peak
-                mixed = tl.dot(weights.to(DOT), values, mixed * decay[:, None], input_precision="ieee")
-            first = last
+            if soft_cap is not None:  # the cap times tanh, with both in units of log2
+                scores = soft_cap - 2 * soft_cap / (tl.exp2(scores * (2 * _LOG2_E / soft_cap)) + 1)
+            if window is not None or start + TILE_KEYS > tl.minimum(lowest + 1, stop):  # else all see all
+                distance, visible = positions[:, None] - columns[None, :], seen[None, :]
+                if CAUSAL:
+                    visible &= distance >= 0
+                if window is not None:
+                    visible &= distance < window
+                scores = tl.where(visible, scores, -float("inf"))
+            new_peak = tl.maximum(peak, tl.max(scores, axis=1))
+            decay, weights = tl.exp2(peak - new_peak), tl.exp2(scores - new_peak[:, None])
+            mass, peak = mass * decay + tl.sum(weights, axis=1), new_peak
+            weights, updated = weights.to(DOT), ()
+            for piece in tl.static_range(len(mixed)):
+                kept = mixed[piece] * decay[:, None]
+                updated += (tl.dot(weights, values[piece], kept, input_precision="ieee"),)
+            mixed = updated
 
-        mass, dims = tl.maximum(mass, 1e-30), tl.arange(0, PADDED_VALUE)[None, :]
-        mixed *= (value_scale / mass)[:, None]
+        mass = tl.maximum(mass, 1e-30)
         own = real & (row_tokens >= token) & (row_tokens < end)
-        if parts is None or tl.num_programs(1) == 1:
+        if tl.num_programs(1) == 1:
             vectors = out + row_tokens.to(tl.int64) * out_stride + heads * out_head_stride
-            tl.store(vectors[:, None] + dims, mixed, mask=own[:, None] & (dims < VALUE))
+            _store_rows(vectors, mixed, value_scale / mass, own, VALUE)
         else:
-            part = (row_tokens * (GROUPS * GROUP_HEADS) + heads) * tl.num_programs(1) + tl.program_id(1)
-            tl.store(parts + part[:, None] * VALUE + dims, mixed, mask=own[:, None] & (dims < VALUE))
+            part = (row_tokens - first_token) * (GROUPS * GROUP_HEADS) + heads
+            part = part * tl.num_programs(1) + tl.program_id(1)
+            _store_rows(parts + part * VALUE, mixed, value_scale / mass, own, VALUE)
             tl.store(part_masses + part, peak + tl.log2(mass), mask=own)
         token = end
 
@@ -203,7 +218,7 @@ def _fitted(tile: DenseTile, row_bytes: int) -> DenseTile:
     """The tile for wider rows than it was chosen for, in the same registers and shared memory."""
     if (shrink := row_bytes // tile.row_bytes) <= 1:
         return tile
-    keys, rows = max(tile.keys // shrink, 16), max(tile.rows // shrink, 16)
+    keys, rows = max(tile.keys // shrink, 16), max(min(tile.rows, _QUERY_BYTES // row_bytes), 16)
     return replace(tile, keys=keys, rows=rows, warps=4, stages=tile.stages if tile.keys >= 16 * shrink else 1)
 
 
@@ -215,28 +230,27 @@ def attend(
     softmax: Softmax,
     out: torch.Tensor,
     tile: DenseTile,
-    prefill_from: int | None = None,
+    tokens: range,
+    request_tokens: int | None = None,
 ) -> None:
-    """Attend as a decode, each token alone with its keys split; or as a prefill, from that token on."""
-    tokens, heads, dim = q.shape
+    """Attend for these `tokens` of `q`. A tile takes at most `request_tokens`, to end with a request."""
+    _, heads, dim = q.shape
     block_size, groups, value_dim = key_cache.shape[1], key_cache.shape[2], out.shape[2]
     rope_dim = dim - value_dim if value_cache is None else 0
     dtype = q.dtype if q.element_size() > 1 else torch.bfloat16
     tile = _fitted(
         tile, _padded(max(dim - rope_dim, value_dim)) * max(dtype.itemsize, key_cache.element_size())
     )
-    tile_heads, first_token = min(heads // groups, tile.rows), prefill_from or 0
-    tile_tokens = 1 if prefill_from is None else tile.rows // tile_heads
-    programs = (
-        triton.cdiv(tokens - first_token, tile_tokens) * groups * triton.cdiv(heads // groups, tile_heads)
-    )
-    width, splits = sequences.block_table.shape[1] * block_size, None
-    if prefill_from is None:
-        key_tiles = triton.cdiv(min(width, softmax.window or width), tile.keys)
-        splits = Splits.to_fill_gpu(out, programs, tile.resident, key_tiles)
+    tile_heads = min(heads // groups, tile.rows)
+    tile_tokens = min(tile.rows // tile_heads, request_tokens or tile.rows)
+    programs = triton.cdiv(len(tokens), tile_tokens) * groups * triton.cdiv(heads // groups, tile_heads)
+    width = sequences.block_table.shape[1] * block_size
+    key_tiles = triton.cdiv(min(width, softmax.window or width), tile.keys)
+    written = out[tokens.start : tokens.stop]
+    splits = Splits.to_fill_gpu(written, programs, tile.resident, key_tiles)
 
     (k_scale, host_k_scale), (v_scale, host_v_scale) = map(split_scale, (softmax.k_scale, softmax.v_scale))
-    _attend_rows[programs, splits.number if splits else 1](
+    _attend_rows[programs, splits.number](
         q,
         key_cache,
         value_cache,
@@ -245,7 +259,7 @@ def attend(
         v_scale,
         softmax.sinks,
         out,
-        *(splits or (None, None)),
+        *splits,
         softmax.scale * host_k_scale * _LOG2_E.value,
         host_v_scale,
         softmax.soft_cap * _LOG2_E.value if softmax.soft_cap else None,
@@ -257,19 +271,19 @@ def attend(
         *out.stride()[:2],
         width,
         sequences.requests,
-        first_token,
-        tokens,
+        tokens.start,
+        tokens.stop,
+        tile_tokens,
         GROUPS=groups,
         GROUP_HEADS=heads // groups,
         DIM=dim - rope_dim,
-        PADDED_DIM=_padded(dim - rope_dim),
+        PIECE=min(_padded(dim - rope_dim), _PIECE),
         ROPE=rope_dim,
         VALUE=value_dim,
-        PADDED_VALUE=_padded(value_dim),
+        VALUE_PIECE=min(_padded(value_dim), _PIECE),
         BLOCK_SIZE=block_size,
         CAUSAL=softmax.causal,
         TILE_ROWS=tile.rows,
-        TILE_TOKENS=tile_tokens,
         TILE_HEADS=tile_heads,
         TILE_KEYS=tile.keys,
         DOT=dot_type(dtype),
@@ -277,5 +291,4 @@ def attend(
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
-    if splits:
-        splits.merge_into(out)
+    splits.merge_into(written)

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from vrepro_backends.ops import index_cache
+from vrepro_backends.ops.triton.group_topk import GROUP
 from vrepro_backends.ops.triton.target import (
     UnsupportedInputError,
     compute_units,
@@ -53,8 +54,14 @@ def _from_mxfp4(packed: tl.tensor, exponents: tl.tensor) -> tl.tensor:
     return tl.reshape(grouped, [packed.shape[0], packed.shape[1] * 2])
 
 
+@triton.jit
+def _entries(table: tl.tensor, positions: tl.tensor, stop: tl.tensor, BLOCK_SIZE: tl.constexpr) -> tl.tensor:
+    places = positions // BLOCK_SIZE
+    return tl.load(table + places, mask=places * BLOCK_SIZE < stop, other=0)
+
+
 @triton.jit(
-    do_not_specialize=["weights_stride", "table_stride", "out_stride", "queries", "width"],
+    do_not_specialize=["weights_stride", "table_stride", "out_stride", "maxima_stride", "queries", "width"],
     do_not_specialize_on_alignment=["weights", "scales", "block_table", "starts", "ends", "out"],
 )
 def _score(
@@ -66,6 +73,7 @@ def _score(
     starts: tl.tensor,
     ends: tl.tensor,
     out: tl.tensor,
+    maxima: tl.tensor,
     q_stride: tl.tensor,
     q_head_stride: tl.tensor,
     weights_stride: tl.tensor,
@@ -73,6 +81,7 @@ def _score(
     scales_stride: tl.tensor,
     table_stride: tl.tensor,
     out_stride: tl.tensor,
+    maxima_stride: tl.tensor,
     queries: tl.tensor,
     width: tl.tensor,
     HEADS: tl.constexpr,
@@ -84,6 +93,7 @@ def _score(
     TILE_HEADS: tl.constexpr,
     TILE_KEYS: tl.constexpr,
     DOT: tl.constexpr,
+    GROUP: tl.constexpr,
 ) -> None:
     first_row = (tl.num_programs(0) - 1 - tl.program_id(0)).to(tl.int64) * TILE_QUERIES  # longest first
     rows = first_row + tl.arange(0, TILE_QUERIES)
@@ -108,6 +118,9 @@ def _score(
 
     stored: tl.constexpr = DIM // 2 if MXFP4 else DIM
     dims = tl.arange(0, stored)
+    if block_table is not None:
+        block_table += first_row * table_stride
+        upcoming = _entries(block_table, first + tl.arange(0, TILE_KEYS), stop, BLOCK_SIZE)
     for start in range(first, stop, TILE_KEYS):
         positions = start + tl.arange(0, TILE_KEYS)
         seen = positions < stop
@@ -115,9 +128,9 @@ def _score(
         loaded = positions // SHUFFLE * SHUFFLE < stop if SHUFFLE else seen
         if block_table is None:
             blocks = positions.to(tl.int64)
-        else:
-            entries = block_table + first_row * table_stride + positions // BLOCK_SIZE
-            blocks = tl.maximum(tl.load(entries, mask=loaded, other=0), 0).to(tl.int64)
+        else:  # With the table's entries fetched a step early, Triton spends all its stages on the keys.
+            blocks = tl.maximum(upcoming, 0).to(tl.int64)
+            upcoming = _entries(block_table, positions + TILE_KEYS, stop, BLOCK_SIZE)
         inner = positions % BLOCK_SIZE
         key_rows = values + (blocks * values_stride + inner * stored)
         keys = tl.load(key_rows[:, None] + dims[None, :], mask=loaded[:, None], other=0.0)
@@ -135,6 +148,11 @@ def _score(
             logits *= tl.load(scales + blocks * scales_stride + inner, mask=seen, other=0.0)[:, None]
         visible = (positions[:, None] >= row_starts[None, :]) & (positions[:, None] < row_ends[None, :])
         tl.store(out + rows[None, :] * out_stride + positions[:, None], logits, mask=visible)
+        if maxima is not None:
+            grouped = tl.reshape(tl.where(visible, logits, -float("inf")), [TILE_KEYS // GROUP, GROUP])
+            places = start // GROUP + tl.arange(0, TILE_KEYS // GROUP)
+            best = maxima + first_row * maxima_stride + places
+            tl.store(best, tl.max(grouped, axis=1), mask=places * GROUP < stop)
 
 
 def score(
@@ -144,8 +162,12 @@ def score(
     starts: torch.Tensor | None,
     ends: torch.Tensor,
     out: torch.Tensor,
+    maxima: torch.Tensor | None = None,
 ) -> None:
-    """Write the logits of each row's `[start, end)` into `out`, and leave the rest of it alone."""
+    """Write the logits of each row's `[start, end)` into `out`, and leave the rest of it alone.
+
+    For paged keys, `maxima` can take the largest of each `GROUP` logits, which saves reading them again.
+    """
     queries, heads, dim = q.shape
     mxfp4 = keys.values.dtype == torch.uint8
     if not is_tile_size(dim) or dim < MXFP4_GROUP:
@@ -175,12 +197,14 @@ def score(
         None if starts is None else starts.contiguous(),
         ends.contiguous(),
         out,
+        maxima,
         *q.stride()[:2],
         weights.stride(0),
         keys.values.stride(0),
         keys.scales.stride(0),
         0 if table is None else table.stride(0),
         out.stride(0),
+        0 if maxima is None else maxima.stride(0),
         queries,
         width,
         HEADS=heads,
@@ -192,6 +216,7 @@ def score(
         TILE_HEADS=tile_heads,
         TILE_KEYS=tile.keys,
         DOT=dot_type(dtype),
+        GROUP=GROUP,
         num_warps=tile.warps,
         num_stages=tile.stages,
     )

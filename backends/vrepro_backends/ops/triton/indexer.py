@@ -10,12 +10,14 @@ from triton import cdiv
 
 from vrepro_backends.ops.index_cache import TILE
 from vrepro_backends.ops.tiling import spans
+from vrepro_backends.ops.triton.group_topk import room_for_maxima, select_by_groups
 from vrepro_backends.ops.triton.index_logits import MXFP4_GROUP, Keys, score
 from vrepro_backends.ops.triton.split_topk import select_split
 from vrepro_backends.ops.triton.target import compute_units, tuning
 from vrepro_backends.ops.triton.topk import select
 
 WORKSPACE_BYTES = 256 << 20  # the most that `indexer_topk` allocates
+_MOST_SPLIT_ROWS = 16  # with more, a program for each row is quicker
 
 
 def _plain_keys(q: torch.Tensor, k: torch.Tensor, k_scales: torch.Tensor) -> Keys:
@@ -113,10 +115,13 @@ def paged_indexer_topk(
     out: torch.Tensor,
     shuffled: bool,
 ) -> torch.Tensor:
-    keys = block_table.shape[1] * cache.shape[1]
+    width = min(block_table.shape[1] * cache.shape[1], workspace.shape[1])
     for rows in spans(len(q), len(workspace)):
-        paged_indexer_logits(
-            q[rows], cache, weights[rows], lengths[rows], block_table[rows], workspace, shuffled
-        )
-        select_split(workspace, keys, None, lengths[rows], out[rows], tuning().split_topk)
+        ends, chosen, maxima = lengths[rows], out[rows], room_for_maxima(width, out[rows])
+        keys = _paged_keys(q, cache, block_table[rows], shuffled)
+        score(q[rows], keys, weights[rows], None, ends, workspace, maxima)
+        # One of the two gets no rows, which still compiles it.
+        split = len(chosen) if len(chosen) <= _MOST_SPLIT_ROWS else 0
+        select_split(workspace, width, None, ends, chosen[:split], tuning().split_topk)
+        select_by_groups(workspace, maxima, width, ends, chosen[split:], tuning().group_topk)
     return out

@@ -24,7 +24,7 @@ from vrepro_backends.ops.triton.target import (
     tuning,
 )
 
-_HEADS = 16
+TILE_HEADS = 16
 # PTX that sorts four fp8 values into the even and the odd two, and widens one of those pairs to fp16.
 _WIDEN = (
     "{{ .reg .b16 even, odd; .reg .b32 t; prmt.b32 t, $1, 0, 0x3120; mov.b32 {{even, odd}}, t; "
@@ -256,7 +256,7 @@ def attend(
     dtype = q.dtype if q.element_size() > 1 else torch.bfloat16
     if torch.float32 in (dtype, cache.dtype):  # twice the bytes, in the same shared memory
         tile = replace(tile, keys=16, stages=1, step=1)
-    programs = tokens * triton.cdiv(heads, _HEADS)
+    programs = tokens * triton.cdiv(heads, TILE_HEADS)
     splits = Splits.to_fill_gpu(out, programs, tile.resident, triton.cdiv(width, tile.keys))
 
     device_scale, host_scale = split_scale(kv_scale)
@@ -280,7 +280,7 @@ def attend(
         ROPE=dim - value_dim,
         PIECE=min(value_dim // tile.step, tile.piece),
         BLOCK_SIZE=cache.shape[1],
-        TILE_HEADS=_HEADS,
+        TILE_HEADS=TILE_HEADS,
         TILE_KEYS=tile.keys,
         # fp8 widens to fp16 in one instruction, and to bf16 in several.
         DOT=dot_type(torch.float16 if is_fp8 and dtype.itemsize == 2 else dtype),

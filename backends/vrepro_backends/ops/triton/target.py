@@ -52,7 +52,8 @@ class Tuning:
     logits: Tile
     logits_columns: int  # queries × heads that share each key, in fp8
     topk: Tile
-    split_topk: Tile  # a decode step has few rows, so each is split between programs
+    split_topk: Tile  # for the fewest rows, each of which is split between programs
+    group_topk: Tile  # for the rows of a larger decode step, with a compute unit each
 
 
 # Timed on an H200. Never pair 64 keys or more with one stage: the ptxas in Triton 3.6 miscompiles that.
@@ -61,13 +62,14 @@ _HOPPER = Tuning(
     latent_without_rope=LatentTile(keys=64, warps=4, stages=3, piece=128, resident=1, ahead=True),
     latent_fp8=LatentTile(keys=64, warps=4, stages=3, piece=128, resident=2, step=2),
     mla_decode=LatentTile(keys=32, warps=4, stages=3, piece=128, resident=2, ahead=True),
-    mla_prefill=DenseTile(keys=64, warps=8, stages=2, rows=64, row_bytes=1024),
-    dense_decode=DenseTile(keys=64, warps=4, stages=3, rows=16, row_bytes=256, resident=2, ahead=True),
-    dense_prefill=DenseTile(keys=64, warps=4, stages=2, rows=128, row_bytes=256),
+    mla_prefill=DenseTile(keys=64, warps=8, stages=2, rows=64, row_bytes=1024, ahead=True),
+    dense_decode=DenseTile(keys=64, warps=4, stages=3, rows=64, row_bytes=256, resident=2, ahead=True),
+    dense_prefill=DenseTile(keys=64, warps=8, stages=3, rows=128, row_bytes=256, ahead=True),
     logits=Tile(keys=64, warps=4, stages=3),
     logits_columns=256,
     topk=Tile(keys=1024, warps=4, stages=1),
     split_topk=Tile(keys=2048, warps=4, stages=1),
+    group_topk=Tile(keys=2048, warps=8, stages=1),
 )
 # Chosen to fit gfx942's 64 KiB of shared memory without spilling registers. Not timed on an AMD GPU.
 _PORTABLE = Tuning(
@@ -75,13 +77,14 @@ _PORTABLE = Tuning(
     latent_without_rope=LatentTile(keys=32, warps=4, stages=2, piece=128, resident=1),
     latent_fp8=LatentTile(keys=32, warps=4, stages=2, piece=128, resident=1),
     mla_decode=LatentTile(keys=32, warps=4, stages=2, piece=128, resident=1),
-    mla_prefill=DenseTile(keys=16, warps=4, stages=1, rows=32, row_bytes=1024),
+    mla_prefill=DenseTile(keys=16, warps=4, stages=1, rows=64, row_bytes=1024),
     dense_decode=DenseTile(keys=64, warps=4, stages=2, rows=16, row_bytes=256, resident=2),
     dense_prefill=DenseTile(keys=32, warps=4, stages=2, rows=128, row_bytes=256),
     logits=Tile(keys=64, warps=4, stages=2),
     logits_columns=128,
     topk=Tile(keys=1024, warps=4, stages=1),
     split_topk=Tile(keys=2048, warps=4, stages=1),
+    group_topk=Tile(keys=2048, warps=8, stages=1),
 )
 _HOPPER_SHARED_BYTES = 227 << 10
 _INTERPRETER_UNITS = 4

@@ -74,33 +74,29 @@ def pad(out: tl.tensor, written: tl.tensor, k: tl.tensor, TILE: tl.constexpr) ->
         tl.store(out + places, -1, mask=places < k)
 
 
-@triton.jit(
-    do_not_specialize=["out_stride", "keys", "k"], do_not_specialize_on_alignment=["starts", "ends", "out"]
-)
-def _select(
+@triton.jit
+def select_row(
     logits: tl.tensor,
-    starts: tl.tensor,
-    ends: tl.tensor,
     out: tl.tensor,
-    logits_stride: tl.tensor,
-    out_stride: tl.tensor,
+    first: tl.tensor,
+    stop: tl.tensor,
     width: tl.tensor,
-    keys: tl.tensor,
     k: tl.tensor,
+    spare: tl.tensor,
     TILE: tl.constexpr,
     STAGES: tl.constexpr,
-) -> None:
-    row = (tl.num_programs(0) - 1 - tl.program_id(0)).to(tl.int64)  # later rows are longer: start them first
-    first, stop = row_range(starts, ends, row, keys)
-    logits += row * logits_stride
-    out += row * out_stride
+) -> tl.tuple:
+    """Write the best `k` columns of `[first, stop)` to `out`, and up to `spare` more if that saves a pass.
+
+    Gives their number, and an `ordered` value that none of them is below.
+    """
     aligned_first, lanes = first // 16 * 16, tl.arange(0, TILE)
 
     # Values above [low, low + reach] are taken. Of the `undecided` values inside, `wanted` more are.
     low, reach = tl.full([], 0, tl.uint32), tl.full([], 2**32 - 1, tl.uint32)
     shift, digits = tl.full([], 32, tl.int32), tl.arange(0, 8)
     undecided, wanted = stop - first, k
-    while (undecided > wanted) & (shift > 0):
+    while (undecided > wanted + spare) & (shift > 0):
         shift = tl.maximum(shift - 3, 0)
         counts = tl.zeros([8], tl.int32)
         # Each lane counts the eight digits in the nibbles of one word, which fill up after 15 tiles.
@@ -120,8 +116,31 @@ def _select(
         reach = ((1 << shift) - 1).to(tl.uint32)
 
     written = write_chosen(
-        logits, out, first, first, stop, width, low, reach, tl.zeros_like(k), wanted, TILE, STAGES
+        logits, out, first, first, stop, width, low, reach, tl.zeros_like(k), wanted + spare, TILE, STAGES
     )
+    return written, low
+
+
+@triton.jit(
+    do_not_specialize=["out_stride", "keys", "k"], do_not_specialize_on_alignment=["starts", "ends", "out"]
+)
+def _select(
+    logits: tl.tensor,
+    starts: tl.tensor,
+    ends: tl.tensor,
+    out: tl.tensor,
+    logits_stride: tl.tensor,
+    out_stride: tl.tensor,
+    width: tl.tensor,
+    keys: tl.tensor,
+    k: tl.tensor,
+    TILE: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    row = (tl.num_programs(0) - 1 - tl.program_id(0)).to(tl.int64)  # later rows are longer: start them first
+    first, stop = row_range(starts, ends, row, keys)
+    out += row * out_stride
+    written, _ = select_row(logits + row * logits_stride, out, first, stop, width, k, 0, TILE, STAGES)
     pad(out, written, k, TILE)
 
 
