@@ -1,12 +1,14 @@
 """Whole triages on real Ray and real vLLM. The tutorial's test has one more."""
 
 import json
+import re
 import shutil
 
 import pytest
 
 from tests.e2e.dry_configs import LLAMA_8B, shallow
 from tests.support.command import ROOT, vrepro
+from vrepro.builds.spec import PINNED_RELEASE
 
 pytestmark = pytest.mark.slow
 
@@ -57,6 +59,29 @@ def test_a_hostile_report_of_a_hang_runs_nothing_and_is_not_called_fixed(triage,
     assert "MI300X" in answer["next_step"]
     assert [path.name for path in trap.iterdir()] == ["sitecustomize.py"]
     assert {path.name for path in tmp_path.iterdir()} == {"trap", "model", "results"}
+
+
+def test_a_posted_miniature_fails_in_the_same_way_in_an_empty_folder(triage, tmp_path, ray_address):
+    report = (
+        f"vLLM {PINNED_RELEASE}\n```\nvllm serve /models/mine --attention-backend ROCM_AITER_MLA\n```\n"
+        "`ValueError: Selected backend AttentionBackendEnum.ROCM_AITER_MLA is not valid for this configuration`"
+    )
+    code, answer = triage(report, shallow(LLAMA_8B, 1), "--profile", "mini", "--until", "reproduce")
+    assert code == 0 and str(tmp_path) not in answer["markdown"], answer["markdown"]
+    scenario, command = re.findall(r"(?s)```(?:yaml|sh)\n(.*?)```", answer["markdown"])
+    shutil.rmtree(tmp_path / "model")
+    (empty := tmp_path / "empty").mkdir()
+    (empty / "scenario.yaml").write_text(scenario)
+    done = vrepro(*command.split()[1:], "--json", "--address", ray_address, cwd=empty, HF_HUB_OFFLINE="1")
+    assert json.loads(done.stdout)["failure"]["signature"] == answer["failure"]["signature"], done.stderr
+
+
+def test_vllms_refusal_corrects_a_guessed_number_of_gpus(triage):
+    config = shallow(LLAMA_8B, 1) | {"num_attention_heads": 6, "num_key_value_heads": 2, "hidden_size": 768}
+    code, answer = triage(f"vLLM {PINNED_RELEASE} hangs with org/Odd-7B on 4x MI355X.", config)
+    assert (code, answer["outcome"]) == (1, "not_reproduced"), answer["markdown"]
+    assert [run["is_our_setup"] for run in answer["runs"]] == [True, False]
+    assert "--tensor-parallel-size 2" in answer["findings"][0]
 
 
 @pytest.mark.extended

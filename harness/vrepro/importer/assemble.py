@@ -16,6 +16,7 @@ from vrepro.importer.machine import Machine, collected_variables, read_machine
 from vrepro.importer.page import page_text
 from vrepro.importer.programs import Reading, read_launch
 from vrepro.importer.prose import (
+    SIZES,
     Prose,
     Workaround,
     add_aiter_from_log,
@@ -257,7 +258,9 @@ def _with_prose(
             flags = {name: value for name, value in other.flags.items() if not other.unknown.get(name)}
             before = prose.settings if other is server else commanded
             changes = difference(before, settings_of({"env": env, "flags": flags}))
-            prose.workarounds.append(Workaround(other.launch.line, tuple(changes)))
+            # Beside another change, a parallel size that is gone was only not typed again.
+            rest = [one for one in changes if not (one.is_absent and one.name in SIZES)]
+            prose.workarounds.append(Workaround(other.launch.line, tuple(rest or changes)))
     return prose
 
 

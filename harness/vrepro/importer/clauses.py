@@ -29,6 +29,8 @@ class Clause:
     """Clauses of one group describe one set-up: a fenced block, a table's row or column, or one clause."""
     is_code: bool = False
     is_title: bool = False
+    has_verdict: bool = False
+    """It says itself how things went."""
 
 
 def _words(pattern: str) -> re.Pattern[str]:
@@ -38,6 +40,7 @@ def _words(pattern: str) -> re.Pattern[str]:
 _NOT = r"(?:\w+n['’]t|not|no longer|never|cannot|no|without|stop\w*|unable to|no way to|fail\w* to)"
 _TROUBLE = (
     r"crash\w*|fail\w*|hang\w*|hung|die[sd]?|error\w*|abort\w*|segfault\w*|fault\w*|br(?:eak|oke)\w*|OOMs?"
+    r"|NaNs?|degenerat\w+|nonsense|stuck|deadlock\w*|slow\w*|regress\w+"
     r"|garb\w+|gibberish|wrong|corrupt\w*|reproduc\w+|happens?|occurs?|trigger\w*|raises?|throws?|stall\w*|bad"
 )
 _HEALTH = (
@@ -70,6 +73,7 @@ _VERDICTS = [
         (
             Role.ASIDE,
             r"maybe|perhaps|might|(?:would|could)(?! like| not)|suggest\w*|propos\w+|recommend\w*|consider\w*"
+            r"|(?:on|off|enabled|disabled) by default|against|compared|versus"
             r"|e\.g\.?|defaults? (?:is|of|to)|should (?:set|use|pass|try|enable|disable)",
         ),
         (Role.WORKING, rf"(?<!I )(?<!we )(?:{_HEALTH})"),
@@ -95,18 +99,20 @@ _SECTIONS = [
         ),
     ),
 ]
-_HEADING = re.compile(r" {0,3}#{1,6} +(.*)|\*\*([^*]{1,60}?):?\*\*:?\s*$")
+_HEADING = re.compile(r" {0,3}#{1,6} +(.*)| {0,3}\*\*([^*]{1,60}?):?\*\*:?\s*$")
 _ITEM = re.compile(r"\s*(?:> *)*(?:[-*+]|\d+[.)]) +")
 _SPAN = re.compile(r"`[^`]{1,1000}`|\{[^{}]{0,500}\}")
 _SENTENCE_END = re.compile(r"(?<!e\.g)(?<!i\.e)(?<!vs)[.!?;](?: +|$)")
-_CONTRAST = re.compile(r"(?i),? +(?:but|whereas|while|although|though|however|yet|unless),? +| +[—–] +")
-_JOINT = re.compile(r"(?i)(,(?!\d) +(?:and |so |which )?| +and +| +(?:->|→|=>) +|: +)")
+_CONTRAST = re.compile(r"(?i),? +(?:but|whereas|while|although|though|however|yet|unless),? +")
+_JOINT = re.compile(r"(?i)(,(?!\d) +(?:and |so |which )?| +and +| +(?:->|→|=>|—|–|--?) +|: +)")
 _ASIDE_IN_BRACKETS = re.compile(r" \(([^()]{3,300})\)")
 _CONDITION = re.compile(r"(?i)\W*(?:with|without|when|if|after|once|on|at|under|as|by|only|\w+ing)\b")
 _NO_SENTENCE = re.compile(
     r"pid=\d|\b(?:INFO|WARNING|ERROR|DEBUG)\b[ :\d]|^\W*[\w.]*(?:Error|Exception): |^\s*File \"|^Traceback"
-    r"|setup\.py|pip3? (?:install|wheel)|docker build|^\s*- \[[ xX]\] "
+    r"|^\s*- \[[ xX]\] "
 )
+_BUILDS_VLLM = re.compile(r"setup\.py|pip3? (?:install|wheel)|docker build")
+_EXPERIMENTS = _words(r"hypothes[ie]s|experiments?|attempts?|tried")
 
 
 def _verdict(text: str) -> Role | None:
@@ -187,6 +193,7 @@ class _Reader:
 
     def _add(self, index: int, text: str, role: Role, group: int | None = None, **marks: bool) -> None:
         group = len(self.clauses) if group is None else group
+        role = Role.ASIDE if role is Role.FAILING and _BUILDS_VLLM.search(text) else role
         self.clauses.append(Clause(index + 1, text.strip(), role, group, **marks))
 
     def read(self) -> None:
@@ -217,7 +224,7 @@ class _Reader:
         self._section = Role.FAILING if is_title or len(heading.split()) > 5 else next(named, Role.FAILING)
         self._lead_in, self._heading = self._section, "" if is_title else heading
         for text, role in judged(heading):
-            self._add(index, text, role or self._section, is_title=is_title)
+            self._add(index, text, role or self._section, is_title=is_title, has_verdict=bool(role))
 
     def _labelled(self, text: str) -> str:
         """A short value under a heading of its own reads as `heading: value`."""
@@ -245,6 +252,7 @@ class _Reader:
         rows = {at: _cells(self._lines[at]) for at in range(start, end) if self._lines[at].strip("|-: ")}
         header = rows.get(start, [])
         columns = list(map(_cell_verdict, header))
+        has_experiments = any(map(_EXPERIMENTS.search, header))
         by_column = any(columns[1:]) and any(role is Role.WORKING for role in columns)
         first_group, has_failed = len(self.clauses) + _MOST_LINES**2, False
         for index, cells in rows.items():
@@ -260,7 +268,8 @@ class _Reader:
             elif index != start:
                 # Of several rows that fail, the first is the set-up.
                 role, group = outcomes[-1] if outcomes else self._lead_in, len(self.clauses)
-                role = Role.ASIDE if outcomes and has_failed and role is Role.FAILING else role
+                is_one_more = has_experiments or (outcomes and has_failed)
+                role = Role.ASIDE if is_one_more and role is Role.FAILING else role
                 has_failed = has_failed or (bool(outcomes) and role is Role.FAILING)
                 self._add(index, ": ".join(cells[:2]), role, group)
                 for name, cell in zip(header, cells, strict=False):
@@ -272,18 +281,18 @@ class _Reader:
         """One sentence may be wrapped over several lines."""
         text, end = self._lines[start], start + 1
         while end < len(self._lines) and text[-1] not in ".:!?" and len(text) < _LONGEST_LINE:
-            if not re.match(r" {0,3}(?:[a-z(]|`(?!``))", self._lines[end]) or end + 1 in self._shell:
+            if not re.match(r" {0,7}(?:[a-z(]|`(?!``))", self._lines[end]) or end + 1 in self._shell:
                 break
             if len(self._lines[end - 1]) < 50:  # Short lines are a list without bullets.
                 break
             text, end = f"{text} {self._lines[end].strip()}", end + 1
         item = _ITEM.match(text)
-        if not item and text[0] in " \t" and self.clauses:
+        if not item and self.clauses and re.match(r"\t| {4}| +\S*[=(]", text):
             self._add(start, text, self._lead_in, -1, is_code=True)
         elif not _NO_SENTENCE.search(text):
             usual, last = self._lead_in if item else self._section, None
             for clause, last in judged(self._labelled(text[item.end() if item else 0 :].strip())):
-                self._add(start, clause, last or usual)
+                self._add(start, clause, last or usual, has_verdict=bool(last))
             if not item or text.endswith(":"):
                 self._lead_in = (last or usual) if text.rstrip("* ").endswith(":") else self._section
         return end

@@ -40,7 +40,9 @@ _OFF_BEFORE = re.compile(
     r"(?i)(?:\b(?:without|w/o|no|not using|(?:disabl|remov)(?:e|es|ed|ing)|drop(?:ping|ped)?|unset(?:ting)?"
     rf"|omit(?:ting)?|(?:turn|switch|leav)\w* (?:off|out)|instead of|rather than)|\bnon-){_FILLER}"
 )
-_NOT_SET = re.compile(rf"(?i)\b(?:without|w/o|(?:unset|remov|drop|omit)\w*){_FILLER}")
+_NOT_SET = re.compile(
+    rf"(?i)(?:\b(?:without|w/o|(?:unset|remov|drop|omit)\w*)|(?:never|not|n't) sets?){_FILLER}"
+)
 _ON_BEFORE = re.compile(
     rf"(?i)(?:\b(?:with|w/|enabl\w+|us(?:e|es|ing)|(?:turn|switch)\w* on|in|under)|\+){_FILLER}"
 )

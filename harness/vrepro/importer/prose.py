@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
 
@@ -161,10 +161,17 @@ class _Reader:
             mixed = {one.group for one in clauses if one.is_code and not _STARTS_AS_A_SETTING.match(one.text)}
             clauses = [one for one in clauses if not (one.is_code and one.group in mixed)]
         failing = [(one, self._read(one)) for one in clauses if one.role is Role.FAILING]
+        ways = self._prose.workarounds
+        ways += self._read_workarounds([one for one in clauses if one.role is Role.WORKING])
+        # What helps all by itself is no part of the set-up, though a neutral sentence may name it too.
+        remedies = [way.changes[0] for way in ways if len(way.changes) == 1 and not way.release]
         for clause, mentions in failing:
             for mention in (one for one in mentions if not one.is_passing):
-                self._take(mention, clause.line)
-        self._read_workarounds([one for one in clauses if one.role is Role.WORKING])
+                if clause.has_verdict or mention not in remedies or mention.name in SIZES:
+                    self._take(mention, clause.line)
+        for way in ways:
+            for mention in way.changes:
+                self._infer(mention, way.line)
         for clause, mentions in failing:
             for mention in (one for one in mentions if one.is_passing):
                 self._take_passing(mention, clause)
@@ -193,7 +200,7 @@ class _Reader:
         elif not self._has_command or clause.is_title:
             self._take(mention, clause.line, Evidence.GUESS)
 
-    def _read_workarounds(self, clauses: list[Clause]) -> None:
+    def _read_workarounds(self, clauses: list[Clause]) -> Iterator[Workaround]:
         for _, grouped in groupby(sorted(clauses, key=lambda one: one.group), key=lambda one: one.group):
             first, *rest = grouped
             if rest or first.is_code:
@@ -202,12 +209,10 @@ class _Reader:
                 ways = [
                     self._read(first, way) for way in re.split(r",? (?:or|and so does|as does) ", first.text)
                 ]
-            for way in filter(None, ([one for one in way if not one.is_passing] for way in ways)):
-                self._prose.workarounds.append(Workaround(first.line, tuple(way)))
-                for mention in way:
-                    self._infer(mention, first.line)
-            if not any(ways) and not first.is_code and (release := _RELEASE.search(first.text)):
-                self._prose.workarounds.append(Workaround(first.line, release=release[1]))
+            release = None if first.is_code else _RELEASE.search(first.text)
+            for way in ways:
+                if (changes := tuple(one for one in way if not one.is_passing)) or release:
+                    yield Workaround(first.line, changes, release[1] if release else None)
 
     def _infer(self, mention: Mention, line: int) -> None:
         """What helps to turn off was on."""

@@ -40,6 +40,12 @@ def imported(tmp_path_factory):
             [],
         ),
         ("I cannot avoid `--seed 1`; the layout is fixed at `--block-size 8`.", "--block-size 8", []),
+        (
+            f"It sets {AITER}=0.\n- `--seed 1` — does not fix it\n- `{AITER}=0` — fixes it",
+            f"{AITER}=1",
+            [f"{AITER}=0"],
+        ),
+        ("After a `pip install a`, it runs. It dies at TP2.", f"{TP} 2", []),
         ("It starts fine with TP4, then crashes.", f"{TP} 4", []),
         ("Short prompts work with a fp8 KV cache, but long ones do not.", "--kv-cache-dtype fp8", []),
         (

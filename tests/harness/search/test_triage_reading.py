@@ -203,6 +203,7 @@ LONG = "ValueError: No layout satisfies every supported set: [1, 2]"
         (f"With TP2 I get a different error:\n```\n{LONG}\n```", LONG, False),
         (f"It hangs.\n## Related issues\n```\n{LONG}\n```", LONG, False),
         (f"# A KeyError at start\n```\n{LONG}\n```\n```\nKeyError: 'a'\n```", LONG, False),
+        (f"It hangs.\n\n| Hypothesis | Test | Result |\n|-|-|-|\n| a | TP2 | `{LONG}` |", LONG, False),
         (f"It was fixed in #5, but I still get:\n```\n{LONG}\n```", LONG, True),
         (f"The layout is fixed at 64.\n```\n{LONG}\n```", LONG, True),
     ],

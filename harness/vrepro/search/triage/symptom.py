@@ -7,7 +7,7 @@ from itertools import islice
 
 from vrepro.diagnose import Cause, diagnose_bytes
 from vrepro.diagnose.signature import normalise
-from vrepro.importer.clauses import Role, read_clauses
+from vrepro.importer.clauses import Clause, Role, read_clauses
 from vrepro.records import Failure, Result
 from vrepro.redaction import redact, secrets_in
 
@@ -30,7 +30,8 @@ _IN_WORDS = [
         (
             "gpu_memory_fault",
             "a GPU memory fault",
-            r"(?:memory|page)(?: access)? faults?|illegal (?:memory|address)|(?:hip|cuda)ErrorIllegalAddress"
+            r"(?:memory|page)(?: access)? faults?|illegal (?:memory|address)|out.of.bounds"
+            r"|(?:hip|cuda)ErrorIllegalAddress"
             r"|HSA_STATUS_ERROR_MEMORY\w*",
         ),
         (
@@ -143,7 +144,7 @@ def _is_set_aside(before: str, after: str) -> bool:
     return any(len(text.split()) <= 4 and _ASIDE_HEADING.search(text) for text in heading)
 
 
-def _without_asides(text: str) -> tuple[str, list[str]]:
+def _without_asides(text: str, clauses: list[Clause]) -> tuple[str, list[str]]:
     """The text less the failures that it sets aside, and those."""
     hidden = _FENCED.sub(lambda fence: "\n" * len(fence[0]), text)
     quotes = [(found.span(), found[2]) for found in islice(_FENCED.finditer(text), _MOST_PASSAGES)]
@@ -154,7 +155,9 @@ def _without_asides(text: str) -> tuple[str, list[str]]:
     for (start, end), quoted in quotes:
         before = hidden[:start]
         is_after_a_fence = text[:start].rstrip().endswith(("```", "~~~"))
-        if _is_set_aside("" if is_after_a_fence else before, hidden[end:]):
+        roles = {one.role for one in clauses if not one.is_code and quoted[:40] in one.text}
+        is_of_an_experiment = roles == {Role.ASIDE} and "|" in before.rpartition("\n")[2]
+        if is_of_an_experiment or _is_set_aside("" if is_after_a_fence else before, hidden[end:]):
             asides.append(quoted)
             text = text[:start] + "\n" * (end - start) + text[end:]
     return text, asides
@@ -164,7 +167,7 @@ def read_symptom(text: str) -> Symptom:
     text = redact(text, secrets_in(text))  # An exception may quote the value of the command's --api-key.
     text = _WRAPPED_RELAY.sub(r"\1 ", text)  # Its first line alone would fit many failures.
     clauses = read_clauses(text.split("\n"))
-    head, asides = _without_asides(text[:_LONGEST])
+    head, asides = _without_asides(text[:_LONGEST], clauses)
     text = head + text[_LONGEST:]
     prose = ". ".join(one.text for one in clauses if one.role is Role.FAILING and not one.is_code)
     prose = _EXCEPTION.sub("", prose)

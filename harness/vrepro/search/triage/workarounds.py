@@ -34,10 +34,10 @@ def distinct_workarounds(report: Report) -> dict[str, tuple[Settings, str | None
     found: dict[str, tuple[Settings, str | None]] = {}
     for workaround in sorted(report.workarounds, key=lambda one: bool(one.release)):
         settings, release = working_settings(report, workaround), workaround.release
-        if release and release != report.builds.first:
-            found[f"vLLM {release}"] = settings, release
-        elif changes := difference(report.settings, settings):
-            found[", ".join(map(str, changes))] = settings, None
+        release = None if release == report.builds.first else release
+        changes = [*([f"vLLM {release}"] if release else []), *difference(report.settings, settings)]
+        if changes:
+            found[", ".join(map(str, changes))] = settings, release
     return found
 
 
