@@ -64,7 +64,7 @@ def test_a_hostile_report_of_a_hang_runs_nothing_and_is_not_called_fixed(triage,
 def test_a_posted_miniature_fails_in_the_same_way_in_an_empty_folder(triage, tmp_path, ray_address):
     report = (
         f"vLLM {PINNED_RELEASE}\n```\nvllm serve /models/mine --attention-backend ROCM_AITER_MLA\n```\n"
-        "`ValueError: Selected backend AttentionBackendEnum.ROCM_AITER_MLA is not valid for this configuration`"
+        "`ValueError: Selected backend AttentionBackendEnum.ROCM_AITER_MLA is not valid for this`"
     )
     code, answer = triage(report, shallow(LLAMA_8B, 1), "--profile", "mini", "--until", "reproduce")
     assert code == 0 and str(tmp_path) not in answer["markdown"], answer["markdown"]

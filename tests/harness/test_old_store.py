@@ -3,6 +3,7 @@
 Each is that release's own output for `old_store/scenarios`, with the machine's paths replaced.
 `store` is cc12bb7's: three sweeps, a bisect that ran out of budget, and a run whose cluster was down.
 `store-4b558e0` has three nights of a branch, on the second of which `asserted` broke, and a gate.
+`triage-4b558e0.json` is that release's answer to a report, with a stand-in for the runner.
 Never write them anew.
 """
 
@@ -20,7 +21,8 @@ from vrepro.process.tools import git
 from vrepro.report.documents import Documents
 from vrepro.scenario import load_scenario
 from vrepro.scenario.identity import content_of
-from vrepro.store.folders import read_result, read_scenario
+from vrepro.search.triage.result import Triage
+from vrepro.store.folders import read_document, read_result, read_scenario
 
 pytestmark = pytest.mark.slow
 
@@ -53,6 +55,11 @@ def test_a_result_keeps_every_field_and_its_content_digest(folder):
     assert is_within(json.loads((folder / "result.json").read_text()), result.model_dump(mode="json"))
     source = load_scenario(str(OLD / "scenarios" / f"{result.scenario}.yaml")).resolve()
     assert content_of(source) == content_of(read_scenario(folder)) == result.content
+
+
+def test_a_triage_keeps_every_field():
+    path = OLD / "triage-4b558e0.json"
+    assert is_within(json.loads(path.read_text()), read_document(path, Triage, "").model_dump(mode="json"))
 
 
 def test_old_failures_get_their_origin_and_phase():

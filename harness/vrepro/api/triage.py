@@ -14,6 +14,7 @@ from vrepro.importer import MAX_BYTES, Choices
 from vrepro.options import Options
 from vrepro.report.site.pages import write_site
 from vrepro.report.triage import TriageProgress, reading_markdown, reported_in_words, triage_markdown
+from vrepro.scenario.configs import holds_several
 from vrepro.scenario.dry import DRY_PROFILES
 from vrepro.scenario.load import FULL
 from vrepro.search.triage.builds import Builds
@@ -91,7 +92,7 @@ def triage(
         file_name="" if link or isinstance(report, bytes) else Path(report).name,
         guesses=True,
         model=models[-1] if models else None,
-        last_resort=_model_of(hf_config) if hf_config else None,
+        last_resort=_model_of(hf_config) if hf_config and not holds_several(hf_config) else None,
     )
     with Cache(lambda text: say(progress, text)) as cache:
         builds = Builds(cache, policy.repo, options.get("build"))

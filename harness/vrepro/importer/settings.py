@@ -84,9 +84,13 @@ def flags_of(settings: Settings) -> dict[str, Any]:
     return {name[2:]: value for name, value in settings.items() if name.startswith("--")}
 
 
+def variables_of(settings: Settings) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if not name.startswith("--")}
+
+
 def with_settings(scenario: dict[str, Any], settings: Settings) -> dict[str, Any]:
     """In place of the scenario's own, and with the number of GPUs that they ask for."""
-    flags, env = flags_of(settings), {name: settings[name] for name in settings if name[:2] != "--"}
+    flags, env = flags_of(settings), variables_of(settings)
     needs = scenario.get("needs", {}) | ({"gpus": world_size(flags)} if scenario.get("model") else {})
     head = {key: value for key, value in scenario.items() if key not in ("env", "flags", "steps")}
     whole = head | {"needs": needs, "env": env, "flags": flags, "steps": scenario.get("steps")}

@@ -123,6 +123,8 @@ def test_what_looks_like_a_setting_and_is_not_used_gets_a_note(imported, unused)
 def test_a_secret_in_a_sentence_goes_nowhere(imported):
     found = imported(f"{COMMAND}It has VLLM_API_KEY=swordfish1. Maybe VLLM_API_KEY=swordfish2 would do.")
     assert "swordfish" not in str([found.scenario, found.notes])
+    working = imported(f"{COMMAND}This works:\n{COMMAND.replace('vllm', 'HF_TOKEN=swordfish3 vllm')}")
+    assert working.prose.workarounds and "swordfish" not in str(working.prose)
 
 
 @pytest.mark.parametrize(

@@ -261,7 +261,7 @@ DRY = {"profile": "dry"}
 def test_a_refusal_that_the_reporter_got_past_mends_the_guess(triage, refusal, is_mended):
     answer = triage(GARBAGE, lambda plan: not is_mended(plan.scenario) and fails(refusal), DRY)
     assert (answer.outcome, answer.failure, answer.runs[-1].verdict) == ("not_reproduced", None, "pass")
-    assert answer.runs[0].is_our_setup and "so it changed" in answer.findings[0]
+    assert answer.runs[0].is_our_setup and "It was corrected" in answer.findings[0]
     assert is_mended(load_scenario(answer.scenario).resolve())
 
 

@@ -107,7 +107,8 @@ def _summary(report: Report, deciding: Attempt | None, outcome: Outcome) -> str:
         and report.symptom.is_set_aside(deciding.result.failure)
     ):
         return f"Not reproduced: {where} stops earlier, on a failure that the report sets aside."
-    setup = "its command" if report.has_command else "a set-up made from its text"
+    is_as_given = report.has_command and deciding.method.setup == 1
+    setup = "its command" if is_as_given else "a set-up made from its text"
     if outcome == "other_failure" and not report.symptom.kind:
         return f"The report quotes no failure to compare with, but {setup} fails on {where}."
     if outcome == "other_failure":

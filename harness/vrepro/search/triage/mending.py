@@ -32,10 +32,10 @@ def _advice(report: Report, failure: Failure) -> list[Mention]:
     return [one for one in found if isinstance(one, Mention) and not one.is_passing]
 
 
-def is_our_setup(report: Report, result: Result, *, has_booted: bool = False) -> bool:
+def is_our_setup(report: Report, result: Result, *, must_boot: bool = False) -> bool:
     """Whether a failure that is not the reported one tells of our set-up, and so nothing of vLLM.
 
-    With `has_booted`, another kind of run got past the start with this set-up and build.
+    With `must_boot`, another kind of run got past the start on this build, or we have changed the set-up.
     """
     symptom, failure = report.symptom, result.failure
     if result.verdict != "fail" or not failure or symptom.shows_in(result) or symptom.is_set_aside(failure):
@@ -43,10 +43,13 @@ def is_our_setup(report: Report, result: Result, *, has_booted: bool = False) ->
     if failure.phase is not Phase.BOOT:
         return failure.kind == "invalid_config"  # The server refused a request that we made up.
     may_be_what_is_meant = report.has_command and not symptom.kind and not symptom.is_after_boot
-    if may_be_what_is_meant or failure.kind == symptom.kind == "gpu_memory_fault":
+    is_alike = failure.kind == symptom.kind and (
+        failure.kind == "gpu_memory_fault" or (failure.kind == "out_of_memory" and report.has_command)
+    )
+    if may_be_what_is_meant or is_alike:
         return False
     is_refusal = failure.kind in _REFUSING_KINDS or exception_of(failure.title) in _REFUSING_EXCEPTIONS
-    return is_refusal or has_booted or symptom.is_after_boot or bool(_advice(report, failure))
+    return is_refusal or must_boot or symptom.is_after_boot or bool(_advice(report, failure))
 
 
 def _is_named(name: str, value: object, message: str) -> bool:

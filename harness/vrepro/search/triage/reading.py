@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from vrepro.errors import InputError
 from vrepro.importer import Choices, import_paste
-from vrepro.importer.assemble import OUTPUT_TOKENS
+from vrepro.importer.guesses import OUTPUT_TOKENS
 from vrepro.importer.known import Known
 from vrepro.importer.machine import Machine
 from vrepro.importer.page import page_text
@@ -17,6 +17,7 @@ from vrepro.importer.prose import SIZES, TENSOR_PARALLEL, Workaround
 from vrepro.importer.settings import Evidence, Settings, Source, settings_of, spelled, with_settings
 from vrepro.redaction import is_secret_name, redact
 from vrepro.scenario import ScenarioFile, dump_yaml, parse_scenario
+from vrepro.scenario.configs import config_for
 from vrepro.scenario.load import FULL
 from vrepro.search.triage.builds import Builds
 from vrepro.search.triage.guard import Guarded, guarded_scenario, guarded_settings
@@ -178,7 +179,8 @@ def read_report(
     if model := choices.model or _hub_name(scenario.get("model", ""), known):
         notes += [] if choices.model else [f"the folder {scenario['model']} is taken to hold {model}"]
         scenario = scenario | {"model": model}
-    build, source = imported.scenario.get("build", ""), hf_config or scenario.get("model")
+    build, source = imported.scenario.get("build", ""), scenario.get("model")
+    source = (config_for(source, hf_config) if hf_config else None) or source
     reported = Reported(
         link=link,
         model=scenario.get("model"),

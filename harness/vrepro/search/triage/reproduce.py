@@ -48,7 +48,8 @@ class Climb:
     def _try(self, report: Report, method: Method, build: str, number: int = 0) -> Attempt:
         attempt = self._trials.run("reproduce", method, build, number)
         passes = [one for one in self.attempts if one.build == build and one.result.verdict == "pass"]
-        if is_our_setup(report, attempt.result, has_booted=bool(passes) and not method.is_real):
+        must_boot = method.setup > 1 or (bool(passes) and not method.is_real)
+        if is_our_setup(report, attempt.result, must_boot=must_boot):
             return self._trials.disown(attempt)
         return attempt
 
@@ -58,9 +59,8 @@ class Climb:
         while attempt.is_our_setup and len(tried) <= _MOST_MENDS:
             failure = attempt.result.failure
             assert failure
-            if (
-                settings := next((one for one in mends(self.report, failure) if one not in tried), None)
-            ) is None:
+            settings = next((one for one in mends(self.report, failure) if one not in tried), None)
+            if settings is None:
                 return
             tried.append(settings)
             report = self.report.with_settings(settings, Evidence.GUESS)
@@ -71,7 +71,7 @@ class Climb:
             if not _is_stuck(failure, again.result.failure):
                 changes = ", ".join(map(str, difference(self.report.settings, settings)))
                 self.corrections.append(
-                    f"The set-up as read was stopped by “{failure.title}”, so it changed: {changes}."
+                    f"The set-up as we read it stopped at “{failure.title}”. It was corrected: {changes}."
                 )
                 self.report, self._methods, attempt = report, methods, again
 
