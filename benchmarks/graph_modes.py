@@ -57,6 +57,8 @@ FIXED_ROUNDING = (
 BACKENDS = ("bundled", "upstream")
 # The extensible KV cache is sized from the card's free memory, which other servers change.
 SHARED_CARD = ("flags.kv-cache-memory-bytes=1G", "flags.gpu-memory-utilization=0.05")
+# vLLM takes AITER's norms only with graphs, and they round otherwise than those of the eager run.
+SAME_NORMS = "env.VLLM_ROCM_USE_AITER_RMSNORM=0"
 
 
 def alone(name: str, count: int, prompt_tokens: int | list[int]) -> Step:
@@ -137,7 +139,7 @@ CASES = (
     *against_torch("dense", *LLAMA),
     # vLLM cannot compile this model, so it then captures nothing piecewise, which the scenario notices.
     Case("piecewise-unbreakable", (f"{MODE}PIECEWISE", NOT_BREAKABLE), like=None, should_end="expectation"),
-    Case("mutation", (MUTATION,), like=None, should_end="gpu_memory_fault"),
+    Case("mutation", (MUTATION,), like=None, should_end="gpu_memory_fault", is_extensible=True),
     Case("mutation-eager", (MUTATION, *EAGER)),
     Case("dsa-eager", (DSA, *EAGER), like=None),
     Case("dsa", (DSA,), like="dsa-eager"),
@@ -165,8 +167,8 @@ def run_node(scenario: Scenario, folder: RunFolder) -> Evidence:
 
 
 def run_case(case: Case, backend: str, settings: list[str], store: Path) -> Result:
-    size = () if case.is_extensible else SHARED_CARD
-    scenario = load_scenario(case.scenario).resolve(PROFILE, [*size, *case.settings, *settings], backend)
+    common = [SAME_NORMS] if case.is_extensible else [SAME_NORMS, *SHARED_CARD]
+    scenario = load_scenario(case.scenario).resolve(PROFILE, [*common, *case.settings, *settings], backend)
     if case.steps:
         steps = [with_logprobs(step) if step.requests else step for step in case.steps]
         expect = scenario.expect.model_copy(update={"accuracy": None, "ops": {}})
