@@ -119,7 +119,7 @@ def _import(text: str, choices: Choices, launches: Invocations) -> Imported:
     commanded = settings_of({"env": env, "flags": flags})
     prose = with_prose(commanded, server, everything if has_engine else [], clauses, known)
     if not has_command:
-        add_aiter_from_log(prose, page.lines)
+        add_aiter_from_log(prose, page.lines, clauses)
     _drop_secrets(prose, launches.secrets)
     notes += prose.notes
     flags, env = flags_of(prose.settings), variables_of(prose.settings)

@@ -11,7 +11,8 @@ from enum import Enum
 
 from vrepro.importer.page import FENCE, code_lines
 
-_MOST_LINES, _LONGEST_LINE = 3000, 2000
+_MOST_LINES, _LONGEST_LINE, _MOST_ROWS = 3000, 2000, 100
+_MOST_PROSE = 100_000  # characters, which is more than GitHub takes in one post
 
 
 class Role(Enum):
@@ -37,20 +38,24 @@ def _words(pattern: str) -> re.Pattern[str]:
     return re.compile(rf"(?<![\w-])(?:{pattern})(?![\w-])", re.IGNORECASE)
 
 
-_NOT = r"(?:\w+n['’]t|not|no longer|never|cannot|no|without|stop\w*|unable to|no way to|fail\w* to)"
+_NOT = (
+    r"(?:\w+n['’]t|not|no longer|never|nothing|neither|cannot|no|without|stop\w*|unable to|no way to"
+    r"|fail\w* to)"
+)
 _TROUBLE = (
     r"crash\w*|fail\w*|hang\w*|hung|die[sd]?|error\w*|abort\w*|segfault\w*|fault\w*|br(?:eak|oke)\w*|OOMs?"
     r"|NaNs?|degenerat\w+|nonsense|stuck|deadlock\w*|slow\w*|regress\w+"
     r"|garb\w+|gibberish|wrong|corrupt\w*|reproduc\w+|happens?|occurs?|trigger\w*|raises?|throws?|stall\w*|bad"
 )
 _HEALTH = (
-    r"works?(?! on (?:a|it|this)\b)|worked|working(?! (?:on|dir\w*|set|tree))|fine|good"
-    r"|ok|okay|healthy|succe\w+"
+    r"works?(?! on (?:a|it|this)\b)|worked|working(?! (?:on|dir\w*|set|tree))|fine"
+    r"|good(?! (?!with|on|at|in|for)\w)|ok|okay|healthy|succe\w+"
     r"|pass(?:es|ed|ing)?(?! [`'\"-]| (?:the|an?|in|it|to)\b)|(?<!a )(?<!the )fix(?:es)?|helps|helped"
     r"|(?<!a )fixed(?! (?:at|to|size|seed|length))|work-?arounds?|work(?:s|ed)? around"
     r"|downgrad\w+|roll\w* back"
     r"|clean(?:ly)?(?! (?:install|build|v?env|checkout|container))|stable(?! (?:release|version|image))"
-    r"|avoid\w*|disappear\w*|vanish\w*|eliminat\w+|(?:re)?solve[sd]?|mitigat\w+|prevents?|unaffected|gone"
+    r"|(?:avoid|prevent)\w*(?= (?:it|this|that|the|by|crash|hang)|\W*$)"
+    r"|disappear\w*|vanish\w*|eliminat\w+|(?:re)?solve[sd]?|mitigat\w+|unaffected|gone"
     r"|(?:go(?:es)?|went) away|correct(?:ly)?|normally|as expected|restores?|cures?"
     r"|(?:remove|stop)s (?:it|the \w+)"
 )
@@ -86,7 +91,8 @@ _PART_OF_THE_WAY = _words(
     r"|at first|initially|(?:weights|model) load\w*"
 )
 _THEN_FAILS = re.compile(
-    rf"(?i)\b(?:start|boot|load|come|run)\w* .{{0,300}}\b(then|but|until)\b.{{0,300}}(?:{_TROUBLE})"
+    r"(?i)\b(?:start|boot|load|come|run)\w* (?:\w+ )?(?:fine|ok|normally|correctly|cleanly|succe)"
+    rf".{{0,200}}\b(then|but|until)\b.{{0,200}}?(?:{_TROUBLE})"
 )
 _MARKS = {Role.WORKING: "✅✔✓🟢", Role.FAILING: "❌✗✘🔴💥"}
 _SECTIONS = [
@@ -161,9 +167,10 @@ def judged(text: str) -> Iterator[tuple[str, Role | None]]:
             continue
         is_question = hidden[end : end + 1] == "?"
         for side in _pieces(_CONTRAST, hidden, start, end):
+            usual = Role.WORKING if hidden.endswith("unless ", 0, side[0]) else None
             for first, last, role in _by_verdict(hidden, *side):
                 if text[first:last].strip():
-                    yield text[first:last], Role.ASIDE if is_question else role
+                    yield text[first:last], Role.ASIDE if is_question else usual or role
 
 
 def _cells(line: str) -> list[str]:
@@ -197,9 +204,9 @@ class _Reader:
         self.clauses.append(Clause(index + 1, text.strip(), role, group, **marks))
 
     def read(self) -> None:
-        index = 0
-        while index < len(self._lines):
-            line = self._lines[index]
+        index = prose = 0
+        while index < len(self._lines) and prose < _MOST_PROSE:
+            line, before = self._lines[index], len(self.clauses)
             if not line.strip():
                 index += 1
             elif FENCE.match(line):
@@ -214,6 +221,7 @@ class _Reader:
                 index += 1
             else:
                 index = self._paragraph(index)
+            prose += sum(len(one.text) for one in self.clauses[before:] if not one.is_code)
 
     def _start_section(self, index: int, heading: str) -> None:
         stands_alone = index == 0 and self._lines[1:2] == [""]
@@ -248,7 +256,7 @@ class _Reader:
 
     def _table(self, start: int) -> int:
         ends = (at for at in range(start, len(self._lines)) if not self._lines[at].lstrip().startswith("|"))
-        end = next(ends, len(self._lines))
+        end = min(next(ends, len(self._lines)), start + _MOST_ROWS)
         rows = {at: _cells(self._lines[at]) for at in range(start, end) if self._lines[at].strip("|-: ")}
         header = rows.get(start, [])
         columns = list(map(_cell_verdict, header))

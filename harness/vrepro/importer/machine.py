@@ -29,7 +29,7 @@ _MENTIONED = re.compile(
 )
 _BARE = re.compile(
     r"(?:\b(?:in|on|with|since|to|version) `?v|\(v|^\W*(?:version|release|build|nightly)\W{1,6}v?"
-    r"|\b(?:in|on|since) (?=0\.[2-9]\d\.))(0\.\d{1,3}\.\d{1,3}(?:rc\d+)?)\b",
+    r"|(?<![\w.])v?(?=0\.[2-9]\d\.))(0\.\d{1,3}\.\d{1,3}(?:rc\d+)?)\b",
     re.IGNORECASE,
 )
 _OF_A_NIGHTLY = re.compile(r"(?<![\w.])v?(0\.[1-9]\d\.\d{1,2}(?:rc\d{1,2})?\.dev\d{1,5}(?:\+[\w.]{1,60})?)")
@@ -108,7 +108,7 @@ def read_machine(lines: list[str], clauses: list[Clause], image: str = "", hints
         for one in pattern.finditer(line)
     ]
     if not texts:  # In a report on vLLM, "crashes in v0.27.1" speaks of vLLM.
-        texts = [found for text in said[:5000] for found in _BARE.findall(text)]
+        texts = [found for text in others for found in _BARE.findall(text)]
     versions = tuple(dict.fromkeys(filter(None, map(_version, texts))))[:5]
     commits = [
         found[1]

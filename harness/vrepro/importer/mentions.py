@@ -287,6 +287,8 @@ class Mentions:
     def _graphs(self, text: str, found: re.Match[str]) -> Iterator[Mention]:
         if _state(text, *found.span()) is False:
             yield Mention("--enforce-eager", True)
+        elif (mode := self._names.get("cudagraph mode")) and (said := _VALUE.match(text, found.end())):
+            yield from [_nested(mode[0], said[1])] if said[1] in mode[1].choices else []
 
     def _aiter(self, text: str, found: re.Match[str]) -> Iterator[Mention]:
         part = _PART.match(text, found.end())
@@ -302,8 +304,9 @@ class Mentions:
     def _by_name(self, text: str, found: re.Match[str]) -> Iterator[Mention]:
         path, values = self._names[_spaced(found[0])]
         is_one_word = found[0].isalpha() and not path[0].startswith("enable-")
-        if is_one_word and not text.startswith("=", found.end()):
-            return  # "dtype: bf16" and "quantization: fp8" describe the checkpoint.
+        is_a_key = found.start() == 0 and text.startswith(":", found.end()) and path != ("quantization",)
+        if is_one_word and not is_a_key and not text.startswith("=", found.end()):
+            return  # "Quantization: fp8" describes the checkpoint.
         after, before = _VALUE.match(text, found.end()), _WORD_BEFORE.search(text[: found.start()])
         said = after[1].replace(",", "") if after else ""
         if values.is_number and NUMBER.fullmatch(said):

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 
 from vrepro.importer.clauses import Clause, Role
@@ -34,8 +34,9 @@ _LENGTH = r"(\d{1,3}(?:[,_ ]\d{3})+|\d{1,7}(?:\.\d)?)(?: ?([kKM])\b)?"
 _PROMPT_LENGTHS = [
     re.compile(pattern, re.IGNORECASE)
     for pattern in (
-        r"\b(?:ISL|(?:prompt|input)[ _-](?:len\w*|size|tokens)|prompts?|inputs?|prefills?|contexts?"
-        r"|sequences?)(?:[ :=>≥~(`*]|\b(?:of|is|are|over|above|beyond|past|(?:long|larg|great)er|more|than"
+        r"\b(?:ISL|(?:prompt|input|seq\w*|context)[ _-](?:len\w*|size|tokens)|prompts?|inputs?"
+        r"|prefills?|contexts?|sequences?)"
+        r"(?:[ :=>≥~(`*]|\b(?:of|is|are|over|above|beyond|past|(?:long|larg|great)er|more|than"
         rf"|exceed\w*|about|around|roughly|at least|under|below|shorter|up to)\b){{1,10}}{_LENGTH}",
         rf"(?<![\w.,]){_LENGTH}\+?[ -]?(?:(?:prompt|input|context)[ -])?"
         r"(?:tokens?|toks?|prompts?|inputs?|ISL)\b",
@@ -49,12 +50,13 @@ _NO_PROMPT = re.compile(
 _SHORTEST_PROMPT = 301
 _AITER_AT_WORK = re.compile(r"ROCM_?Aiter|rocm_aiter|ROCM_AITER|/aiter/|\[aiter\]|\b[Uu]sing (?i:aiter)")
 _RELEASE = re.compile(r"(?i)(?<![\w.])(?<!aiter )(?<!aiter v)v?(0\.[2-9]\d\.\d{1,2})(?![\w+]|\.\w)")
+_CHANGED_FROM = re.compile(r" from (\S+(?: \S+)?) to ")
 _STARTS_AS_A_SETTING = re.compile(r"(?:export |-e |--env )?[A-Z][A-Z\d_]+[=:]|--?[a-z]|.*\bvllm serve ")
 _KEY_AND_VALUE = re.compile(r"[-* `]*([A-Za-z][\w /-]{1,30}?)[ `*]*[:=][ `*]*([\w.+-]{1,20})[`*,]*")
 _NO_SETTING = re.compile(
     r"(?i)vllm|model|gpu|rocm|hip|os\b|python|torch|triton|aiter|image|version|commit|hardware|driver|cpu|kernel"
     r"|machine|container|platform|host|node|arch|result|status|outcome|date|note|item|setting|"
-    r"config|key|param|name|field|option|component|transformers|device"
+    r"variable|flag|config|key|param|name|field|option|component|transformers|device"
 )
 _MOST_LINES, _LONGEST_LINE = 5000, 2000
 
@@ -206,6 +208,10 @@ class _Reader:
             if rest or first.is_code:
                 ways = [[mention for clause in (first, *rest) for mention in self._read(clause)]]
             else:
+                if was := _CHANGED_FROM.search(first.text):
+                    for mention in self._read(first, was[1]):
+                        self._take(mention, first.line)
+                    first = replace(first, text=first.text.replace(was[0], " ", 1))
                 ways = [
                     self._read(first, way) for way in re.split(r",? (?:or|and so does|as does) ", first.text)
                 ]
@@ -242,7 +248,9 @@ def read_prose(
     return prose
 
 
-def add_aiter_from_log(prose: Prose, lines: list[str]) -> None:
+def add_aiter_from_log(prose: Prose, lines: list[str], clauses: list[Clause]) -> None:
+    elsewhere = {one.line for one in clauses if one.role is not Role.FAILING}
+    lines = ["" if number in elsewhere else line for number, line in enumerate(lines[:_MOST_LINES], 1)]
     if AITER_SWITCH not in {*prose.settings, *prose.absent} and (line := _shows_aiter(lines)):
         prose.settings[AITER_SWITCH], prose.sources[AITER_SWITCH] = "1", Source(Evidence.GUESS, line)
         prose.notes.append(f"line {line} shows AITER at work, so {AITER_SWITCH}=1 is guessed")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from vrepro.importer.mentions import AITER_SWITCH, EXPERTS
+from vrepro.importer.mentions import AITER_SWITCH, EXPERTS, SPECULATION
 from vrepro.importer.prose import SIZES
 from vrepro.importer.recipe import DEP, TEP, TP
 from vrepro.importer.recipe_scenarios import Recipes, recipe_document
@@ -40,6 +40,7 @@ def recipe_settings(recipes: Recipes, model: str, gpu: str, stated: Settings) ->
 def beneath(stated: Settings, recipe: Settings, absent: Iterable[str]) -> Settings:
     """Those of the recipe's settings on which the report is silent."""
     spoken_of = {rival for name in (*stated, *absent) for rival in rivals(name)}
+    spoken_of.add(SPECULATION)  # A reporter who had it on would say so, and it may need another model.
     if spoken_of.intersection(SIZES):
         spoken_of.update(SIZES, [EXPERTS])
     if AITER_SWITCH in spoken_of and not is_on(stated.get(AITER_SWITCH)):

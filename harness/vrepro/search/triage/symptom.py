@@ -79,11 +79,13 @@ _ASIDE = re.compile(
     r"|not (?:what )?this (?:issue|report|bug|one)|not the (?:same|subject|point)|out of scope"
     r"|went away|is gone)|(?:issue|in) #\d+\W+(?:\w+ ){0,2}(?:report|show|describ|ha[sd])"
 )
+_ASIDE_OR_NUMBERED = re.compile(rf"{_ASIDE.pattern}|(?<!PR )(?<!with )(?<!\w)#\d+|/issues/\d+|for context")
+_LIKENESS = re.compile(r"(?i)\b(?:still|again|(?<!not the )same|similar|like|regress\w+|introduc\w+|after #)")
 _STILL_OURS = re.compile(
     r"(?i)\b(?:still|now|again|then|next|new|this (?:issue|report|one) is|(?:I|we) (?:get|got|see|hit)|but"
     r"|remains?|it (?:fails|crashes|dies|raises))\b"
 )
-_REFERS_BACK = re.compile(r"(?i)[(,]? ?(?:that|which|this (?:one|error|first)|it (?:is|was|has))\b")
+_REFERS_BACK = re.compile(r"[(,]? ?(?:(?i:that|which|this (?:one|error|first|is|was)|it (?:is|was|has))|is|was|has|went)\b")
 _ASIDE_HEADING = re.compile(r"(?i)related|known|prior|previous|earlier|background|other issues|solved")
 _SERVING = re.compile(
     r"(?i)\b(?:requests?|prompts?|decod(?:e|ing)|prefill|inference|generation|benchmark\w*|concurren\w+|traffic"
@@ -132,19 +134,19 @@ class Symptom:
         return result.hardware.gpu == "real" and failure.kind == self.kind
 
 
-def _is_set_aside(before: str, after: str) -> bool:
+def _is_set_aside(before: str, after: str, signs: re.Pattern[str]) -> bool:
     """Whether the sentences around a quoted failure call it solved, another issue's, or another set-up's."""
     heading = _HEADINGS.findall(before[-3000:])[-1:]
     lead_in = _SENTENCE_BREAK.split(_MARKUP.sub("", before[-600:]).strip())[-1]
-    if signs := list(_ASIDE.finditer(lead_in)):
-        return not _STILL_OURS.search(lead_in, signs[-1].end())
-    follows = _SENTENCE_BREAK.split(_MARKUP.sub("", after[:400]).strip())[0]
-    if _REFERS_BACK.match(follows) and (signs := list(_ASIDE.finditer(follows))):
-        return not _STILL_OURS.search(follows, signs[-1].end())
+    if found := list(signs.finditer(lead_in)):
+        return not _STILL_OURS.search(lead_in, found[-1].end()) and not _LIKENESS.search(lead_in)
+    follows = _SENTENCE_BREAK.split(_MARKUP.sub("", after.lstrip()[:400]).strip())[0]
+    if _REFERS_BACK.match(follows) and signs.search(follows):
+        return not _LIKENESS.search(follows)
     return any(len(text.split()) <= 4 and _ASIDE_HEADING.search(text) for text in heading)
 
 
-def _without_asides(text: str, clauses: list[Clause]) -> tuple[str, list[str]]:
+def _without_asides(text: str, clauses: list[Clause], signs: re.Pattern[str]) -> tuple[str, list[str]]:
     """The text less the failures that it sets aside, and those."""
     hidden = _FENCED.sub(lambda fence: "\n" * len(fence[0]), text)
     quotes = [(found.span(), found[2]) for found in islice(_FENCED.finditer(text), _MOST_PASSAGES)]
@@ -157,7 +159,7 @@ def _without_asides(text: str, clauses: list[Clause]) -> tuple[str, list[str]]:
         is_after_a_fence = text[:start].rstrip().endswith(("```", "~~~"))
         roles = {one.role for one in clauses if not one.is_code and quoted[:40] in one.text}
         is_of_an_experiment = roles == {Role.ASIDE} and "|" in before.rpartition("\n")[2]
-        if is_of_an_experiment or _is_set_aside("" if is_after_a_fence else before, hidden[end:]):
+        if is_of_an_experiment or _is_set_aside("" if is_after_a_fence else before, hidden[end:], signs):
             asides.append(quoted)
             text = text[:start] + "\n" * (end - start) + text[end:]
     return text, asides
@@ -167,11 +169,15 @@ def read_symptom(text: str) -> Symptom:
     text = redact(text, secrets_in(text))  # An exception may quote the value of the command's --api-key.
     text = _WRAPPED_RELAY.sub(r"\1 ", text)  # Its first line alone would fit many failures.
     clauses = read_clauses(text.split("\n"))
-    head, asides = _without_asides(text[:_LONGEST], clauses)
-    text = head + text[_LONGEST:]
     prose = ". ".join(one.text for one in clauses if one.role is Role.FAILING and not one.is_code)
     prose = _EXCEPTION.sub("", prose)
-    symptom = _quoted(text, " ".join(one.text for one in clauses if one.is_title)) or _described(prose)
+    title = " ".join(one.text for one in clauses if one.is_title)
+    # Another issue's number alone sets a failure aside only if the report has a failure besides.
+    for signs in (_ASIDE_OR_NUMBERED, _ASIDE):
+        head, asides = _without_asides(text[:_LONGEST], clauses, signs)
+        symptom = _quoted(head + text[_LONGEST:], title) or _described(prose)
+        if symptom.kind or not asides:
+            break
     is_serving = _SERVING.search(prose) and not _AT_BOOT.search(prose)
     return replace(
         symptom,
