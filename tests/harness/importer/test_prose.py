@@ -49,7 +49,11 @@ def imported(tmp_path_factory):
         ("To avoid OOM we have good reasons for `--seed 1`. Nothing works at TP2.", f"--seed 1, {TP} 2", []),
         ("It hangs at TP2 unless I pass `--seed 1`.", f"{TP} 2", ["--seed 1"]),
         ("Going from TP8 to TP4 fixes it.", f"{TP} 8", [f"{TP} 4"]),
-        ("ROCM_AITER_FA works, TRITON_ATTN dies.", "--attention-backend TRITON_ATTN", ["--attention-backend ROCM_AITER_FA"]),
+        (
+            "ROCM_AITER_FA works, TRITON_ATTN dies.",
+            "--attention-backend TRITON_ATTN",
+            ["--attention-backend ROCM_AITER_FA"],
+        ),
         ("It starts fine with TP4, then crashes.", f"{TP} 4", []),
         ("Short prompts work with a fp8 KV cache, but long ones do not.", "--kv-cache-dtype fp8", []),
         (

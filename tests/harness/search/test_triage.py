@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.repositories import commit
 from vrepro.builds.cache import Cache
-from vrepro.builds.spec import PINNED_RELEASE
+from vrepro.builds.spec import PINNED_RELEASE, UPSTREAM
 from vrepro.diagnose import diagnose_bytes, make_cause
 from vrepro.errors import InputError
 from vrepro.gpus import Gpus
@@ -18,6 +18,7 @@ from vrepro.report.triage import triage_markdown
 from vrepro.scenario import load_scenario, parse_scenario
 from vrepro.scenario.dry import local_config
 from vrepro.search.triage import stages
+from vrepro.search.triage.portable import portable
 from vrepro.search.triage.result import TRIAGE_FILE, Triage
 from vrepro.search.triage.versions import by_traceback
 from vrepro.store.folders import read_document
@@ -304,3 +305,11 @@ def test_tests_run_only_with_trust(read):
     with pytest.raises(InputError, match="--trust"):
         read("pytest tests/test_a.py")
     assert read("pytest tests/test_a.py", trust=True).scenario["steps"]
+
+
+def test_a_posted_scenario_names_no_folder_of_this_machine(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"ignored": ["layer"] * 9000}))
+    document = {"model": str(tmp_path), "build": f"{tmp_path}@{'a' * 40}", "aiter": f"{tmp_path}@{'b' * 40}"}
+    posted, options = portable(document, None)
+    assert str(tmp_path) not in str(posted) and options == ["--hf-config", "CONFIG_FOLDER"]
+    assert (posted["build"], posted["aiter"]) == (f"{UPSTREAM}@{'a' * 40}", "b" * 40)

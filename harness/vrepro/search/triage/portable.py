@@ -14,6 +14,8 @@ _LONGEST_CONFIG = 30_000  # A comment on GitHub holds 65,536 characters.
 def portable(document: dict[str, Any], ran: BuildRecord | None) -> tuple[dict[str, Any], list[str]]:
     """With the options that it needs besides. `ran` is the build that the document's `build` became."""
     document, options = dict(document), []
+    if (model := Path(document.get("model", ""))).is_absolute() and config_in(model):
+        document |= {"model": model.name, "hf_config": document.get("hf_config", str(model))}
     if (config := Path(document.get("hf_config", ""))).is_absolute():
         kept = {key: value for key, value in config_in(config).items() if key != "_name_or_path"}
         document["hf_config"] = json.dumps(kept)

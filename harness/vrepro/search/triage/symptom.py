@@ -85,7 +85,9 @@ _STILL_OURS = re.compile(
     r"(?i)\b(?:still|now|again|then|next|new|this (?:issue|report|one) is|(?:I|we) (?:get|got|see|hit)|but"
     r"|remains?|it (?:fails|crashes|dies|raises))\b"
 )
-_REFERS_BACK = re.compile(r"[(,]? ?(?:(?i:that|which|this (?:one|error|first|is|was)|it (?:is|was|has))|is|was|has|went)\b")
+_REFERS_BACK = re.compile(
+    r"[(,]? ?(?:(?i:that|which|this (?:one|error|first|is|was)|it (?:is|was|has))|is|was|has|went)\b"
+)
 _ASIDE_HEADING = re.compile(r"(?i)related|known|prior|previous|earlier|background|other issues|solved")
 _SERVING = re.compile(
     r"(?i)\b(?:requests?|prompts?|decod(?:e|ing)|prefill|inference|generation|benchmark\w*|concurren\w+|traffic"
