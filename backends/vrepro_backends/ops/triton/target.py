@@ -56,7 +56,7 @@ class Tuning:
     group_topk: Tile  # for the rows of a larger decode step, with a compute unit each
 
 
-# Timed on an H200. Never pair 64 keys or more with one stage: the ptxas in Triton 3.6 miscompiles that.
+# Timed on H100 and H200. Never pair 64 keys or more with one stage: Triton 3.6's ptxas miscompiles that.
 _HOPPER = Tuning(
     latent=LatentTile(keys=64, warps=4, stages=2, piece=128, resident=1, ahead=True),
     latent_without_rope=LatentTile(keys=64, warps=4, stages=3, piece=128, resident=1, ahead=True),
