@@ -36,6 +36,7 @@ _USES_MODEL_FILES = re.compile(
     r"tokenizers\b|transformers\.(?:\w*(?:tokeniz|processing)|models\.\w+\.\w*(?:tokeniz|processing))"
     r"|vllm\.(?:tokenizers|renderers|reasoning|tool_parsers|multimodal\.processing|transformers_utils\.process)"
 )
+_NAMES_DEVICE = re.compile(r"\.is_(cpu|cuda)\b|\.device\b.*== .*cuda")
 _NAMES_AITER = re.compile(r"'aiter\b")
 
 
@@ -119,6 +120,14 @@ def _is_a_finding(error: BaseException) -> bool:
     return type(error).__name__ in ("OutOfMemoryError", "MemoryCheckError")
 
 
+def _asserts_device(error: BaseException) -> str | None:
+    if config().mode == "cpu" and isinstance(error, AssertionError):
+        last = traceback.extract_tb(error.__traceback__)[-1]
+        if _NAMES_DEVICE.search(last.line or ""):
+            return f"{last.name} checks that a tensor is on the GPU, which is the CPU here."
+    return None
+
+
 def _invented_file(error: BaseException) -> str | None:
     for frame in frames(error):
         model = frame.f_locals.get("processor_name")
@@ -160,9 +169,8 @@ def explain(error: BaseException) -> str | None:
     if known := next((cause for cause in chain(error) if isinstance(cause, UntestableError)), None):
         return str(known)
     lacks = (missing_stand_in, _needs_real_gpu, _own_mistake, _uncapturable_stand_in, _traced_our_code)
-    return next(
-        filter(None, (why(error) for why in (*lacks, _after_guess, _unfit_aiter, _invented_file))), None
-    )
+    made_up = (_asserts_device, _after_guess, _unfit_aiter, _invented_file)
+    return next(filter(None, (why(error) for why in (*lacks, *made_up))), None)
 
 
 @contextlib.contextmanager

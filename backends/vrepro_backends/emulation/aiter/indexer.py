@@ -156,7 +156,7 @@ def top_k_per_row_prefill(
     best += starts[:rows, None] * (best >= 0)
 
 
-@AITER.computes("aiter.ops.topk", hints="stable")
+@AITER.computes("aiter.ops.topk")
 def top_k_per_row_decode(
     logits: Tensor,
     next_n: int,
@@ -166,10 +166,21 @@ def top_k_per_row_decode(
     stride0: int,
     stride1: int,
     k: int = 2048,
+    values: Tensor | None = None,
+    stable: bool = False,
 ) -> None:
     ends = visible_keys(seq_lens, next_n)[:rows]
     check_top_k("top_k_per_row_decode", logits, torch.zeros_like(ends), ends, indices, rows)
-    topk_per_row(logits, torch.zeros_like(ends), ends, indices[:rows, :k])
+    best = topk_per_row(logits, torch.zeros_like(ends), ends, indices[:rows, :k])
+    if stable:  # Of equal scores, the first wins.
+        visible = logits[:rows, : largest(ends, logits.shape[1])]
+        is_beyond = torch.arange(visible.shape[1], device=ends.device) >= ends[:, None]
+        order = visible.masked_fill(is_beyond, -torch.inf).argsort(dim=1, descending=True, stable=True)[:, :k]
+        best[:, : order.shape[1]] = order.masked_fill(order >= ends[:, None], -1)
+    if values is not None:
+        values[:rows, :k] = (
+            logits[:rows].gather(1, best.long().clamp(min=0)).masked_fill(best < 0, -torch.inf)
+        )
 
 
 AITER.in_place("flydsl_top_k_per_row_decode")

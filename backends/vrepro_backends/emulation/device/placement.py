@@ -1,6 +1,8 @@
 """Where tensors lie. On a CPU, one asked for on `cuda` is made on the host. Pinned ones are marked."""
 
 import contextlib
+import linecache
+import re
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -18,6 +20,7 @@ from ..inventions import caller, module_of
 HOST = torch.device("cpu")
 # The sizes of the ranges of host memory that were pinned through the runtime, by address.
 registered: dict[int, int] = {}
+_ASSERTS_GPU = re.compile(r"\s*(assert |and )?not [\w.]+\.is_cpu\b")
 _is_in_use = False
 _watchers = 0
 
@@ -95,6 +98,19 @@ def is_cuda(usual: Any) -> property:
     def as_asked(tensor: torch.Tensor) -> bool:
         is_theirs = module_of(sys._getframe(1)).startswith(("vllm.", "test", "__main__"))
         return tensor.is_cpu if is_theirs else usual.__get__(tensor)
+
+    return property(as_asked)
+
+
+def is_cpu(usual: Any) -> property:
+    """The host's tensors and the GPU's lie together, so only the question says which of them vLLM has."""
+
+    def as_asked(tensor: torch.Tensor) -> bool:
+        frame = sys._getframe(1)
+        if module_of(frame).startswith("vllm."):
+            line = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+            return usual.__get__(tensor) and not _ASSERTS_GPU.match(line)
+        return usual.__get__(tensor)
 
     return property(as_asked)
 

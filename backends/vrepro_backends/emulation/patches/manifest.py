@@ -195,7 +195,9 @@ MANIFEST = (
         around("torch:mm bmm", "modes.cpu.matmul:batched", "16-bit products are slow on a CPU."),
         replace("torch:_scaled_mm", "vllm_ops.gemm",
                 "it is hipBLASLt's on ROCm, and a CPU's takes fewer kinds of scales."),
-        wrap("torch:Tensor.is_cuda", "device.placement",
+        around("torch:compile", "patches.servers:note_compile",
+               "it is turned off, which a test must be told."),
+        wrap("torch:Tensor.is_cuda Tensor.is_cpu", "device.placement",
              "vLLM's kernel wrappers refuse, or take another path for, a tensor that is not on the GPU."),
     ),
     _section(

@@ -14,6 +14,7 @@ from vrepro_backends.patching import Function, change
 from vrepro_backends.reference.protocol import CHUNK_TOKENS, is_tracing
 
 from ..config import config
+from ..inventions import caller, module_of, note_guess
 
 # What the scheduler may hand out of a KV cache that is far larger than the host's memory.
 _KV_BLOCKS_IN_USE, _KV_BYTES_IN_USE = 1 << 17, 512 << 20
@@ -116,3 +117,10 @@ def without_amd_options(run: Function, kernel: Any, /, *args: Any, **options: An
     for name in _AMD_LAUNCH_OPTIONS.intersection(options).difference(kernel.arg_names):
         del options[name]
     return run(kernel, *args, **options)
+
+
+def note_compile(compile: Function, *args: Any, **kwargs: Any) -> Any:
+    """A script or a test that compiles by itself means to see what the compiler does."""
+    if not config().compile and module_of(caller()).startswith(("test", "__main__")):
+        note_guess("what torch.compile does (nothing, without VREPRO_TORCH_COMPILE=1)")
+    return compile(*args, **kwargs)

@@ -171,7 +171,7 @@ def merge_attn_states(
         out_lse[:, both.stop :], out_lse[:, both] = suffix_lse[:, both.stop :], sums.logsumexp(dim=0)
 
 
-OPS.computes("_C", writes="indices")(inspect.unwrap(aiter_indexer.top_k_per_row_decode))
+OPS.computes("_C", writes="indices values")(inspect.unwrap(aiter_indexer.top_k_per_row_decode))
 OPS.shapes("meta_size")(lambda: 0)  # vLLM calls it to see whether it has the custom all-reduce
 OPS.shapes("qr_max_size")(lambda: 2**31)  # and this one for the quick all-reduce
 OPS.shapes("get_max_shared_memory_per_block_device_attribute")(

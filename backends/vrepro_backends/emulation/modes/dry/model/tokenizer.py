@@ -24,6 +24,8 @@ _REAL_ONES = (
 _MARKER = re.compile(r"<[|｜][^\s<>{}\"'\\]{1,40}[|｜]>|</?[a-z_]{1,30}(?::[a-z_]{1,30})?>|\[[A-Z_/]{3,20}\]")
 # As in `image_token = "<|image_pad|>"`, or in a parameter's default.
 _NAMED_MARKER = re.compile(rf"(\w+)_(?i:token|placeholder)\b[^\n\"]{{0,30}}=[\s(]*\"({_MARKER.pattern})\"")
+_SIBLING = re.compile(r"^from \.(\w+) import", re.MULTILINE)
+_OWN_PROCESSOR = re.compile(r"vllm\.transformers_utils\.processors\.(\w+)")
 _ID_KEY = re.compile(r"(\w+_token)_(?:id|index)")
 # Written with the content's parts, so that vLLM puts its own placeholder in the text for each image.
 _CHAT_TEMPLATE = (
@@ -36,6 +38,15 @@ def _package(name: str) -> Path:
     return Path(next(iter(find_spec(name).submodule_search_locations)))  # type: ignore[union-attr,arg-type]
 
 
+def _processors_of(files: list[Path]) -> Iterator[Path]:
+    """Those of vLLM's own processors that the model's files import, or the models that they build on."""
+    files = list(filter(Path.is_file, files))
+    siblings = (file.with_name(f"{name}.py") for file in files for name in _SIBLING.findall(file.read_text()))
+    for file in filter(Path.is_file, [*siblings, *files]):
+        for name in _OWN_PROCESSOR.findall(file.read_text()):
+            yield _package("vllm") / "transformers_utils" / "processors" / f"{name}.py"
+
+
 def _sources(config: dict[str, Any], args: Namespace) -> Iterator[Path]:
     """The code that may look a marker up: the model's in vLLM, its processor's, and the parsers'."""
     from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
@@ -44,7 +55,8 @@ def _sources(config: dict[str, Any], args: Namespace) -> Iterator[Path]:
     for architecture in config.get("architectures") or ():
         if module := getattr(ModelRegistry.models.get(architecture), "module_name", None):
             path = _package("vllm").joinpath(*module.split(".")[1:])
-            yield from path.rglob("*.py") if path.is_dir() else [path.with_suffix(".py")]
+            own = list(path.rglob("*.py")) if path.is_dir() else [path.with_suffix(".py")]
+            yield from (*_processors_of(own), *own)
     if processor := PROCESSOR_MAPPING_NAMES.get(config.get("model_type")):
         files = _package("transformers").glob("models/*/processing_*.py")
         yield from (
