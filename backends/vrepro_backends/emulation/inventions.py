@@ -20,6 +20,8 @@ GO_BETWEENS = (
 )
 _FILES = "VREPRO_STAND_IN_FILES"  # a variable, so that the engine's process knows too
 
+# Whether this process has taken the host's memory for the GPU's.
+is_gpu_in_use = False
 # What each of the build's functions was given a guess for.
 guesses: dict[CodeType, str] = {}
 # Each is told of every guess, and of the frame that is given it.

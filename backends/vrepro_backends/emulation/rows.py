@@ -95,7 +95,8 @@ class Row:
         require(self.support is Support.VALUES, self.name)
         if self.check:
             _call_by_name(self.check, self.arguments(args, kwargs))
-        for name in kwargs.keys() - _parameters(self.code).keys():
+        takes_any = self.code.__code__.co_flags & inspect.CO_VARKEYWORDS
+        for name in () if takes_any else kwargs.keys() - _parameters(self.code).keys():
             value = kwargs.pop(name)
             require(name in self.hints or _is_off(value), f"{self.name} with {name}")
         try:

@@ -11,7 +11,7 @@ from types import ModuleType, TracebackType
 from vrepro_backends import bytecode, events
 from vrepro_backends.imports import when_imported
 
-from . import blame, environment, patches
+from . import blame, environment, inventions, patches
 from .config import config
 from .patches import Stage
 
@@ -73,7 +73,9 @@ def describe_gpu() -> None:
         if isinstance(error, ImportError) and _is_yet_to_import_probe(traceback):
             import_module(_PROBE)  # which puts its own hook around this one
             sys.excepthook(kind, error, traceback)
-        if reason := blame.missing_stand_in(error):
+        # Until a script uses the GPU, reaching for one may be the very bug that it looks for.
+        explain = blame.explain if inventions.is_gpu_in_use else blame.missing_stand_in
+        if reason := explain(error):
             events.untestable(reason)
         usual_hook(kind, error, traceback)
 

@@ -50,11 +50,8 @@ def _fingerprint(qo_indptr: Tensor, kv_indptr: Tensor) -> Tensor:
     return ((keys * queries * (31 * queries + 1) * factors).sum() % (2**31 - 1)).long()
 
 
-_PLANNING = "page_size kv_granularity max_seqlen_qo uni_seqlen_qo fast_mode topk max_split_per_batch"
-
-
-@AITER.computes("aiter", hints=f"{_PLANNING} intra_batch_mode dtype_q dtype_kv")
-def get_mla_metadata_v1(qo_indptr: Tensor, kv_indptr: Tensor, *rest: Any) -> None:
+@AITER.computes("aiter")
+def get_mla_metadata_v1(qo_indptr: Tensor, kv_indptr: Tensor, *rest: Any, **tuning: Any) -> None:
     """AITER plans the work for these lengths. The stand-in notes only which lengths they were."""
     work_meta_data = rest[4]
     work_meta_data.view(torch.int64).copy_(_fingerprint(qo_indptr, kv_indptr))
@@ -63,6 +60,7 @@ def get_mla_metadata_v1(qo_indptr: Tensor, kv_indptr: Tensor, *rest: Any) -> Non
 def _check_mla_decode(
     q: Tensor,
     kv_buffer: Tensor,
+    qo_indptr: Tensor,
     kv_indptr: Tensor,
     kv_indices: Tensor,
     max_seqlen_q: int,
@@ -71,7 +69,7 @@ def _check_mla_decode(
     work_meta_data: Any,
 ) -> None:
     checks.mla_decode(q, kv_buffer, max_seqlen_q, q_scale, kv_scale, work_meta_data)
-    slots = check.listed("mla_decode_fwd", kv_indptr[: len(q) + 1], kv_indices)
+    slots = check.listed("mla_decode_fwd", kv_indptr[: min(len(q) + 1, len(qo_indptr))], kv_indices)
     check.inside("mla_decode_fwd", "slot", slots, kv_buffer.numel() // q.shape[-1], kv_buffer)
 
 

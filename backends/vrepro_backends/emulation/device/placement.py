@@ -13,7 +13,7 @@ from torch.utils._device import _device_constructors
 from vrepro_backends import events
 from vrepro_backends.patching import Function
 
-from .. import patches
+from .. import inventions, patches
 from ..config import config
 from ..inventions import caller, module_of
 
@@ -21,7 +21,6 @@ HOST = torch.device("cpu")
 # The sizes of the ranges of host memory that were pinned through the runtime, by address.
 registered: dict[int, int] = {}
 _ASSERTS_GPU = re.compile(r"\s*(assert |and )?not [\w.]+\.is_cpu\b")
-_is_in_use = False
 _watchers = 0
 
 # torch lists, once, the functions that `with torch.device(...)` applies to. It must list its own.
@@ -30,8 +29,7 @@ _device_constructors()
 
 def use_gpu() -> None:
     """From now on this process works on the GPU, so `cuda` is where its tensors are."""
-    global _is_in_use
-    _is_in_use = True
+    inventions.is_gpu_in_use = True
     patches.install(patches.Stage.DEVICE)
 
 
@@ -54,7 +52,7 @@ def _located(device: Any) -> Any:
     """Until a script uses the GPU its inputs are on the host, so a `cuda` that vLLM hard-codes is a bug."""
     if not _is_gpu(device):
         return device
-    if not _is_in_use:
+    if not inventions.is_gpu_in_use:
         asker = caller()
         if module_of(asker).startswith("vllm.") and any(map(_names_gpu, asker.f_code.co_consts)):
             return device
