@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import enum
 import mmap
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ from vrepro_backends import events
 from vrepro_backends.gpus import GPUS_IN_NODE
 
 from ..config import config
+from ..inventions import module_of
 from . import memory, placement
 
 Status = enum.IntEnum("Status", "success", start=0)
@@ -33,6 +35,11 @@ def current_device() -> int:
 
 def device_count() -> int:
     return GPUS_IN_NODE
+
+
+def is_available() -> bool:
+    """Only for pytest's fixtures, which set the device up. torch's own modules would start its driver."""
+    return module_of(sys._getframe(1)).endswith("conftest")
 
 
 def _lazy_init() -> None:
