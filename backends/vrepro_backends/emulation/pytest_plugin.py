@@ -17,6 +17,7 @@ from . import blame, environment, inventions, rows
 from .inventions import module_of
 
 _COMPARES_DEVICES = re.compile(r"'cpu'.*'cuda|'cuda.*'cpu'|cpu != cuda|cuda:\d != cpu", re.DOTALL)
+_WRAPPERS = ("vllm._aiter_ops", "vllm._custom_ops")
 _EVENTS = Path(os.environ["VREPRO_EVENTS"])
 
 # A test checks vLLM's own choice of kernels, which these would steer.
@@ -29,12 +30,15 @@ class Watch:
 
     def __init__(self) -> None:
         self.stand_ins: set[str] = set()
+        self.has_vllm_between = False  # whether more than a wrapper lay between the test and a stand-in
         self.guess: str | None = None
         self.caches: set[Any] = set()
         self.start = _EVENTS.stat().st_size if _EVENTS.exists() else 0
 
     def on_row(self, row: rows.Row) -> None:
         self.stand_ins.add(f"aiter.{row.name}" if row.kind == "aiter" else row.name)
+        callers = (module_of(frame) for frame, _ in traceback.walk_stack(None))
+        self.has_vllm_between |= any(name.startswith("vllm.") and name not in _WRAPPERS for name in callers)
 
     def on_guess(self, what: str, frame: FrameType) -> None:
         """A cache that keeps the guess is cleared after the test, so that the next one shows its need too."""
@@ -59,10 +63,16 @@ class Watch:
         if reason := blame.explain(error):
             return reason
         askers = [module_of(frame) for frame in blame.frames(error)]
-        last = next(name for name in reversed(askers) if not name.startswith(("torch.", "numpy.")))
-        if not isinstance(error, AssertionError) or last.startswith(("vllm.", "vrepro_backends.")):
+        last = next(
+            name for name in reversed(askers) if not name.startswith(("torch.", "numpy.", "_pytest."))
+        )
+        if not isinstance(error, AssertionError | pytest.fail.Exception) or last.startswith(
+            ("vllm.", "vrepro_backends.")
+        ):
             return None
         # The test's own check did not hold.
+        if self.stand_ins and not self.has_vllm_between:
+            return f"It tests the kernels {', '.join(sorted(self.stand_ins))}, and only their stand-ins ran."
         if self.guess:
             return f"It failed after a guess for {self.guess}, so vrepro cannot judge it."
         if _COMPARES_DEVICES.search(str(error)):

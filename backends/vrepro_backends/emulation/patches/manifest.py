@@ -154,7 +154,7 @@ MANIFEST = (
         replace("torch.cuda:synchronize set_device current_device device _lazy_init cudart nvtx.range_push "
                 "nvtx.range_pop", "device.runtime", _NO_DRIVER),
         replace("torch.accelerator:synchronize set_device_index current_device_index device_index "
-                "device_count", "device.runtime", _NO_DRIVER, "torch>=2.8"),
+                "device_count is_available", "device.runtime", _NO_DRIVER, "torch>=2.8"),
         replace(f"torch.cuda:{_MEMORY} empty_cache mem_get_info MemPool use_mem_pool memory.MemPool "
                 "memory.use_mem_pool memory.CUDAPluggableAllocator memory._snapshot", "device.memory",
                 _NO_DRIVER),
