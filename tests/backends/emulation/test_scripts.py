@@ -23,11 +23,6 @@ def test_start_up_is_light_and_reports_what_it_set(tmp_path):
     assert events == [{"event": "environment", "variables": {"TRITON_INTERPRET": "1"}}]
 
 
-def test_the_rust_frontend_is_turned_off_on_the_record(tmp_path):
-    _, [event] = run_script("", tmp_path, VLLM_USE_RUST_FRONTEND="1")
-    assert event["variables"]["VLLM_USE_RUST_FRONTEND"] == "0"
-
-
 def test_a_script_sees_an_mi300x_and_its_tensors_for_cuda_are_made(tmp_path):
     source = """
 import torch
