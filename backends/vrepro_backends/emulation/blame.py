@@ -22,7 +22,7 @@ _ROWS = (f"{_OURS}aiter.", f"{_OURS}vllm_ops.")
 # They count as missing stand-ins only once such an error goes uncaught.
 _MISSING_NAMES = (
     re.compile(r"'_OpNamespace' '(_C\w*|_\w+_C|aiter|quark_\w+)' object has no attribute '(\w+)'"),
-    re.compile(r"No module named '((?:aiter|amdsmi|mori|flash_attn|tilelang|vllm\._\w*C)\b[\w.]*)'"),
+    re.compile(r"No module named '((?:aiter|flydsl|amdsmi|mori|flash_attn|tilelang|vllm\._\w*C)\b[\w.]*)'"),
     re.compile(r"cannot import name '(?P<last>\w+)' from '((?:aiter|amdsmi|mori)\b[\w.]*)'"),
     re.compile(r"module '((?:aiter|amdsmi|mori)\b[\w.]*)' has no attribute '(\w+)'"),
 )
@@ -57,8 +57,11 @@ def _passes_through(error: BaseException, *packages: str) -> bool:
 def missing_stand_in(error: BaseException) -> str | None:
     is_dry = config().mode == "dry"
     for cause in chain(error):
+        may_name_one = isinstance(
+            cause, ImportError | AttributeError | ValueError
+        )  # A refusal may quote one.
         for pattern in _MISSING_NAMES:
-            if isinstance(cause, ImportError | AttributeError) and (match := pattern.search(str(cause))):
+            if may_name_one and (match := pattern.search(str(cause))):
                 name = ".".join(match.groups()[::-1] if match.groupdict() else match.groups())
                 if not (config().aiter and name.startswith("aiter")):
                     further = "; --aiter pinned goes further" if is_dry and name.startswith("aiter") else ""

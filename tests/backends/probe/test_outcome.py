@@ -43,6 +43,11 @@ def test_a_missing_stand_in_is_untestable_even_inside_vllm():
     assert "no stand-in for aiter.no_such_kernel" in why_untestable(error)
 
 
+def test_so_is_a_refusal_that_quotes_a_missing_library_of_aiters():
+    error = raised_by("""raise ValueError("needs FlyDSL (No module named 'flydsl')")""", "vllm.models.a")
+    assert "no stand-in for flydsl" in why_untestable(error)
+
+
 def test_any_error_while_setting_up_is_untestable_and_told_on_one_line():
     with (
         pytest.raises(UntestableError, match=r"^The probe could not make a cache: ValueError: too big$"),

@@ -313,3 +313,16 @@ def test_a_posted_scenario_names_no_folder_of_this_machine(tmp_path):
     posted, options = portable(document, None)
     assert str(tmp_path) not in str(posted) and options == ["--hf-config", "CONFIG_FOLDER"]
     assert (posted["build"], posted["aiter"]) == (f"{UPSTREAM}@{'a' * 40}", "b" * 40)
+
+
+def test_a_crash_of_the_described_gpu_is_not_laid_on_vllm(triage):
+    answer = triage(report_of(BUG), lambda plan: fails("Fatal Python error: Segmentation fault"))
+    assert (answer.outcome, len(answer.runs)) == ("untestable", 1)
+
+
+def test_a_workaround_passes_the_guard_too(triage, bench):
+    text = f"{report_of(BUG)}It works with `--download-dir x --enforce-eager`."
+    answer = triage(text, lambda plan: fails(BUG), until="reproduce")
+    assert len(bench.plans) == 1 and any(
+        "not run" in note and "--download-dir" in note for note in answer.notes
+    )

@@ -14,6 +14,7 @@ from vrepro_backends.gpus import GPUS_IN_NODE
 
 _REFUSING_KINDS = ("invalid_config", "out_of_memory")
 _REFUSING_EXCEPTIONS = ("ValueError", "NotImplementedError", "ValidationError")
+_OF_A_REAL_MACHINE = ("stall", "native_crash", "collective_failure")  # On a CPU these are the CPU's.
 _OURS = (Evidence.GUESS, Evidence.RECIPE)
 _SPLITS_UNEVENLY = re.compile(r"divisible|divide|multiple of|\bheads\b")
 _LACKS_MEMORY = re.compile(r"KV cache.{0,80}memory|memory.{0,80}(?:KV cache|cache blocks)")
@@ -40,6 +41,8 @@ def is_our_setup(report: Report, result: Result, *, must_boot: bool = False) -> 
     symptom, failure = report.symptom, result.failure
     if result.verdict != "fail" or not failure or symptom.shows_in(result) or symptom.is_set_aside(failure):
         return False
+    if failure.kind in _OF_A_REAL_MACHINE and result.hardware.gpu != "real":
+        return True
     if failure.phase is not Phase.BOOT:
         return failure.kind == "invalid_config"  # The server refused a request that we made up.
     may_be_what_is_meant = report.has_command and not symptom.kind and not symptom.is_after_boot
@@ -93,7 +96,8 @@ def _candidates(report: Report, failure: Failure) -> Iterator[list[Mention]]:
 
 def mends(report: Report, failure: Failure) -> Iterator[Settings]:
     """Other settings to try. vLLM's message may quote the report, so what it adds passes the guard too."""
-    for changes in _candidates(report, failure) if failure.phase is Phase.BOOT else ():
+    is_mendable = failure.phase is Phase.BOOT and failure.kind not in _OF_A_REAL_MACHINE
+    for changes in _candidates(report, failure) if is_mendable else ():
         added = report.allowed({one.name: one.value for one in changes if not one.is_absent}).settings
         allowed = [one for one in changes if one.is_absent or added.get(one.name) == one.value]
         if (settings := changed(report.settings, allowed)) != report.settings:

@@ -176,6 +176,14 @@ def read_report(
     if guarded.withheld:
         why = "only plain switches, numbers and choices run"
         notes.append(f"left out, since without --trust {why}: {_listed(guarded.withheld)}")
+    helps = {
+        one.name: one.value for way in imported.prose.workarounds for one in way.changes if not one.is_absent
+    }
+    kept = Guarded() if trust else guarded_settings(helps, known.vocabulary)
+    if lost := [*kept.unknown, *kept.withheld]:
+        notes.append(
+            f"a workaround is not run, since this of it is unknown or needs --trust: {_listed(lost)}"
+        )
     if model := choices.model or _hub_name(scenario.get("model", ""), known):
         notes += [] if choices.model else [f"the folder {scenario['model']} is taken to hold {model}"]
         scenario = scenario | {"model": model}

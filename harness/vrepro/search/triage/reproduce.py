@@ -98,11 +98,13 @@ class Climb:
                     lacks.add(failure.signature)
 
     def run(self) -> None:
-        if (first := next(self._attempts(), None)) and first.is_our_setup:
-            self.attempts.append(first)  # It counts if the time ends here.
-            self._mend(first)
-            self.attempts.clear()
-        for attempt in self._attempts():  # The first is not run again.
+        for attempt in self._attempts():
+            self.attempts.append(attempt)  # It counts if the time ends here.
+            if attempt.result.verdict != "untestable":
+                self._mend(attempt)
+                break
+        self.attempts.clear()
+        for attempt in self._attempts():  # No run is made twice.
             self.attempts.append(attempt)
             if self.report.symptom.shows_in(attempt.result):
                 return

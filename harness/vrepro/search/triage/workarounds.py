@@ -17,9 +17,11 @@ _MOST_WORKAROUNDS = 2
 
 
 def working_settings(report: Report, workaround: Workaround) -> Settings:
-    added = report.allowed({one.name: one.value for one in workaround.changes if not one.is_absent}).settings
-    changes = [replace(one, value=added.get(one.name)) for one in workaround.changes]
-    settings = changed(report.settings, (one for one in changes if one.is_absent or one.name in added))
+    """The failing set-up's own, if the guard keeps a part of the workaround from running."""
+    added = {one.name: one.value for one in workaround.changes if not one.is_absent}
+    if report.allowed(added).settings != added:
+        return report.settings
+    settings = changed(report.settings, workaround.changes)
     if is_on(settings.get(AITER_SWITCH)):
         return settings
     ours = {name: settings[name] for name in settings if name not in added}
