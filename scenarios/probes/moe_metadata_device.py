@@ -14,9 +14,9 @@ def main() -> None:
 
     with probe.stray_tensors() as strays:
         probe.layer(config, DeepseekV2MoE, model, config.parallel_config, prefix="model.layers.0.mlp")
-    assert not strays, (
-        f"{strays[0].function} makes a tensor on {strays[0].device} for a model on {probe.device()}"
-    )
+    # All are named, so that the known one hides no other.
+    makers = ", ".join(sorted({stray.function for stray in strays}))
+    assert not strays, f"{makers} makes a tensor on {strays[0].device} for a model on {probe.device()}"
 
 
 if __name__ == "__main__":

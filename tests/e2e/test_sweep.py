@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
+import yaml
 from playwright.sync_api import expect, sync_playwright
 
 from tests.support.bench import Bench
@@ -217,6 +218,13 @@ def test_a_gate_on_real_vllm_prints_a_table_and_junit(ray_address, tmp_path):
     done = vrepro("sweep", *words, "--junit=gate.xml", "--address", ray_address, cwd=tmp_path)
     assert done.returncode == 1 and "| pass | fail | WORSE: " in done.stdout, done.stderr
     assert 'failures="1"' in (tmp_path / "gate.xml").read_text()
+
+
+def test_each_shipped_entry_excuses_its_bug_on_the_pinned_release(sweep, tmp_path):
+    listed = ROOT / "scenarios/known/bugs.yaml"
+    names = {bug["scenario"] for bug in yaml.safe_load(listed.read_text())["bugs"]}
+    code, night = sweep(tmp_path, *names, "--profile=mini", "--known", listed)
+    assert (code, night["unseen"], {one["scenario"] for one in night["known"]}) == (0, [], names)
 
 
 def test_the_bundled_backend_does_not_hide_a_bug_of_the_release(sweep, tmp_path):
