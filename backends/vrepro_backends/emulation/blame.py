@@ -91,7 +91,7 @@ def _own_mistake(error: BaseException) -> str | None:
         return None
     owner = getattr(error, "obj", None)
     kind = owner if isinstance(owner, type) else type(owner)
-    if kind is SimpleNamespace or kind.__module__.startswith(_OURS):
+    if kind is SimpleNamespace or kind.__module__.startswith((_OURS, "triton.runtime.interpreter")):
         return f"vrepro cannot emulate {kind.__name__}.{getattr(error, 'name', '')}, which this build uses."
     if module_of(frame).startswith(_OURS):
         return f"The described GPU's {frame.f_code.co_name} does not fit this build: {error!r}"

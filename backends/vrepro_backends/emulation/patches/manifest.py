@@ -186,6 +186,8 @@ MANIFEST = (
                "vllm>=0.26"),
         replace("triton.runtime.interpreter:InterpretedFunction.run", "patches.servers:in_lockstep",
                 "Triton's interpreter is slow, wrong in bfloat16, and checks no address."),
+        wrap("triton.runtime.interpreter", "patches.servers:with_constexprs",
+             "vLLM asks a kernel for its constant arguments, which only a compiled one lists."),
     ),
     _section(
         CPU, Stage.DEVICE,

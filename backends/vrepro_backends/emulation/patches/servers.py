@@ -113,6 +113,15 @@ def in_lockstep(*args: Any, **kwargs: Any) -> None:
     run(*args, **kwargs)
 
 
+def with_constexprs(interpreter: Any) -> None:
+    def constexprs(kernel: Any) -> list[int]:
+        from triton.runtime.jit import JITFunction
+
+        return JITFunction(kernel.fn).constexprs
+
+    interpreter.InterpretedFunction.constexprs = property(constexprs)
+
+
 def without_amd_options(run: Function, kernel: Any, /, *args: Any, **options: Any) -> Any:
     for name in _AMD_LAUNCH_OPTIONS.intersection(options).difference(kernel.arg_names):
         del options[name]
