@@ -132,6 +132,11 @@ def _asserts_device(error: BaseException) -> str | None:
 
 
 def _invented_file(error: BaseException) -> str | None:
+    lacks_key = isinstance(error, AttributeError) and _passes_through(
+        error, "transformers.configuration_utils"
+    )
+    if lacks_key and inventions.REMOTE_CODE in inventions.files():
+        return f"A stand-in for the model's config class lacks a key ({error}); {inventions.FILES_FIX}."
     for frame in frames(error):
         model = frame.f_locals.get("processor_name")
         if isinstance(model, str) and isinstance(error, OSError) and Path(model, MANIFEST).is_file():

@@ -7,7 +7,7 @@ from types import CodeType, FrameType
 
 from vrepro_backends import events
 
-TEXT_ONLY = "text only"
+TEXT_ONLY, REMOTE_CODE = "text only", "remote code"
 FILES_FIX = "give a folder with all of the model's small files with --hf-config"
 GO_BETWEENS = (
     "vrepro_backends.",

@@ -98,3 +98,12 @@ def test_an_error_is_untestable_only_in_a_function_that_was_given_a_guess(is_gue
 
     with pytest.raises(UntestableError if is_guessed else ValueError), reported_as_untestable():
         check()
+
+
+@pytest.mark.parametrize("files", [[], [inventions.REMOTE_CODE]])
+def test_a_missing_config_key_is_untestable_only_if_the_models_own_class_was_not_at_hand(files, monkeypatch):
+    from transformers import LlamaConfig
+
+    monkeypatch.setattr(inventions, "files", lambda: files)
+    with pytest.raises(UntestableError if files else AttributeError), reported_as_untestable():
+        LlamaConfig().width  # noqa: B018

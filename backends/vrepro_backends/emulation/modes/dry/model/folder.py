@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from vrepro_backends import events
+from vrepro_backends.emulation import inventions
 from vrepro_backends.model_files import CODE, SMALL_FILES, WEIGHT_INDEXES, is_small_file
 
 FIX = "give a folder that holds its config.json with --hf-config"
@@ -50,6 +51,7 @@ def gather(source: str, revision: str | None = None, *, trusted: bool) -> Path:
         events.deviation(
             f"The remote code of {source} is not at hand, so vLLM's own config classes were used."
         )
+        inventions.note_file(inventions.REMOTE_CODE)
         config = _without_remote_code(config)
     (folder / "config.json").write_text(json.dumps(config))
     return folder
