@@ -55,7 +55,6 @@ profiles:
       distributed-executor-backend: null
       max-model-len: 32768
       max-num-seqs: 16
-    expect: {graphs_captured: null}  # a CPU has none, and the result says so
   mini-gpu:
     model: mini/glm
     needs: {gpus: 1, accelerator: []}

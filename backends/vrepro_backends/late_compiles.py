@@ -44,12 +44,14 @@ class Watch:
 
 
 def watch(warm_up: Callable[..., Any]) -> Callable[..., Any]:
-    """A worker on a CPU replaces the method that is wrapped here, so there nothing is measured."""
+    """Where Triton is interpreted nothing is compiled, so nothing is measured."""
 
     @functools.wraps(warm_up)
     def watched(*args: Any, **kwargs: Any) -> Any:
         from triton import knobs
 
+        if knobs.runtime.interpret:
+            return warm_up(*args, **kwargs)
         listener = knobs.compilation.listener = Watch(knobs.compilation.listener)
         result = warm_up(*args, **kwargs)
         listener.is_serving = True

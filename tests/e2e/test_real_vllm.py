@@ -41,7 +41,8 @@ def test_the_long_prompt_is_chunked_and_then_cached(run, backend):
     cold, _, cached = (step["metrics"] for step in done.result["steps"])
     assert (cold["chunks"][0], sum(cold["chunks"])) == (16384, 20000)
     assert cached["cached_tokens"] > 30000
-    assert any("Graph capture was not exercised" in note for note in done.result["hardware"]["unchecked"])
+    metrics = done.result["metrics"]
+    assert metrics["graphs_by_mode"].keys() == {"full", "piecewise"} and metrics["late_compiles"] is None
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -21,6 +21,8 @@ class Config:
     memory_check: bool = True
     compile: bool = False
     """Whether torch.compile runs."""
+    graphs: bool = False
+    """Whether vLLM warms up and captures graphs in the mode `cpu`."""
     rank: int | None = None
     """The rank that a dry run stands for. By default it is the first of the pipeline's last stage."""
     hf_config: str | None = None

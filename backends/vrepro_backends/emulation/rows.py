@@ -20,6 +20,7 @@ from vrepro_backends.patching import Function
 from . import inventions
 from .chosen_kernels import record_call
 from .config import config
+from .device import graphs
 from .modes.dry import tensors
 
 F = TypeVar("F", bound=Function)
@@ -121,6 +122,7 @@ class Row:
         if self.support in (Support.CONSTANT, Support.GUESS):
             return self.code
         run = self.skip if config().mode == "dry" else self.values
+        run = graphs.as_kernel(run) if config().graphs else run
 
         @functools.wraps(self.code)
         def call(*args: Any, **kwargs: Any) -> Any:

@@ -15,6 +15,7 @@ from vrepro_backends.patching import change, record_overrides
 from . import steps
 from .blame import reported_as_untestable
 from .chosen_kernels import record_layers
+from .config import config
 
 
 class DescribedWorker(gpu_worker.Worker):
@@ -41,15 +42,29 @@ class WorkerWithoutGpu(DescribedWorker):
     def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
         # Only now that vLLM has settled its configuration. `--enforce-eager` would also turn every custom op
         # on, and so run other code.
-        compilation = vllm_config.compilation_config
-        if compilation.cudagraph_mode != CUDAGraphMode.NONE:
-            events.unchecked(
-                "Graph capture was not exercised: a CPU has no graphs, so every step ran eagerly."
-            )
-        change(compilation, "cudagraph_mode", CUDAGraphMode.NONE, "a CPU has no graphs.")
+        self._settle_graphs(vllm_config)
         change(vllm_config.kernel_config, "enable_jit_warmup", False, "no kernel is compiled ahead.")
-        self._settle_compilation(compilation)
+        self._settle_compilation(vllm_config.compilation_config)
         super().__init__(vllm_config, *args, **kwargs)
+
+    def _settle_graphs(self, vllm_config: Any) -> None:
+        compilation, parallel = vllm_config.compilation_config, vllm_config.parallel_config
+        mode = compilation.cudagraph_mode
+        if mode == CUDAGraphMode.NONE:
+            return None
+        # Replicas and micro-batches meet in threads and on the host, where no graph of ours follows.
+        if not config().graphs or parallel.data_parallel_size > 1:
+            events.unchecked("Graph capture was not exercised: every step ran eagerly.")
+            return change(compilation, "cudagraph_mode", CUDAGraphMode.NONE, "graphs were not asked for.")
+        if (
+            mode.has_piecewise_cudagraphs()
+            and compilation.mode != CompilationMode.NONE
+            and not config().compile
+        ):
+            events.unchecked("Piecewise graphs were not captured, since torch.compile makes their pieces.")
+            full = CUDAGraphMode.FULL_DECODE_ONLY if mode.has_full_cudagraphs() else CUDAGraphMode.NONE
+            change(compilation, "cudagraph_mode", full, "torch.compile is left out.")
+        return events.unchecked("Graphs were emulated: their ops were recorded and replayed on a CPU.")
 
     def _settle_compilation(self, compilation: Any) -> None:
         if compilation.mode != CompilationMode.NONE:
@@ -70,7 +85,9 @@ class WorkerWithoutGpu(DescribedWorker):
         return super().determine_available_memory()
 
     def compile_or_warm_up_model(self) -> Any:
-        """There is nothing to warm up or to capture."""
+        """Without graphs, there is nothing to warm up or to capture."""
+        if config().graphs:
+            return super().compile_or_warm_up_model()
         set_random_seed(self.model_config.seed)
         times = inspect.signature(super().compile_or_warm_up_model).return_annotation
         return times(0.0, 0.0)

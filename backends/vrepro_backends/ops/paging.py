@@ -6,7 +6,7 @@ A cache is `[blocks, block_size, ...]`, with any stride between blocks. Slot `s`
 
 import torch
 
-from vrepro_backends.ops.tiling import largest
+from vrepro_backends.ops.tiling import largest, readable
 
 
 def slots_of(
@@ -76,7 +76,7 @@ def writable(rows: torch.Tensor, slots: torch.Tensor) -> tuple[torch.Tensor, tor
     none it writes zeros to slot 0, in the block that vLLM never hands to a request.
     """
     padding = slots < 0
-    if slots.device.type == "cpu" or not len(slots):
+    if (slots.is_cpu and readable(slots)) or not len(slots):
         return rows[~padding], slots[~padding].long()
     source = torch.where(padding, slots.argmax(), torch.arange(len(slots), device=slots.device))
     unreal = padding[source].view(-1, *[1] * (rows.dim() - 1))

@@ -20,11 +20,13 @@ def spans(stop: int, step: int, start: int = 0) -> Iterator[slice]:
     return (slice(first, min(first + step, stop)) for first in range(start, stop, step))
 
 
+def is_captured(tensor: torch.Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
 def readable(tensor: torch.Tensor) -> bool:
     """Whether the host may look at the values: not while a graph is being captured, nor on `meta`."""
-    if tensor.is_meta:
-        return False
-    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+    return not (tensor.is_meta or is_captured(tensor))
 
 
 def largest(values: torch.Tensor, limit: int) -> int:

@@ -18,7 +18,7 @@ Handle = tuple[
     int, int, int, Any
 ]  # of the sleep-mode allocator: a device, a size, an address and its mapping
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
-_address = vars(torch._C.StorageBase)["data_ptr"]
+address_of = vars(torch._C.StorageBase)["data_ptr"]
 
 
 @dataclass
@@ -91,7 +91,7 @@ def use_mem_pool(pool: MemPool, device: Any = None) -> Iterator[None]:
 
 def charge(storage: torch.UntypedStorage) -> None:
     """Count the storage against the GPU's memory until it is freed."""
-    address, size, pool = _address(storage), storage.nbytes(), _pools[-1] if _pools else None
+    address, size, pool = address_of(storage), storage.nbytes(), _pools[-1] if _pools else None
     ledger.map(address, size)
     if pool:
         pool.sizes[address] = size
@@ -106,6 +106,19 @@ def _free(address: int, pool: MemPool | None) -> None:
         del pool.sizes[address]
     if pool and pool.allocator:
         CUDAPluggableAllocator.on_free(address)
+
+
+def owner_of(storage: torch.UntypedStorage) -> weakref.ref:
+    return vars(storage).get("lender") or weakref.ref(storage)
+
+
+def borrowed(tensor: torch.Tensor, device: torch.device | None = None) -> torch.Tensor:
+    """A second tensor over the same memory, which does not keep that alive."""
+    owned, device = tensor.untyped_storage(), device or tensor.device
+    storage = torch._C._construct_storage_from_data_pointer(owned.data_ptr(), device, owned.nbytes())
+    vars(storage).update(vars(owned), lender=owner_of(owned))
+    view = torch.empty(0, dtype=tensor.dtype, device=device)
+    return view.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def untouched_pages(size: int, *, huge: bool) -> torch.UntypedStorage:

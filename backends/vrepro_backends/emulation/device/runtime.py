@@ -15,7 +15,7 @@ from vrepro_backends.gpus import GPUS_IN_NODE
 
 from ..config import config
 from ..inventions import module_of
-from . import memory, placement
+from . import memory, placement, streams
 
 Status = enum.IntEnum("Status", "success", start=0)
 _libc = ctypes.CDLL(None)
@@ -23,6 +23,7 @@ _libc = ctypes.CDLL(None)
 
 def synchronize(device: Any = None) -> None:
     """Nothing is ever pending."""
+    streams.wait_on_host()
 
 
 def set_device(device: Any) -> None:

@@ -42,7 +42,7 @@ class Event:
         pass
 
     def synchronize(self) -> None:
-        pass
+        wait_on_host()
 
 
 class Stream:
@@ -81,11 +81,12 @@ class Stream:
         pass
 
     def synchronize(self) -> None:
-        pass
+        wait_on_host()
 
 
 class _Thread(threading.local):
     stream = Stream()  # the default one, whose handle is 0
+    graph: Any = None  # the one that is being captured
 
 
 _thread = _Thread()
@@ -118,8 +119,25 @@ def stream(stream: Any) -> Iterator[None]:
         torch.cuda.set_stream(before)
 
 
+def set_graph_being_captured(graph: Any) -> None:
+    _thread.graph = graph
+
+
+def graph_being_captured() -> Any:
+    return _thread.graph
+
+
 def is_current_stream_capturing() -> bool:
-    return False
+    return _thread.graph is not None
+
+
+def hip_error(words: str) -> Exception:
+    return torch.AcceleratorError(f"HIP error: {words}")
+
+
+def wait_on_host() -> None:
+    if is_current_stream_capturing():
+        raise hip_error("operation not permitted when stream is capturing")
 
 
 def record_stream(tensor: torch.Tensor, stream: Stream) -> None:

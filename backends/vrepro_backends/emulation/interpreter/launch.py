@@ -17,6 +17,7 @@ from vrepro_backends.events import memory_checked, untestable
 
 from .. import memory_check
 from ..config import config
+from ..device import graphs
 from ..memory_check.faults import MemoryCheckError
 from . import block_types, language, origins
 from .bounds import Bounds
@@ -128,19 +129,24 @@ def run(kernel: Kernel, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -
     """Takes the place of `InterpretedFunction.run`."""
     if warmup:
         return
-    signature, annotations = _parameters(kernel.fn)
+    signature = _parameters(kernel.fn)[0]
     # The other keywords, such as num_warps, are for the compiler.
     bound = signature.bind(*args, **{name: kwargs[name] for name in kwargs if name in signature.parameters})
     bound.apply_defaults()
     sizes = tuple(int(size) for size in (grid(bound.arguments) if callable(grid) else grid))
+    graphs.note_on_gpu(bound.arguments)
+    graphs.launch(_run_grid, kernel, sizes, bound.arguments)
+
+
+def _run_grid(kernel: Kernel, sizes: tuple[int, ...], given: dict[str, Any]) -> None:
+    annotations = _parameters(kernel.fn)[1]
     if memory_check.ENABLED:
         memory_checked()
         _builder.bounds = Bounds(kernel.__name__, Schedule.run_group.__code__)
     with _inside_kernel():
         try:
             arguments = {
-                name: _argument(name, value, annotations.get(name, ""))
-                for name, value in bound.arguments.items()
+                name: _argument(name, value, annotations.get(name, "")) for name, value in given.items()
             }
             body = functools.partial(_body(kernel.fn), **arguments)
             _schedules.append(Schedule(_builder, body, sizes, PATIENCE_SECONDS))

@@ -72,6 +72,14 @@ def _places(launcher: object) -> tuple[list[Place], list[Place]]:
     return inside, outside
 
 
+def nearest_caller() -> Place | None:
+    """Where the build's own code is now."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return next(
+        (Place.of(one) for one in frames if one.f_globals.get("__name__", "").startswith("vllm.")), None
+    )
+
+
 def fault(title: str, details: Sequence[str], launcher: object = None) -> MemoryCheckError:
     """Fail the run, even if vLLM swallows the error. Use as `raise fault(...)`.
 

@@ -183,6 +183,9 @@ def _emulation(
     if not allocation.described:
         return None
     if not scenario.dry:
+        # The comparison with transformers reads each layer's output, which a replay does not show.
+        has_reference = any(step.logprobs and step.logprobs.reference for step in scenario.steps)
+        graphs = bool(scenario.expect.graphs_captured) and not (allocation.ids or has_reference)
         compiles = env.get("VREPRO_TORCH_COMPILE") == "1"
         return Emulation(
             allocation.described,
@@ -190,6 +193,7 @@ def _emulation(
             scenario.memory_check,
             compiles,
             stall_seconds=scenario.timeouts.stall,
+            graphs=graphs,
         )
     return Emulation(
         allocation.described,

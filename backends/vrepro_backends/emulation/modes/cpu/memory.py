@@ -9,6 +9,7 @@ import torch
 
 from vrepro_backends.emulation.device.memory import charge, untouched_pages
 from vrepro_backends.emulation.device.placement import mark_pinned
+from vrepro_backends.emulation.device.streams import is_current_stream_capturing
 from vrepro_backends.emulation.tracing import is_tracing
 from vrepro_backends.gpus import GIB
 
@@ -29,7 +30,8 @@ def counted(allocate: Callable[..., torch.Tensor], *sizes: Any, **options: Any) 
     """For `torch.empty` and `torch.zeros`, by which vLLM makes its weights, workspaces and KV cache."""
     shape = options.get("size", sizes[0] if len(sizes) == 1 and hasattr(sizes[0], "__len__") else sizes)
     # A tracer allocates nothing, and reading a symbolic size would make it a constant.
-    if is_tracing() or any(isinstance(side, torch.SymInt) for side in shape):
+    # A graph must see the op, to zero the tensor again at each replay.
+    if is_tracing() or is_current_stream_capturing() or any(isinstance(side, torch.SymInt) for side in shape):
         return allocate(*sizes, **options)
     dtype = options.get("dtype") or torch.get_default_dtype()
     # A Python type such as `bool` is a dtype too; it is rare enough to go uncounted.
@@ -51,3 +53,19 @@ def counted(allocate: Callable[..., torch.Tensor], *sizes: Any, **options: Any) 
         return mark_pinned(tensor)
     charge(tensor.untyped_storage())
     return tensor
+
+
+def resize_(resize: Callable[..., torch.Tensor], tensor: torch.Tensor, *sizes: Any, **options: Any) -> Any:
+    """torch cannot grow mapped pages, so the tensor moves to new ones, and the old count as freed."""
+    storage, shape = tensor.untyped_storage(), sizes[0] if sizes and hasattr(sizes[0], "__len__") else sizes
+    items = tensor.storage_offset() + math.prod(shape)
+    if (
+        storage.nbytes() >= _MAPPED_FROM_BYTES
+        and not storage.resizable()
+        and items * tensor.itemsize > storage.nbytes()
+    ):
+        larger = torch.empty(items, dtype=tensor.dtype, device="cpu").untyped_storage()
+        ctypes.memmove(larger.data_ptr(), storage.data_ptr(), storage.nbytes())
+        vars(storage)["is_freed"] = True
+        return tensor.set_(larger, tensor.storage_offset(), tuple(shape))
+    return resize(tensor, *sizes, **options)
