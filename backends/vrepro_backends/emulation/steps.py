@@ -1,9 +1,9 @@
-"""What the worker is doing: `loading` weights, `profiling` with made-up tokens, or `serving` requests."""
+"""Whether the worker is `loading` weights, `profiling`, `warming_up`, or `serving` requests."""
 
 import contextlib
 from collections.abc import Iterator
 
-is_loading = is_profiling = is_serving = False
+is_loading = is_warming_up = is_profiling = is_serving = False
 
 
 @contextlib.contextmanager
@@ -24,5 +24,10 @@ def profiling() -> contextlib.AbstractContextManager[None]:
     return _set("is_profiling")
 
 
+def warming_up() -> contextlib.AbstractContextManager[None]:
+    return _set("is_warming_up")
+
+
 def serving() -> contextlib.AbstractContextManager[None]:
-    return _set("is_serving")
+    """A warm-up takes the same way with requests of its own, whose cache nobody reads."""
+    return contextlib.nullcontext() if is_warming_up else _set("is_serving")

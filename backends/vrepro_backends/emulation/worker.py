@@ -87,7 +87,8 @@ class WorkerWithoutGpu(DescribedWorker):
     def compile_or_warm_up_model(self) -> Any:
         """Without graphs, there is nothing to warm up or to capture."""
         if config().graphs:
-            return super().compile_or_warm_up_model()
+            with steps.warming_up():
+                return super().compile_or_warm_up_model()
         set_random_seed(self.model_config.seed)
         times = inspect.signature(super().compile_or_warm_up_model).return_annotation
         return times(0.0, 0.0)
