@@ -280,3 +280,14 @@ def test_a_sweep_reports_a_lost_fusion(scenario, tmp_path, ray_address):
     assert json.loads(first.read_text())["metrics"]["fusions"][ALL_REDUCE] == 2 * 2 + 1
     done = vrepro(*words, "--patch", ROOT / "tests/e2e/lost-fusion-mutation.patch")
     assert done.returncode == 1 and f"fusions.{ALL_REDUCE}" in done.stdout
+
+
+@extended
+def test_a_fusion_whose_pattern_holds_reshapes_matches(dry):
+    passes = {"use_inductor_graph_partition": True, "pass_config": {"fuse_qk_norm_rope_kvcache": True}}
+    flags = {"max-model-len": 1024, "attention-backend": "ROCM_AITER_FA", "compilation-config": passes}
+    env, expect = (
+        {"VLLM_ROCM_USE_AITER": 1, "VLLM_USE_LAYERNAME": 0},
+        {"QkNormRopeKvCacheFusionPass": {"min": 2}},
+    )
+    passed(dry(configs.QWEN3_30B, flags, profile="dry-compile", env=env, expect={"fusions": expect}))

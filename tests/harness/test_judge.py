@@ -85,3 +85,8 @@ def test_the_accuracy_gate_stops_on_a_collapse_and_sees_five_points():
     assert measure(0, 100)[0] == 0
     assert measure(0.05, 40)[0] >= 0.95
     assert measure(0.925, 40)[2] <= 15
+
+
+@pytest.mark.parametrize(("fusions", "verdict"), [({"a": 4}, "pass"), ({"a": 3}, "fail"), ({}, "untestable")])
+def test_a_fusions_matches_can_be_bounded(fusions, verdict):
+    assert judged("expect: {fusions: {a: {min: 4}}}", fusions=fusions).verdict == verdict

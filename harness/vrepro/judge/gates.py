@@ -143,7 +143,11 @@ def _fusion(name: str) -> Gate:
         before, after = (run.result.metrics.fusions.get(name, 0) for run in (old, new))
         if before == after:
             return None
-        return _moved(f"fusions.{name}", name, "matches", before, after, is_worse=after < before)
+        # A larger fusion may have taken over the matches of a smaller one.
+        were, are = (sum(run.result.metrics.fusions.values()) for run in (old, new))
+        return _moved(
+            f"fusions.{name}", name, "matches", before, after, is_worse=after < before and are < were
+        )
 
     return Gate(
         f"the fusion {name}", lambda run: bool(run.result.metrics.fusions) and not run.result.failure, shift

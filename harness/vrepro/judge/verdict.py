@@ -38,6 +38,8 @@ def _checks(scenario: Scenario, evidence: Evidence, metrics: Metrics) -> Iterato
     for name, bound in scenario.expect:
         if isinstance(bound, Bound):
             yield _check_bound(name, bound, getattr(metrics, name))
+    for name, bound in scenario.expect.fusions.items():
+        yield _check_bound(f"fusions.{name}", bound, metrics.fusions.get(name))
     for record, step in zip(evidence.steps, scenario.named_steps.values(), strict=True):
         figures = record.metrics | {"seconds": record.seconds} if record.verdict == "pass" else {}
         for name, bound in step.expect:

@@ -67,6 +67,8 @@ class Expect(Section):
     late_compiles: Bound | None = None
     """Kernels compiled inside a graph capture, or after warm-up."""
     memory_faults: Bound | None = None
+    fusions: dict[Word, Bound] = {}
+    """How often each of vLLM's compiler passes must match, in the profile `dry-compile`."""
     ops: dict[Annotated[str, one_of(*OPS)], Word] = {}
     """The implementation that must have run each op; `*` matches any text."""
 

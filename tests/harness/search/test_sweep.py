@@ -235,3 +235,8 @@ def test_a_fall_from_aiter_and_a_lost_fusion_are_regressions(night):
     worse = night(ran(["TritonExperts"], 1))
     assert (worse.outcome, kinds(worse).count("regressed")) == ("worse", 2)
     assert any("experts fell from AITER" in change.title for change in worse.changes)
+
+
+def test_a_fusion_that_gives_way_to_a_larger_one_is_no_regression(night):
+    night({"metrics": Metrics(fusions={"small": 8, "large": 0})})
+    assert "regressed" not in kinds(night({"metrics": Metrics(fusions={"small": 0, "large": 15})}))

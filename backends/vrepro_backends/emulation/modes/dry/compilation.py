@@ -20,6 +20,7 @@ def run_passes(
     from torch._inductor import compile_fx
     from torch._inductor.virtualized import V
 
+    compile_fx.view_to_reshape(graph)  # vLLM's patterns are written for what Inductor hands them.
     with (
         torch.no_grad(),
         V.set_fake_mode(compile_fx.fake_tensor_prop(graph, example_inputs) or detect_fake_mode()),
