@@ -203,7 +203,7 @@ def test_nothing_is_reused_after_an_edit_of_the_checkout_that_holds_the_tests(bi
 
 def test_a_journal_answers_for_a_name_only_while_it_means_the_same_commit(bench, tmp_path):
     file = parse_scenario("{name: toy, model: m, steps: [{idle: 1s}]}")
-    method = SimpleNamespace(name="dry", file=file, options={}, profile="full")
+    method = SimpleNamespace(name="dry", label="dry", file=file, options={}, profile="full")
 
     def verdict_at_head():
         with Journal(bench.store, "triage", {}) as journal:
