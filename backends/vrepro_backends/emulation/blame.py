@@ -113,7 +113,12 @@ def _after_guess(error: BaseException) -> str | None:
     theirs = [frame for frame in frames(error) if not module_of(frame).startswith(inventions.GO_BETWEENS)]
     if not theirs or isinstance(error, AttributeError | NameError | ImportError) or _is_a_finding(error):
         return None
-    if what := inventions.guesses.get(code := theirs[-1].f_code):
+    code = theirs[-1].f_code
+    if code in inventions.results and isinstance(error, TypeError | ValueError) and "unpack" in str(error):
+        return (
+            f"{code.co_qualname} expects other results of {inventions.results[code]} than its stand-in gives."
+        )
+    if what := inventions.guesses.get(code):
         return f"{code.co_qualname} raised {error!r} after a guess for {what}, so vrepro cannot judge it."
     return None
 

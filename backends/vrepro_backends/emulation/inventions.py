@@ -24,6 +24,8 @@ _FILES = "VREPRO_STAND_IN_FILES"  # a variable, so that the engine's process kno
 is_gpu_in_use = False
 # What each of the build's functions was given a guess for.
 guesses: dict[CodeType, str] = {}
+# The last kernel whose result each of the build's functions got from a shape rule.
+results: dict[CodeType, str] = {}
 # Each is told of every guess, and of the frame that is given it.
 listeners: list[Callable[[str, FrameType], None]] = []
 

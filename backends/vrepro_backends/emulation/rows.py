@@ -111,6 +111,7 @@ class Row:
 
     def skip(self, *args: Any, **kwargs: Any) -> Any:
         note_skipped(self.kind, self.name)
+        inventions.results[inventions.caller().f_code] = self.name
         result = self.shapes(*args, **kwargs)
         for tensor in tensors.tensors_in([result]):
             tensors.mark_unknown(tensor)

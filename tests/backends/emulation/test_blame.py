@@ -107,3 +107,10 @@ def test_a_missing_config_key_is_untestable_only_if_the_models_own_class_was_not
     monkeypatch.setattr(inventions, "files", lambda: files)
     with pytest.raises(UntestableError if files else AttributeError), reported_as_untestable():
         LlamaConfig().width  # noqa: B018
+
+
+def test_a_result_of_another_form_than_a_shape_rule_gives_is_untestable(monkeypatch):
+    monkeypatch.setattr(inventions, "results", {})
+    (table := Table("aiter")).in_place("kernel")
+    with pytest.raises(UntestableError, match="other results of kernel"), reported_as_untestable():
+        _out, _lse = table[0].skip()

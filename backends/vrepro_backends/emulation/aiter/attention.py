@@ -371,6 +371,11 @@ def segmented_mla_decode(q: Tensor, cache: Tensor, out: Any, *args: Any, **kwarg
     return like(per_head, *per_head.shape, rank), per_head, like(per_head)
 
 
-@AITER.shapes("sparse_mla_fwd pa_prefill_sparse flash_attn_with_kvcache")
+@AITER.shapes()
+def sparse_mla_fwd(q: Tensor, *args: Any, out: Any = None, return_lse: bool = False, **kwargs: Any) -> Any:
+    return like(q) if out is None else out, like(q, *q.shape[:2], dtype=torch.float32) if return_lse else None
+
+
+@AITER.shapes("pa_prefill_sparse flash_attn_with_kvcache")
 def like_queries(q: Tensor, *args: Any, out: Tensor | None = None, **kwargs: Any) -> Tensor:
     return like(q) if out is None else out
