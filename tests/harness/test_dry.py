@@ -1,6 +1,7 @@
 """What the harness makes of a dry run, before it starts and after it ends."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -8,9 +9,12 @@ from tests.support.command import vrepro
 from vrepro.cluster.cluster import Cluster
 from vrepro.errors import InputError, UntestableError
 from vrepro.node.health import host_memory
+from vrepro.records import Result
 from vrepro.runs import plan_run
 from vrepro.scenario import load_scenario, parse_scenario
 from vrepro.search.sweep.cells import SweepSelection, plan_cells
+from vrepro.store.migrations import with_result_fields
+from vrepro_backends.emulation.config import Config
 
 
 def dry_plan(name, *settings):
@@ -68,3 +72,13 @@ def test_the_described_gpu_is_the_first_that_the_scenario_needs():
     keys = {"name": "a", "model": "m", "needs": {"gpus": 8, "accelerator": ["MI325X", "MI300X"]}}
     scenario = parse_scenario(json.dumps(keys | {"steps": [{"idle": "1s"}]})).resolve("dry-compile")
     assert (scenario.describe, scenario.dry.compile) == ("MI325X", True)
+
+
+def test_an_older_dry_result_gets_its_emulation_from_its_variables():
+    stored = json.loads(next((Path(__file__).parent / "old_store/store").glob("*/result.json")).read_bytes())
+    stored["hardware"] |= {"gpu": "described", "described": "MI300X"}
+    stored["env"] |= {"VREPRO_DRY": '{"rank": 3, "compile": true}', "VREPRO_OP_SOURCES": "/sources"}
+    result = with_result_fields(Result.model_validate(stored))
+    assert result.is_dry
+    assert result.emulation == Config("MI300X", "dry", compile=True, rank=3, op_sources="/sources")
+    assert Result.model_validate_json(result.model_dump_json()).emulation == result.emulation

@@ -48,6 +48,7 @@ def _patch_device(interface: ModuleType) -> None:
 def _from_the_runtime(name: str) -> object:
     if name.startswith("_"):
         raise AttributeError(name)
+    events.patched(f"{_ALLOCATOR}.{name}", "the sleep-mode allocator is compiled for a GPU.")
     return getattr(import_module(f"{__package__}.device.runtime"), name)
 
 

@@ -19,7 +19,8 @@ ours = lambda value: type(value) is types.FunctionType and "vrepro_backends" in 
 def changed(_):
     for module in [sys.modules[name] for name in sys.modules if name.startswith(("vllm", "torch", "triton"))]:
         classes = [one for one in vars(module).values() if type(one) is type and "vrepro" not in repr(one)]
-        yield from (name for owner in (module, *classes) for name, one in vars(owner).items() if ours(one))
+        members = (pair for owner in (module, *classes) for pair in vars(owner).items())
+        yield from ([name, one.__name__] for name, one in members if ours(one))
 print("RESULT", json.dumps({
     "changed": engine.collective_rpc(lambda worker: list(changed(worker)))[0],
     "cached": [answer.num_cached_tokens for answer in answers],
@@ -57,7 +58,11 @@ def test_a_cached_prefix_gives_the_answer_of_a_chunked_prefill(tmp_path, model, 
     assert any("Graph capture was not exercised" in event.get("what", "") for event in events)
     listed = {event["name"].rpartition(".")[2] for event in events if event["event"] == "patched"}
     assert len(result["changed"]) > 10
-    # These are stand-in modules that vLLM imported, and the sharing of bytecode, which changes no behaviour.
-    changed = {name for name in result["changed"] if not name.startswith(("amdsmi_", "source_to_code"))}
-    assert changed - listed == {"flash_attn_varlen_func"}, "every change must be on the list"
+    # vLLM keeps some of torch's functions under other names.
+    unlisted = {name for name, own_name in result["changed"] if not listed & {name, own_name}}
+    # These are of stand-in modules, and of the sharing of bytecode, which changes no behaviour.
+    unlisted = {
+        name for name in unlisted if not name.startswith(("amdsmi_", "__getattr__", "source_to_code"))
+    }
+    assert unlisted == {"flash_attn_varlen_func"}, "every change must be on the list"
     assert all(event["reason"] for event in events if event["event"] == "patched")
