@@ -75,3 +75,20 @@ def test_data_parallel_experts_agree_with_transformers(run, all_to_all):
     scenario = {"name": "replicas", "model": "mini/deepseek", "describe": "MI355X", "flags": flags}
     scenario |= {"env": {"VLLM_ROCM_USE_AITER": 1}, "steps": [{"logprobs": {"reference": "transformers"}}]}
     assert run(scenario).failure is None
+
+
+@extended
+def test_blocks_come_back_from_the_host_with_their_values(run, tmp_path):
+    (script := tmp_path / "loaded.py").write_text(
+        "import os, re, urllib.request\n"
+        "metrics = urllib.request.urlopen(os.environ['VREPRO_SERVER_URL'] + '/metrics').read().decode()\n"
+        "assert float(re.search(r'\\nvllm:external_prefix_cache_hits_total\\S* (\\S+)', metrics)[1]) > 0\n"
+    )
+    flags = SMALL | {"max-model-len": 1024, "block-size": 16, "num-gpu-blocks-override": 70}
+    traffic = {"count": 3, "seed": 1, "prompt_tokens": 600, "output_tokens": 4}
+    scenario = {"name": "offload", "model": "mini/llama", "describe": "MI355X"}
+    scenario |= {"flags": flags | {"kv-offloading-size": 0.2}, "env": {"VLLM_ROCM_USE_AITER": 1}}
+    done = run(scenario | {"steps": [{"requests": traffic}, {"requests": traffic}, {"script": str(script)}]})
+    assert done.failure is None
+    tokens = [request["token_ids"] for request in done.records("requests.jsonl")]
+    assert tokens[:3] == tokens[3:]

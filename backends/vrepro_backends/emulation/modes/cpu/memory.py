@@ -67,5 +67,5 @@ def resize_(resize: Callable[..., torch.Tensor], tensor: torch.Tensor, *sizes: A
         larger = torch.empty(items, dtype=tensor.dtype, device="cpu").untyped_storage()
         ctypes.memmove(larger.data_ptr(), storage.data_ptr(), storage.nbytes())
         vars(storage)["is_freed"] = True
-        return tensor.set_(larger, tensor.storage_offset(), tuple(shape))
+        return tensor.set_(larger, tensor.storage_offset(), tuple(shape), ())
     return resize(tensor, *sizes, **options)
