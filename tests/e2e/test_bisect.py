@@ -62,7 +62,8 @@ def test_an_unrelated_crash_is_stepped_around_by_two_nodes(history, bisect):
     assert (code, answer["outcome"], answer["culprit"]) == (0, "found", commits[4])
     assert answer["confidence"] >= 0.99 and answer["confirmation"] == "confirmed"
     assert answer["commits"][0]["pull_request"] == 104 and answer["commits"][0]["files"] == ["vllm/blocks.py"]
-    assert commits[3] not in {run["build"] for run in answer["runs"]}
+    # The search leaves the commit of docs out, and then runs it as the culprit's real parent.
+    assert {run["stage"] for run in answer["runs"] if run["build"] == commits[3]} == {"parent"}
 
 
 def test_a_crash_that_hides_the_culprit_is_never_blamed(history, bisect):

@@ -13,8 +13,10 @@ from pathlib import Path
 import psutil
 
 from tests.support.command import still_alive, wait_until
+from vrepro.builds import PINNED_RELEASE
 from vrepro.builds.cache import Cache
 from vrepro.builds.environments import pinned_python
+from vrepro.builds.sources import release_sources
 from vrepro.cluster.api import RayApi, RayError
 from vrepro.cluster.embedded import ray_environment
 from vrepro.gpus import ACCELERATORS
@@ -25,8 +27,9 @@ MODELS = ("MI350X", "MI355X", "MI355X")
 _ENTER = """\
 set -e
 hostname "$1"; mount -t tmpfs -o size=400m none "$2"; mount -t tmpfs none /dev/shm; mount -t tmpfs none "$3"
-echo {} >"$2/ray_bootstrap_config.yaml"; cd "$2"; mkdir cache; ln -s "$4" cache/environments
-shift 4; exec "$@"
+echo {} >"$2/ray_bootstrap_config.yaml"; cd "$2"; mkdir -p cache/trees
+ln -s "$4" cache/environments; ln -s "$5" cache/trees/
+shift 5; exec "$@"
 """
 
 
@@ -62,6 +65,7 @@ class Lab:
     def __enter__(self):
         with Cache() as cache:  # the nodes cannot download vLLM's dependencies, so they borrow ours
             self._environments = pinned_python(cache).parents[2]
+            self._sources = release_sources(PINNED_RELEASE, cache)
         with self._undo:
             self._undo.callback(shutil.rmtree, self.folder, ignore_errors=True)
             for name in ("client", "n"):
@@ -122,6 +126,7 @@ class Lab:
                 str(home),
                 str(self.client_folder),
                 str(self._environments),
+                str(self._sources),
             ]
             ray = [sys.executable, "-P", "-m", "ray.scripts.scripts", "start", "--disable-usage-stats"]
             output = bytearray()
