@@ -6,21 +6,39 @@ from tests.support.command import ROOT
 
 pytestmark = pytest.mark.slow
 
-# Three requests decode under the graph for four, and the last prompt is short enough for a piecewise one.
-STEPS = "steps=[{requests: {count: 3, concurrency: 3, prompt_tokens: 200}}, {requests: {prompt_tokens: 9}}]"
+# Alone, a request has the shapes of eager mode, and this prompt is short enough for a piecewise graph.
+ALONE = "{name: alone, requests: {prompt_tokens: 16}}"
+# Three decode under the graph for four. Their rounding depends on how they happen to be batched.
+PADDED = "{name: padded, requests: {count: 3, concurrency: 3, prompt_tokens: 40, body: {logprobs: 1}}}"
 REGROWTH = ("--patch", ROOT / "scenarios/patches/workspace-regrowth.patch")
 
 
-def tokens(done):
+def replies(done):
     assert done.exit_code == 0, done.failure
-    return {(reply["step"], reply["index"]): reply["token_ids"] for reply in done.records("requests.jsonl")}
+    return sorted(done.records("requests.jsonl"), key=lambda reply: (reply["step"], reply["index"]))
+
+
+def largest_difference(one, other):
+    """In logprobs, up to the near-tie at which the two replies part, if they do."""
+    pairs = enumerate(zip(one["token_ids"], other["token_ids"], strict=True))
+    end = next((place + 1 for place, (ours, theirs) in pairs if ours != theirs), None)
+    return max(abs(a - b) for a, b in zip(one["logprobs"][:end], other["logprobs"][:end], strict=True))
 
 
 @pytest.mark.parametrize("backend", ["upstream", pytest.param("bundled", marks=pytest.mark.extended)])
 def test_graphs_give_eager_modes_tokens(backend, run):
-    scenario = ("glm-prefill-16k", "--profile=mini", "--backend", backend, "--set", STEPS)
+    scenario = (
+        "glm-prefill-16k",
+        "--profile=mini",
+        "--backend",
+        backend,
+        "--set",
+        f"steps=[{ALONE}, {PADDED}]",
+    )
     captured, eager = run(*scenario), run(*scenario, "--set=expect.graphs_captured=null")
-    assert tokens(captured) == tokens(eager)
+    (alone, *padded), (alone_eagerly, *padded_eagerly) = replies(captured), replies(eager)
+    assert alone["token_ids"] == alone_eagerly["token_ids"]
+    assert max(map(largest_difference, padded, padded_eagerly)) < 0.1
     assert captured.result["metrics"]["graphs_by_mode"].keys() == {"full", "piecewise"}
     assert not eager.result["metrics"]["graphs_captured"]
 

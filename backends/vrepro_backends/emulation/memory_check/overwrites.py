@@ -87,13 +87,17 @@ def _watch(builder: Any) -> None:
     block_size = getattr(builder, "kernel_block_size", None) or builder.kv_cache_spec.block_size
     owners, build = SlotOwners(type(builder).__name__, block_size), builder.build
     signature = inspect.signature(build)
+    has_slots = any(kind.__name__ == "AttentionSpec" for kind in type(builder.kv_cache_spec).__mro__)
 
     @functools.wraps(build)
     def watched(*args: Any, **kwargs: Any) -> Any:
         metadata = build(*args, **kwargs)
-        slots = getattr(metadata, "slot_mapping", None)
-        if steps.is_serving and isinstance(slots, torch.Tensor):
-            owners.step(list(signature.bind(*args, **kwargs).arguments.values())[1], slots.numpy())
+        if steps.is_serving:
+            batch = list(signature.bind(*args, **kwargs).arguments.values())[1]
+            # From 0.36.0 on, most backends write to the batch's own slots, and their metadata has none.
+            slots = getattr(metadata, "slot_mapping", batch.slot_mapping if has_slots else None)
+            if isinstance(slots, torch.Tensor):
+                owners.step(batch, slots.numpy())
         return metadata
 
     change(builder, "build", watched, "attention metadata says which slot each token is written to.")
