@@ -26,6 +26,7 @@ def test_glm_boots_and_the_result_is_whole(run, backend):
     assert all(result["build"][name] for name in ("version", "commit", "torch"))
     assert all(result["metrics"][name] > 0 for name in ("kv_cache_gib", "kv_cache_tokens", "boot_seconds"))
     assert result["metrics"]["memory_faults"] == 0
+    assert any("blocks were in use" in note for note in result["hardware"]["unchecked"])
     assert result["backends"]["attention"]
     assert result["ops"]["sparse_mla"][0].startswith("bundled/") == (backend == "bundled")
     assert len(done.records("requests.jsonl")[0]["token_ids"]) == 8

@@ -13,7 +13,7 @@ from vrepro_backends import events
 from vrepro_backends.patching import Function, change
 from vrepro_backends.reference.protocol import CHUNK_TOKENS, is_tracing
 
-from ..config import config
+from ..config import config, described_gpu
 from ..inventions import caller, module_of, note_guess
 
 # What the scheduler may hand out of a KV cache that is far larger than the host's memory.
@@ -78,10 +78,12 @@ def with_fewer_blocks(
 
     blocks, tensors = kv_cache_config.num_blocks, kv_cache_config.kv_cache_tensors
     cache = vllm_config.cache_config
-    if tensors and not (cache.kv_cache_memory_bytes or cache.num_gpu_blocks_override):
+    if kv_cache_config.kv_cache_groups and not (cache.kv_cache_memory_bytes or cache.num_gpu_blocks_override):
         longest_request = blocks / get_max_concurrency_for_kv_cache_config(vllm_config, kv_cache_config)
         most_bytes = math.inf if config().mode == "dry" else _KV_BYTES_IN_USE  # A dry run touches no page.
-        affordable = blocks * most_bytes / max(tensor.size for tensor in tensors)
+        # From 0.36.0 on the scheduler is told of no tensors, and the cache takes about all of the GPU.
+        size = max((tensor.size for tensor in tensors), default=described_gpu().memory_bytes)
+        affordable = blocks * most_bytes / size
         usable = max(math.ceil(1.25 * longest_request) + 16, int(min(affordable, _KV_BLOCKS_IN_USE)))
         if usable < blocks:
             events.unchecked(
