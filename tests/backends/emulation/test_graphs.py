@@ -89,7 +89,7 @@ def test_the_host_may_read_its_own_tensors():
 
 
 def test_the_default_stream_can_neither_capture_nor_work_meanwhile():
-    with pytest.raises(RuntimeError, match="non-default stream"):
+    with streams.default_stream(), pytest.raises(RuntimeError, match="non-default stream"):
         graphs.CUDAGraph().capture_begin()
     values = torch.ones(4)
 
