@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from tests.harness.diagnose.logs import traceback
-from tests.support.command import vrepro
+from tests.support.command import ROOT, vrepro
 from vrepro.builds.spec import PINNED_RELEASE
 from vrepro.diagnose import diagnose_bytes
 from vrepro.errors import InputError, UntestableError
@@ -286,3 +286,8 @@ def test_the_command_reads_a_url_and_refuses_a_report_without_a_model(github, tm
     assert (done.returncode, list(tmp_path.iterdir())) == (2, []) and "--set model=" in done.stderr
     with pytest.raises(InputError, match="no GitHub issue"):
         fetch_issue("https://github.com/o/r")
+
+
+def test_a_command_after_another_issues_link_is_no_failure_that_was_set_aside():
+    symptom = read_symptom((ROOT / "examples/reports/glm-boot.md").read_text())
+    assert symptom.causes and not symptom.set_aside

@@ -180,10 +180,12 @@ def read_symptom(text: str) -> Symptom:
         symptom = _quoted(head + text[_LONGEST:], title) or _described(prose)
         if symptom.kind or not asides:
             break
+    # A block that is set aside may hold a command, whose last line is no failure.
+    set_aside = (_cause(quoted, failed=bool(_EXCEPTION.search(quoted))) for quoted in asides)
     is_serving = _SERVING.search(prose) and not _AT_BOOT.search(prose)
     return replace(
         symptom,
-        set_aside=tuple(cause for quoted in asides if (cause := _cause(quoted, failed=True))),
+        set_aside=tuple(filter(None, set_aside)),
         is_after_boot=symptom.kind in (WRONG_OUTPUT, SLOWNESS) or bool(is_serving or _SERVED.search(text)),
     )
 
