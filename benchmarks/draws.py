@@ -144,7 +144,6 @@ def main() -> int:
     for number in range(options.count):
         scenario = draw(f"draw-{options.seed}-{number:03}", models, kinds)
         (folder / f"{scenario['name']}.yaml").write_text(json.dumps(scenario))
-    # A sweep starts its servers warm.
     sweep = [VREPRO, "sweep", folder, "--profile", "dry", "--build", options.build, "--retries", "0"]
     subprocess.run([*sweep, "--parallel", "1", "--results", store], stdout=sys.stderr, check=False)
     results = [json.loads(file.read_bytes()) for file in sorted(store.glob("*/result.json"))]

@@ -1,12 +1,14 @@
-"""What warm starts and fewer runs save, side by side. Prints one JSON row a line.
+"""Times whole commands by this vrepro and by the one at the path OTHER, in turn. Prints one JSON row a line.
 
-searches.py sweep FOLDER...       a sweep of dry runs of the configs there, with warm starts and with cold
-searches.py bisect OTHER ARG...   `vrepro bisect ARG...` by this vrepro and by the one at the path OTHER
+searches.py sweep OTHER ARG...           `vrepro sweep ARG...`
+searches.py edit OTHER CHECKOUT ARG...   `vrepro run ARG... --build CHECKOUT`, after an edit that it undoes
+searches.py bisect OTHER ARG...          `vrepro bisect ARG...`, with no tree cached
 """
 
 import argparse
 import json
 import os
+import resource
 import subprocess
 import sys
 import tempfile
@@ -16,25 +18,30 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from dry_runs import scenario_of
 from runs import VREPRO
 
 from vrepro.paths import cache_root
-from vrepro.search.driver import WARM_STARTS_VARIABLE
 
-SWEEP_SPEED_UP, BISECT_SPEED_UP, MOST_BISECT_RUNS = 2.0, 2.5, 9
+SWEEP_SPEED_UP, EDIT_SPEED_UP, BISECT_SPEED_UP, MOST_BISECT_RUNS = 2.0, 2.0, 2.5, 9
+EDITED_FILE = "vllm/platforms/rocm.py"
 
 
 @dataclass(frozen=True)
 class Timed:
     answer: dict[str, Any]
     seconds: float
+    cpu_seconds: float
+
+
+def cpu_of_children() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
 
 
 def timed(command: list[str], **variables: str) -> Timed:
     """A whole command, with an empty store and a Ray of its own."""
     with tempfile.TemporaryDirectory() as store:
-        started = time.monotonic()
+        started, cpu_before = time.monotonic(), cpu_of_children()
         done = subprocess.run(
             [*command, "--json", "--results", store],
             stdout=subprocess.PIPE,
@@ -44,52 +51,50 @@ def timed(command: list[str], **variables: str) -> Timed:
         seconds = time.monotonic() - started
     if not done.stdout:
         sys.exit(f"{' '.join(command)} gave no answer")
-    return Timed(json.loads(done.stdout), seconds)
+    return Timed(json.loads(done.stdout), seconds, cpu_of_children() - cpu_before)
 
 
 def compare(name: str, ours: list[Timed], theirs: list[Timed], **more: object) -> float:
     """Prints the row, and returns the speed-up."""
     new, old = (mean(one.seconds for one in side) for side in (ours, theirs))
     seconds = {"ours": round(new, 1), "theirs": round(old, 1), "speed_up": round(old / new, 2)}
-    print(json.dumps({"name": name, **more, "seconds": seconds}), flush=True)
+    sides = {"ours": ours, "theirs": theirs}
+    cpu = {side: round(mean(one.cpu_seconds for one in runs), 1) for side, runs in sides.items()}
+    print(json.dumps({"name": name, **more, "seconds": seconds, "cpu_seconds": cpu}), flush=True)
     return old / new
 
 
-def findings(sweep: Timed) -> dict[str, object]:
-    """All that its runs found, less the times."""
-    found = {}
-    for run in sweep.answer["runs"]:
-        own = {key: run[key] for key in ("verdict", "backends", "ops", "patched", "checks")}
-        # Which of the indexer's kernels run depends on how concurrent requests happen to be batched.
-        own["kernels"] = {job: names for job, names in run["kernels"].items() if job != "indexer"}
-        own |= run["metrics"] | {"signature": run["failure"] and run["failure"]["signature"]}
-        found |= {f"{run['scenario']} {key}": value for key, value in own.items() if key != "boot_seconds"}
-    return found
-
-
 def sweep(options: argparse.Namespace) -> bool:
-    models = [file.parent for folder in options.folders for file in sorted(folder.rglob("config.json"))]
-    warm, cold = [], []
-    with tempfile.TemporaryDirectory() as folder:
-        for number, model in enumerate(models):
-            scenario = scenario_of(model) | {"name": f"dry-{number}"}
-            Path(folder, f"{number}.yaml").write_text(json.dumps(scenario))
-        for _ in range(options.pairs):
-            command = [VREPRO, "sweep", folder, "--profile", "dry", "--parallel", str(options.parallel)]
-            cold.append(timed(command, **{WARM_STARTS_VARIABLE: "0"}))
-            warm.append(timed(command, **{WARM_STARTS_VARIABLE: "1"}))
-    first, *others = map(findings, (*cold, *warm))
-    differences = {
-        key: [first.get(key), other.get(key)]
-        for other in others
-        for key in first | other
-        if first.get(key) != other.get(key)
-    }
-    passed = sum(run["verdict"] == "pass" for run in warm[0].answer["runs"])
-    speed_up = compare(
-        f"a sweep of {len(models)} dry runs", warm, cold, passed=passed, differences=differences
+    ours, theirs = [], []
+    for _ in range(options.pairs):
+        theirs.append(timed([options.other, "sweep", *options.arguments]))
+        ours.append(timed([VREPRO, "sweep", *options.arguments]))
+    first, *others = (
+        {run["scenario"]: run["verdict"] for run in one.answer["runs"]} for one in ours + theirs
     )
-    return not differences and speed_up >= SWEEP_SPEED_UP
+    is_same = all(other == first for other in others)
+    speed_up = compare(f"a sweep of {len(first)} scenarios", ours, theirs, same_verdicts=is_same)
+    return is_same and speed_up >= SWEEP_SPEED_UP
+
+
+def run_after_an_edit(vrepro: str, checkout: Path, arguments: list[str]) -> Timed:
+    file = checkout / EDITED_FILE
+    original = file.read_bytes()
+    try:
+        file.write_bytes(original + b"# %d\n" % time.time_ns())
+        return timed([vrepro, "run", *arguments, "--build", str(checkout)])
+    finally:
+        file.write_bytes(original)
+
+
+def edit(options: argparse.Namespace) -> bool:
+    ours, theirs = [], []
+    for _ in range(1 + options.pairs):  # The first pair only fills the caches.
+        theirs.append(run_after_an_edit(options.other, options.checkout, options.arguments))
+        ours.append(run_after_an_edit(VREPRO, options.checkout, options.arguments))
+    verdicts = sorted({one.answer["verdict"] for one in ours + theirs})
+    speed_up = compare("from an edit to its verdict", ours[1:], theirs[1:], verdicts=verdicts)
+    return verdicts == ["pass"] and speed_up >= EDIT_SPEED_UP
 
 
 def bisect_with_no_tree_cached(vrepro: str, arguments: list[str]) -> Timed:
@@ -115,12 +120,13 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--pairs", type=int, default=1, help="how often each side runs, in turn")
     parts = parser.add_subparsers(required=True)
-    (part := parts.add_parser("sweep")).set_defaults(measure=sweep)
-    part.add_argument("folders", nargs="+", type=Path)
-    part.add_argument("--parallel", type=int, default=1, help="runs at once, on both sides")
-    (part := parts.add_parser("bisect")).set_defaults(measure=bisect)
-    part.add_argument("other")
-    part.add_argument("arguments", nargs=argparse.REMAINDER)
+    for measure in (sweep, edit, bisect):
+        part = parts.add_parser(measure.__name__)
+        part.set_defaults(measure=measure)
+        part.add_argument("other")
+        if measure is edit:
+            part.add_argument("checkout", type=Path)
+        part.add_argument("arguments", nargs=argparse.REMAINDER)
     options = parser.parse_args()
     return int(not options.measure(options))
 

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Coroutine
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +26,6 @@ from vrepro.node.server.knobs import overridden_flags, replaced_variables, setti
 from vrepro.node.server.launch import Launch, plan_launch, verify_build
 from vrepro.node.server.missing_modules import MissingModules
 from vrepro.node.server.server import Server
-from vrepro.node.server.warm import DEVIATION, WarmStarts, may_start_warm
 from vrepro.process.scratch import scratch_folder
 from vrepro.records import Evidence, Failure, Phase, StepRecord
 from vrepro.scenario import Scenario
@@ -39,31 +37,16 @@ from vrepro.steps.failures import FailedError
 class NodeRun:
     def __init__(self, scenario: Scenario, job_spec: JobSpec, channel: Channel) -> None:
         self.why_stopped: UntestableError = RunCancelledError("the job was stopped before it finished")
-        self._scenario = self._as_ordered = scenario
-        self._job_spec, self._hints = job_spec, job_spec.hints
+        self._scenario = scenario
+        self._job_spec = job_spec
         self._allocation: GpuAllocation | None = None
         self._channel = channel
         self._evidence = blank_evidence(scenario)
         self._at: Phase | str = Phase.CHECKS
         self._server: Server | None = None
         self._modules: MissingModules | None = None
-        self._refusal: str | None = None
 
     async def run(self) -> Evidence:
-        evidence = await self._run_once()
-        if self._refusal and not (evidence.failure and evidence.failure.origin is Origin.CANCELLED):
-            return await self._run_again_cold(self._refusal)
-        return evidence
-
-    async def _run_again_cold(self, why: str) -> Evidence:
-        self._channel.start_over()
-        self._scenario, self._server, self._refusal = self._as_ordered, None, None
-        self._hints = self._hints.model_copy(update={"warm_group": None})
-        self._evidence = blank_evidence(self._scenario)
-        self._enter(Phase.CHECKS, f"starting again, cold: {why}")
-        return await self._run_once()
-
-    async def _run_once(self) -> Evidence:
         evidence = self._evidence
         with contextlib.ExitStack() as cleanup:
             try:
@@ -116,7 +99,7 @@ class NodeRun:
         model = self._model(launch.build, cache) if self._scenario.needs_server else ""
         cleanup.callback(apply_events, launch.events, self._evidence)
         launch = self._following_hints(launch, allocation, cleanup)
-        cleanup.enter_context(Monitors(allocation, self._channel, launch.warm))
+        cleanup.enter_context(Monitors(allocation, self._channel))
         for record, step in zip(self._evidence.steps, self._scenario.named_steps.values(), strict=True):
             if step.action.needs_server and not self._server:
                 await self._boot(model, launch, cleanup)
@@ -149,22 +132,16 @@ class NodeRun:
     def _following_hints(
         self, launch: Launch, allocation: GpuAllocation, cleanup: contextlib.ExitStack
     ) -> Launch:
-        hints, scenario = self._hints, self._scenario
-        group = hints.warm_group if may_start_warm(scenario, launch.build, allocation) else None
+        hints, scenario = self._job_spec.hints, self._scenario
+        is_timed = hints.is_timed or scenario.is_timed
         if hints.records_executed:
-            launch = recording(launch, functions=bool(group))
+            is_on_cpu = bool(allocation.described) and not allocation.ids
+            compiles = bool(scenario.dry and scenario.dry.compile)
+            launch = recording(launch, functions=is_on_cpu and not compiles and not is_timed)
             cleanup.callback(send_record, launch, self._channel)
-        if hints.warm_group and not scenario.is_timed:
+        if not is_timed:
             cleanup.enter_context(preparing(hints.next_builds))
-        if group:
-            warm = WarmStarts(group, launch.scratch)
-            launch = replace(launch, warm=warm)
-            cleanup.callback(self._note_warm_starts, warm)
         return launch
-
-    def _note_warm_starts(self, warm: WarmStarts) -> None:
-        self._refusal = warm.refusal()
-        self._evidence.deviations += [DEVIATION] if warm.was_used else []
 
     def _adapted_to(self, build: Build) -> Scenario:
         evidence = self._evidence

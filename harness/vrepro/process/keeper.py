@@ -4,7 +4,6 @@ The keeper adopts orphans, so a worker that renames itself, leaves its session o
 found by id. The kernel closes the pipe even when the owner gets SIGKILL. Run as a file, on the standard
 library alone: `keeper.py STATUS_FD GRACE_SECONDS FOLDER COMMAND...`. It writes the command's pid, and later
 its exit code, to STATUS_FD. At the end it removes the shared memory that they left, and FOLDER unless empty.
-In place of COMMAND, `--adopt PID FD` names a child that is there already, and waits for a byte on FD.
 """
 
 import contextlib
@@ -93,13 +92,8 @@ def _new_group() -> int:
 class Keeper:
     def __init__(self, status_fd: int, command: list[str]) -> None:
         self._status_fd = status_fd
-        if command[0] == "--adopt":
-            self._pid = int(command[1])
-            os.setpgid(self._pid, _new_group())
-            os.write(int(command[2]), b"\n")
-        else:
-            self._child = subprocess.Popen(command, stdin=subprocess.DEVNULL, process_group=_new_group())
-            self._pid = self._child.pid
+        self._child = subprocess.Popen(command, stdin=subprocess.DEVNULL, process_group=_new_group())
+        self._pid = self._child.pid
         self._report(self._pid)
 
     def _report(self, number: int) -> None:

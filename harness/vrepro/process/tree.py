@@ -8,13 +8,13 @@ import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import psutil
 
 from vrepro.errors import UntestableError
 
-KEEPER = (sys.executable, "-I", "-S", str(Path(__file__).with_name("keeper.py")))
+_KEEPER = (sys.executable, "-I", "-S", str(Path(__file__).with_name("keeper.py")))
 GRACE_SECONDS = 2.0  # well under what a stopped job gets (cluster/cluster.py), to leave time for cleaning up
 
 
@@ -31,31 +31,22 @@ class ProcessTree:
         removes: Path | None = None,
     ) -> None:
         """The folder `removes` goes when the tree does, also if we are killed."""
-
-        def start_keeper(status: int) -> subprocess.Popen:
-            return subprocess.Popen(
-                [*KEEPER, str(status), str(GRACE_SECONDS), str(removes or ""), *command],
+        status_read, status_write = os.pipe()
+        try:
+            self._keeper = subprocess.Popen(
+                [*_KEEPER, str(status_write), str(GRACE_SECONDS), str(removes or ""), *command],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 env=env,
                 cwd=cwd,
-                pass_fds=[status],
+                pass_fds=[status_write],
                 start_new_session=True,
                 bufsize=0,
             )
-
-        self._start(start_keeper, on_output, command[0])
-
-    def _start(
-        self, start_keeper: Callable[[int], Any], on_output: Callable[[bytes], object], name: str
-    ) -> None:
-        status_read, status_write = os.pipe()
-        try:
-            self._keeper = start_keeper(status_write)
         except OSError as error:
             os.close(status_read)
-            raise UntestableError(f"cannot start {name}: {error.strerror}") from error
+            raise UntestableError(f"cannot start {command[0]}: {error.strerror}") from error
         finally:
             os.close(status_write)
         self._status = os.fdopen(status_read, "rb", buffering=0)
@@ -65,7 +56,7 @@ class ProcessTree:
         pid = self._status.readline()
         if not pid:
             self.stop()
-            raise UntestableError(f"cannot start {name}; check that it exists and may be run")
+            raise UntestableError(f"cannot start {command[0]}; check that it exists and may be run")
         self.pid = int(pid)
 
     @property

@@ -59,7 +59,6 @@ class Job:
         self._evidence: Evidence | None = None
         self._at: Phase | str = Phase.CLUSTER
         self._began: list[tuple[str, float]] = []
-        self._files: set[str] = set()
         self._ended: float | None = None
         self._seconds = 0.0
 
@@ -184,14 +183,9 @@ class Job:
         if frame["type"] == "file":
             try:
                 self.folder.append(frame["name"], frame["data"])
-                self._files.add(frame["name"])
             except OSError as error:
                 self._cluster.api.stop(self._id or "")
                 raise UntestableError(f"cannot store the evidence: {error}; free some space") from error
-        elif frame["type"] == "start_over":
-            while self._files:
-                (self.folder.path / self._files.pop()).unlink(missing_ok=True)
-            self._began.clear()
         elif frame["type"] == "phase":
             at = frame["name"] if frame.get("is_step", True) else Phase(frame["name"])
             self._at = self._at if at is Phase.STOP else at

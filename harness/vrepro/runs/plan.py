@@ -51,8 +51,6 @@ class Plan:
     failure_stands: bool = False
     """A failure counts even if the run is stopped before another node has confirmed it."""
     hints: SearchHints = field(default_factory=SearchHints)
-    is_timed: bool = False
-    """A search judges it by a time, so it must start cold."""
 
     def with_hints(self, **hints: object) -> Self:
         return replace(self, hints=self.hints.model_copy(update=hints))

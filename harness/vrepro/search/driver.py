@@ -2,8 +2,6 @@
 
 import contextlib
 import math
-import os
-import secrets
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -17,14 +15,12 @@ from vrepro.errors import InputError, UntestableError
 from vrepro.records import Record, Result
 from vrepro.runs import Plan, Progress
 from vrepro.runs.identity import is_resolved, run_identity
-from vrepro.scenario import Scenario
 from vrepro.search.earlier import Earlier
 from vrepro.search.journal import End, Journal, Ran
 from vrepro.store.folders import read_result, write_whole
 
 _WIDEST = 8  # wider rounds save little time, and waste many runs
 _MOST_INFRA_FAILURES = 3
-WARM_STARTS_VARIABLE = "VREPRO_WARM_STARTS"
 
 How = Literal["ran", "reused", "replayed"]
 Run = Callable[[Plan, Progress, threading.Event], Result]
@@ -118,8 +114,6 @@ class Driver:
         self._running: dict[Future[Result], tuple[str, threading.Event]] = {}
         self._infra_failures = 0
         self._stage_suffix = ""
-        self._warm_group = None if os.environ.get(WARM_STARTS_VARIABLE) == "0" else secrets.token_hex(8)
-        self._tried: list[Scenario] = []
 
     def switch_to_upstream(self, why: str) -> None:
         """The stages that follow share the budget, but are journalled apart from the bundled backend's."""
@@ -200,16 +194,7 @@ class Driver:
             if not self._reuse(stage, strategy, key):
                 if not self._within_budget():
                     return
-                self._start(key, self._plan(strategy, key), pool)
-
-    def _plan(self, strategy: Strategy, key: str) -> Plan:
-        """A repeat starts cold: forks share a hash seed and an address layout, which a flake may hang on."""
-        plan = strategy.plan(key)
-        is_repeat = plan.scenario in self._tried
-        self._tried += [] if is_repeat else [plan.scenario]
-        if is_repeat or plan.is_timed:
-            return plan
-        return plan.with_hints(warm_group=self._warm_group, next_builds=strategy.likely_after(key))
+                self._start(key, strategy.plan(key).with_hints(next_builds=strategy.likely_after(key)), pool)
 
     def _start(self, key: str, plan: Plan, pool: ThreadPoolExecutor) -> None:
         def progress(name: str, detail: str, _began: float) -> None:

@@ -12,15 +12,13 @@ import psutil
 from vrepro.gpus import gpu_memory
 from vrepro.node.health.hardware import GpuAllocation
 from vrepro.node.job.channel import Channel
-from vrepro.node.server.warm import WarmStarts
 
 _EVERY_SECONDS = 2
 _KERNEL_MESSAGE = re.compile(rb"amdgpu|amdkfd|\bkfd\b|NVRM|[Oo]ut of memory|oom-kill")
 
 
 class Monitors:
-    def __init__(self, allocation: GpuAllocation, channel: Channel, warm: WarmStarts | None = None) -> None:
-        self._warm = warm
+    def __init__(self, allocation: GpuAllocation, channel: Channel) -> None:
         self._allocation = allocation
         self._channel = channel
         self._started = time.monotonic()
@@ -45,8 +43,7 @@ class Monitors:
     def _watch(self) -> None:
         while not self._done.wait(_EVERY_SECONDS):
             resident = 0
-            forked = self._warm.processes() if self._warm else []
-            for process in (*psutil.Process().children(recursive=True), *forked):
+            for process in psutil.Process().children(recursive=True):
                 with contextlib.suppress(psutil.Error):
                     resident += process.memory_info().rss
             seconds = round(time.monotonic() - self._started, 1)

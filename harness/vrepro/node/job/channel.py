@@ -54,12 +54,6 @@ class Channel:
             self._flush()
             self._send(type="evidence", evidence=redact_within(evidence, self.secrets), at=time.time())
 
-    def start_over(self) -> None:
-        """Has the client drop the files that it was sent so far."""
-        with self._lock:
-            self._pending.clear()
-            self._send(type="start_over")
-
     def _send(self, **frame: Any) -> None:
         with self._lock:
             # The leading newline keeps the frame apart from anything else that wrote half a line.

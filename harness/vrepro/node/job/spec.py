@@ -20,8 +20,8 @@ THREADS_VARIABLE = "VREPRO_OMP_NUM_THREADS"
 class SearchHints(Record):
     """What a search tells one of its runs, so that it ends sooner. None of it bears on the verdict."""
 
-    warm_group: str | None = None
-    """Runs of one group may be forked from one parent. None asks for an undisturbed, cold start."""
+    is_timed: bool = False
+    """The search judges the run by a time, so nothing may slow it."""
     records_executed: bool = False
     next_builds: list[str] = []
     """The specs that the search is likely to ask for next."""

@@ -25,7 +25,6 @@ from vrepro.node.health.hardware import GpuAllocation
 from vrepro.node.server.container import container_settings, visible_inside
 from vrepro.node.server.missing_modules import MissingModules
 from vrepro.node.server.stacks import may_read_stacks
-from vrepro.node.server.warm import WarmStarts
 from vrepro.paths import BACKENDS_PACKAGE
 from vrepro.process.container_tree import ContainerTree
 from vrepro.process.enter_container import RUN_VARIABLE
@@ -73,7 +72,6 @@ class Launch:
     scratch: Path
     cache: Cache
     deviations: tuple[str, ...] = ()
-    warm: WarmStarts | None = None
     emulation: Emulation | None = None
 
     @property
@@ -95,9 +93,7 @@ class Launch:
     ) -> ProcessTree:
         if self.build.container and command[0] == str(self.build.python):
             return ContainerTree(self.build.container.engine, command, on_output, env, cwd)
-        warm = self.warm if command[0] == str(self.build.python) else None
-        forked = warm and warm.start(command, on_output, env, cwd)
-        return forked or ProcessTree(command, on_output, env=env, cwd=cwd)
+        return ProcessTree(command, on_output, env=env, cwd=cwd)
 
     def recorded_env(self, scenario: Scenario) -> dict[str, str]:
         names = sorted(name for name in self.env if name in scenario.env or _BEARS_ON_VLLM.match(name))

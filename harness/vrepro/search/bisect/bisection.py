@@ -1,7 +1,7 @@
 """The strategy of a bisect: turns results into verdicts for the chooser, and its choices into plans."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -143,8 +143,8 @@ class Bisection:
         return None
 
     def plan(self, key: str) -> Plan:
-        plan = replace(self._plan(key), is_timed=self.target.is_timing)
-        return plan.with_hints(records_executed=bool(self._store) and not self.reach)
+        records = bool(self._store) and not self.reach
+        return self._plan(key).with_hints(is_timed=self.target.is_timing, records_executed=records)
 
     def take(self, key: str, result: Result) -> None:
         if (position := self._positions.get(key)) is None:
