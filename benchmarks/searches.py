@@ -69,9 +69,8 @@ def sweep(options: argparse.Namespace) -> bool:
     for _ in range(options.pairs):
         theirs.append(timed([options.other, "sweep", *options.arguments]))
         ours.append(timed([VREPRO, "sweep", *options.arguments]))
-    first, *others = (
-        {run["scenario"]: run["verdict"] for run in one.answer["runs"]} for one in ours + theirs
-    )
+    answers = (one.answer for one in ours + theirs)
+    first, *others = ({run["scenario"]: run["verdict"] for run in answer["runs"]} for answer in answers)
     is_same = all(other == first for other in others)
     speed_up = compare(f"a sweep of {len(first)} scenarios", ours, theirs, same_verdicts=is_same)
     return is_same and speed_up >= SWEEP_SPEED_UP
