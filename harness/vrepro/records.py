@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from datetime import datetime
 from enum import StrEnum
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from vrepro.diagnose import Cause, make_cause
 from vrepro.diagnose.signature import narrowed
@@ -21,6 +21,8 @@ ACCEPTED_FILE = "accepted.json"
 
 
 Verdict = Literal["pass", "fail", "untestable"]
+# For fields that a run of one server on one node does not have.
+_IF_SET = Field(exclude_if=lambda value: value in (None, []))
 
 
 class Record(BaseModel):
@@ -57,6 +59,11 @@ class Failure(Record):
     excerpt: str = ""
     files: list[str] = []
     """Source files in the traceback."""
+    server: Annotated[str | None, _IF_SET] = None
+    node: Annotated[str | None, _IF_SET] = None
+    """In a run of several servers or nodes: where it happened."""
+    precedence: Annotated[list[int], _IF_SET] = []
+    """Of the failures in such a run, the one with the lowest is the first cause."""
 
     @classmethod
     def of(cls, cause: Cause, at: Phase | str | None, origin: Origin = Origin.BUILD) -> Self:
@@ -108,6 +115,8 @@ class Metrics(Record):
     accuracy_stderr: float | None = None
     accuracy_label: str | None = None
     """What was scored: only a task's own data set carries the task's name."""
+    transferred_share: Annotated[float | None, _IF_SET] = None
+    """Of the prompt tokens that decode servers did not have cached: those that came from a prefill server."""
     memory_faults: int | None = None
     memory_faults_by_rank: dict[str, int] = {}
     boot_seconds: float | None = None
@@ -204,6 +213,27 @@ class Check(Record):
     """None when the metric was not measured."""
 
 
+class ServerRecord(Record):
+    """One server on one node."""
+
+    name: str
+    role: str | None = None
+    node: str
+    node_rank: int = 0
+    log: str
+    """The file's name."""
+    failure: Failure | None = None
+    """As it saw it, which may be as a victim."""
+    metrics: Metrics = Metrics()
+    gpu_ids: list[str] = []
+    flags: dict[str, Any] = {}
+    command: list[str] = []
+    env: dict[str, str] = {}
+    backends: dict[str, str] = {}
+    ops: dict[str, list[str]] = {}
+    kernels: dict[str, list[str]] = {}
+
+
 class Evidence(Record):
     failure: Failure | None = None
     other_failures: list[Failure] = []
@@ -243,6 +273,8 @@ class Evidence(Record):
     """The build's own classes and functions that the bundled backend took the place of, and did not test."""
     ignored: dict[str, str] = {}
     """Flags and variables that had no effect, as `flags.NAME` or `env.NAME`, each with why."""
+    servers: Annotated[list[ServerRecord], _IF_SET] = []
+    """In a run of several servers or nodes. The fields above then speak of all of them together."""
 
     @property
     def choices(self) -> dict[str, str]:

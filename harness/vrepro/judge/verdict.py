@@ -11,6 +11,8 @@ from vrepro.scenario import Scenario
 from vrepro.syntax.values import Bound
 
 _ACCURACY_FIELDS = ("accuracy", "accuracy_stderr", "accuracy_label")
+# Right answers prove no transfer, since a decode server can compute the prompt itself.
+TRANSFER_HAPPENED = Bound(min=0.9)
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ def _checks(scenario: Scenario, evidence: Evidence, metrics: Metrics) -> Iterato
     for name, bound in scenario.expect:
         if isinstance(bound, Bound):
             yield _check_bound(name, bound, getattr(metrics, name))
+    if scenario.transfer and not scenario.dry and not scenario.expect.transferred_share:
+        yield _check_bound("transferred_share", TRANSFER_HAPPENED, metrics.transferred_share)
     for name, bound in scenario.expect.fusions.items():
         yield _check_bound(f"fusions.{name}", bound, metrics.fusions.get(name))
     for record, step in zip(evidence.steps, scenario.named_steps.values(), strict=True):

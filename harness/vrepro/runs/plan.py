@@ -27,6 +27,7 @@ from vrepro.scenario.dry import check_dry_run, without_values
 from vrepro.scenario.files import gather_inputs, miniature_folder
 from vrepro.scenario.layers import Varied
 from vrepro.scenario.load import FULL
+from vrepro.scenario.parts import has_parts
 from vrepro.scenario.schema import AUTO
 
 LARGEST_FIRST = (FULL, "mini-gpu", "mini")
@@ -150,6 +151,10 @@ def plan_run(file: ScenarioFile, cluster: Cluster, **options: Unpack[Options]) -
     ):  # Its path starts here, and not at the scenario's file.
         settings.append(f"hf_config={json.dumps(config, ensure_ascii=False)}")
     scenario = file.resolve(profile, settings, options.get("backend"))
+    if has_parts(scenario):
+        raise InputError(
+            "runs of several servers or nodes cannot be started yet; remove 'servers' and 'nodes'"
+        )
     gather_inputs(scenario)  # It refuses files that cannot be read.
     reported = file.resolve()
     notes, stands_in = list(deviations(reported, scenario)), reported.model not in (None, scenario.model)

@@ -26,8 +26,10 @@ def merged(base: Mapping, override: Mapping) -> Mapping:
 
 def applied(base: Mapping, layer: Mapping) -> Mapping:
     """`layer` over `base`, with its flags respelled first so that they meet those below."""
-    if isinstance(layer.get("flags"), Mapping):
-        layer["flags"] = with_canonical_names(layer["flags"])
+    servers = layer.get("servers")
+    for holder in (layer, *(servers.values() if isinstance(servers, Mapping) else ())):
+        if isinstance(holder, Mapping) and isinstance(holder.get("flags"), Mapping):
+            holder["flags"] = with_canonical_names(holder["flags"])
     return merged(base, layer)
 
 
@@ -56,7 +58,8 @@ def with_setting(document: Mapping, setting: str) -> Mapping:
         raise InputError(f"--set {setting}: write it as KEY=VALUE, such as flags.block-size=64")
     path = key.split(".")
     # An environment value is text, whatever it looks like: `a: b` or `[1]` is no YAML there.
-    is_text = path[0] == "env" and len(path) == 2 and text != "null" and not text.startswith(("'", '"'))
+    own = path[2:] if path[0] == "servers" else path
+    is_text = own[:1] == ["env"] and len(own) == 2 and text != "null" and not text.startswith(("'", '"'))
     value = text if is_text else parse_yaml(text, place, numbered=False)
     if path[0] == "steps" and len(path) > 2:
         steps = list(document.get("steps") or [])

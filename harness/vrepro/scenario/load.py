@@ -13,6 +13,7 @@ from vrepro.scenario.dry import DRY_PROFILES, dry_overrides
 from vrepro.scenario.files import config_folder, located
 from vrepro.scenario.layers import applied, sections, with_setting
 from vrepro.scenario.miniature import real_model_settings
+from vrepro.scenario.parts import layout_problems
 from vrepro.scenario.problems import describe_problems
 from vrepro.scenario.schema import BACKENDS, Scenario
 from vrepro.syntax.yaml_text import Mapping, as_typed, parse_yaml
@@ -63,9 +64,13 @@ class ScenarioFile:
         if str(config := document.get("hf_config")).startswith("{"):
             document["hf_config"] = str(config_folder(config, document))
         try:
-            return located(Scenario.model_validate(document), self.folder, document)
+            scenario = located(Scenario.model_validate(document), self.folder, document)
         except ValidationError as error:
             raise InputError("\n".join(describe_problems(error, document))) from error
+        if problems := list(layout_problems(scenario)):
+            key = next((key for key in ("servers", "transfer", "needs") if key in document), "name")
+            raise InputError("\n".join(f"{document.places[key]}: {problem}" for problem in problems))
+        return scenario
 
     def check(self) -> None:
         """Resolve every profile under every backend, so that no mistake waits for the night."""

@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
 from vrepro.scenario.schema import FORMAT_VERSION, Scenario
+from vrepro.scenario.servers import ServerSpec
 from vrepro.syntax.yaml_text import Mapping
 from vrepro.text import suggestion
 
@@ -32,8 +34,9 @@ def _sections_in(annotation: Any) -> Iterator[type[BaseModel]]:
 
 
 def _keys_allowed_at(path: Sequence[int | str], section: type[BaseModel]) -> list[str]:
-    for key in path:
-        if isinstance(key, str):
+    for before, key in pairwise([None, *path]):
+        is_a_servers_name = before == "servers" and section is ServerSpec
+        if isinstance(key, str) and not is_a_servers_name:
             section = next(_sections_in(section.model_fields[key].annotation))
     return [*section.model_fields, *(["profiles", "backends"] if section is Scenario else [])]
 

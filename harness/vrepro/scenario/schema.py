@@ -7,6 +7,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from vrepro.gpus import ACCELERATORS
 from vrepro.scenario.by_version import VersionRule
+from vrepro.scenario.servers import MOST_NODES, ServerSpec, Transfer
 from vrepro.steps import Requests, Step
 from vrepro.syntax.flags import long_name, to_arguments
 from vrepro.syntax.values import (
@@ -35,7 +36,7 @@ Backend = Literal["upstream", "bundled"]
 
 def _fraction(bound: Bound) -> Bound:
     if (bound.min or 0) > 1 or (bound.max or 0) > 1:
-        raise ValueError("accuracy runs from 0 to 1; write 93% as 0.93")
+        raise ValueError("accuracy runs from 0 to 1, as any share does; write 93% as 0.93")
     return bound
 
 
@@ -50,6 +51,9 @@ def _servable(flags: dict[str, Any]) -> dict[str, Any]:
 
 class Needs(Section):
     gpus: int = Field(default=0, ge=0, le=1024)
+    """On each node."""
+    nodes: int = Field(default=1, ge=1, le=MOST_NODES)
+    """How many nodes the server's ranks are spread over."""
     accelerator: Annotated[list[Annotated[str, one_of(*ACCELERATORS)]], OneOrMore] = []
     """GPU models that will do. Empty means any."""
 
@@ -62,6 +66,8 @@ class Expect(Section):
     weights_gib: Bound | None = None
     """On one rank."""
     accuracy: Annotated[Bound, AfterValidator(_fraction)] | None = None
+    transferred_share: Annotated[Bound, AfterValidator(_fraction)] | None = None
+    """Of the prompt tokens that decode servers lacked. With `transfer`, at least 0.9 by default."""
     boot_seconds: Bound | None = None
     graphs_captured: Bound | None = None
     late_compiles: Bound | None = None
@@ -163,6 +169,9 @@ class Scenario(Section):
     env: dict[VariableName, Text] = {}
     flags: Annotated[Options, AfterValidator(_servable)] = {}
     """`vllm serve` flags by long name: true is a switch, a mapping becomes JSON."""
+    servers: dict[Name, ServerSpec] = {}
+    """Several servers behind `vllm-router`, by name. Without it, the scenario is one server."""
+    transfer: Transfer | None = None
     by_version: list[VersionRule] = []
     """Changes to `flags` and `env` for some builds, applied in order."""
     steps: list[Step] = []
@@ -178,7 +187,8 @@ class Scenario(Section):
             raise ValueError("a step needs a server; add the key 'model'")
         if self.model and self.model.startswith("-"):
             raise ValueError("'model' starts with '-'; flags go under 'flags'")
-        if self.needs.accelerator and not self.needs.gpus and not self.describe:
+        has_gpus = self.needs.gpus or any(server.needs.gpus for server in self.servers.values())
+        if self.needs.accelerator and not has_gpus and not self.describe:
             raise ValueError("'needs' names an accelerator but no GPU; add 'gpus: 1', or 'describe'")
         if self.dry and (self.needs.gpus or not self.describe):
             raise ValueError("a dry run is on a CPU with a GPU described; use --profile dry, which sets that")

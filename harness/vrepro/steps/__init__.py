@@ -43,6 +43,8 @@ class Step(Section):
     logprobs: Logprobs | None = None
     script: Annotated[Script, _short_for("path", Script)] | None = None
     pytest: PytestArguments | None = None
+    to: Name | None = None
+    """One of the scenario's `servers`, to talk to in place of the router."""
     expect: StepExpect = StepExpect()
 
     @model_validator(mode="after")
@@ -64,4 +66,4 @@ class Step(Section):
         return cls.model_validate({"name": name, type(action).__name__.lower(): action})
 
 
-STEP_KINDS = tuple(key for key in Step.model_fields if key not in ("name", "expect"))
+STEP_KINDS = tuple(key for key in Step.model_fields if key not in ("name", "to", "expect"))
