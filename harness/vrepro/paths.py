@@ -1,5 +1,6 @@
 """Where vrepro's own files are, in a checkout and in an installed wheel."""
 
+import contextlib
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -33,16 +34,31 @@ def _loops(folder: Path) -> bool:
     )
 
 
+def names_under(folder: Path) -> list[str]:
+    """The relative paths of a folder's files in a fixed order, through links and without bytecode.
+
+    As strings, since making a `Path` of each of vLLM's files takes longer than reading them.
+    """
+    found: list[str] = []
+
+    def walk(prefix: str) -> None:
+        entries = []
+        with contextlib.suppress(OSError), os.scandir(folder / prefix) as listing:
+            entries = sorted(listing, key=lambda entry: entry.name)
+        for entry in entries:
+            with contextlib.suppress(OSError):  # a link to itself
+                if entry.is_file():
+                    found.append(prefix + entry.name)
+                elif entry.is_dir() and entry.name != "__pycache__" and not _loops(Path(entry)):
+                    walk(f"{prefix}{entry.name}/")
+
+    walk("")
+    return found
+
+
 def files_under(path: Path) -> list[Path]:
-    """The files of a folder in a fixed order, through links and without bytecode; or the one file."""
-    if path.is_file():
-        return [path]
-    found = []
-    for name, folders, files in os.walk(path, followlinks=True):
-        here = Path(name)
-        folders[:] = [one for one in folders if one != "__pycache__" and not _loops(here / one)]
-        found += [here / one for one in files if (here / one).is_file()]
-    return sorted(found)
+    """The files that `names_under` lists; or the one file."""
+    return [path] if path.is_file() else [path / name for name in names_under(path)]
 
 
 def model_cache(env: Mapping[str, str]) -> Path:

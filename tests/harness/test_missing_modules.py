@@ -10,6 +10,8 @@ import pytest
 
 from tests.support.repositories import commit
 from vrepro.builds import Build
+from vrepro.builds.cache import Cache
+from vrepro.builds.declared import imported_by
 from vrepro.builds.requirements import Requirements
 from vrepro.diagnose import diagnose_bytes
 from vrepro.node.server.missing_modules import MissingModules
@@ -67,12 +69,24 @@ def build(tmp_path_factory):
     return Build("tree", "id", Path(sys.executable), tree / "vllm", requirements=Requirements.read(tree))
 
 
+@pytest.fixture(autouse=True)
+def _own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("VREPRO_CACHE", str(tmp_path / "cache"))
+
+
+def test_a_builds_imports_are_searched_once(build, tmp_path):
+    with Cache() as cache:
+        assert "mori" in imported_by(build, cache)
+        assert "mori" in imported_by(replace(build, package=tmp_path / "gone"), cache)
+        assert not imported_by(replace(build, id="other", package=tmp_path / "gone"), cache)
+
+
 def judged(build, code, file="vllm/main.py"):
     tree = build.package.parent
     (tree / file).write_text(code + "\n")
     env = os.environ | {"PYTHONPATH": str(tree)}
     said = subprocess.run([sys.executable, "-P", tree / file], env=env, capture_output=True, check=False)
-    return MissingModules(build, env).judge(diagnose_bytes(said.stderr, failed=True).cause)
+    return MissingModules(build, env, Cache()).judge(diagnose_bytes(said.stderr, failed=True).cause)
 
 
 @pytest.mark.parametrize(("code", "module"), OURS.items())

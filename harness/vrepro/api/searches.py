@@ -26,11 +26,12 @@ from vrepro.search.bisect.build_range import Find
 from vrepro.search.bisect.plan import BisectPlan, plan_bisect
 from vrepro.search.bisect.result import BisectResult
 from vrepro.search.bisect.stages import run_bisect
-from vrepro.search.driver import Budget, default_width
+from vrepro.search.driver import Budget
 from vrepro.search.matrix.cells import cell_values, plan_cells
 from vrepro.search.matrix.sampling import run_matrix
 from vrepro.search.matrix.table import Matrix
 from vrepro.search.minimize.reduction import Minimized, Reduction, run_minimize
+from vrepro.search.room import search_width
 from vrepro.search.sweep.cells import SweepCell, SweepSelection
 from vrepro.search.sweep.night import SweepPolicy, run_sweep
 
@@ -161,7 +162,7 @@ def bisect(
             dry_first=dry_first,
             **options,
         )
-        width = parallel or default_width(runner.cluster, plan.base)
+        width = parallel or search_width(runner.cluster, plan.base)
         announce(progress, plan.base)
         say(progress, describe_range(plan.build_range))
         with BisectProgress(width, quiet=not progress) as watcher:
@@ -199,7 +200,7 @@ def matrix(
     with open_runner(options) as runner, SearchProgress(quiet=not progress) as watcher:
         plans = plan_cells(file, runner.cluster, axes, cells, options)
         announce(progress, plans[cells[0]], f"[{len(cells)} cells × {repeat}] ")
-        width = parallel or default_width(runner.cluster, plans[cells[0]])
+        width = parallel or search_width(runner.cluster, plans[cells[0]])
         return run_matrix(
             list(axes), plans, runner, repeat=repeat, width=width, budget=budget, watcher=watcher
         )
@@ -221,6 +222,6 @@ def minimize(
     with open_runner(options) as runner:
         plan, upstream = plan_with_fallback(file, runner.cluster, options)
         announce(progress, plan)
-        reduction, width = Reduction(plan, tries, upstream), parallel or default_width(runner.cluster, plan)
+        reduction, width = Reduction(plan, tries, upstream), parallel or search_width(runner.cluster, plan)
         with SearchProgress(reduction.describe, quiet=not progress) as watcher:
             return run_minimize(reduction, runner, width=width, budget=budget, watcher=watcher)

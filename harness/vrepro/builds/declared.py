@@ -4,8 +4,11 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+from vrepro.builds.build import Build
+from vrepro.builds.cache import Cache
 from vrepro.builds.requirements import installed_by, listed_in, name_of, text_of
 from vrepro.builds.trees import BASE_DOCKERFILE, IMAGE_DOCKERFILE
+from vrepro.digests import digest
 from vrepro.process.tools import ToolError, run_tool
 
 # An import, or a look for a module by its name.
@@ -13,6 +16,7 @@ _IMPORT = (
     r"^\s*import \K\w+(?=[\w.]*(?: as \w+)?\s*(?:#|$))|^\s*from \K\w+(?=[\w.]* import )"
     r"|(?:module\w*|find_spec|PlaceholderModule)\(\s*\"\K\w+"
 )
+_LIST = "modules.txt"
 _REPOSITORY = re.compile(r"https://[\w.-]+/[\w.-]+/([\w.-]+?)\.git\b")
 _EXTENSION = re.compile(r"Extension\(\s*name=\"(vllm\.[\w.]+)\"")
 _GENERATED = re.compile(r"[\"'](?:vllm/)?((?:third_party/|vllm_flash_attn)\w*)")
@@ -22,12 +26,19 @@ def words_of(text: str) -> list[str]:
     return re.findall(r"[a-z0-9]+", text.lower())
 
 
-def _imported(package: Path) -> set[str]:
-    try:
+def imported_by(build: Build, cache: Cache) -> set[str]:
+    """The top-level modules that the build's Python files import."""
+
+    def search(folder: Path) -> None:
         # Ten times quicker than reading the tree in Python.
-        return set(run_tool(["grep", "-rhoP", "--include=*.py", _IMPORT, package], "search vLLM").split())
+        found = run_tool(["grep", "-rhoP", "--include=*.py", _IMPORT, build.package], "search vLLM")
+        (folder / _LIST).write_text("\n".join(set(found.split()) - {"vllm"}))
+
+    try:
+        entry = cache.entry("trees", f"imports-{digest([build.id, _IMPORT])}", search)
     except ToolError:  # It imports nothing.
         return set()
+    return set((entry / _LIST).read_text().split())
 
 
 def image_packages(sources: Path) -> set[str]:
@@ -46,13 +57,13 @@ def optional_packages(sources: Path) -> set[str]:
     return {*re.findall(r"\"([\w.-]+)[^\"]*\"(?!:)", extras), *map(name_of, connectors)}
 
 
-def modules_of(packages: Iterable[str], vllm: Path) -> set[str]:
-    """The module by which the tree at `vllm` imports each package, for those that it imports.
+def modules_of(packages: Iterable[str], modules: Iterable[str]) -> set[str]:
+    """Which of `modules` belongs to each package.
 
     A package that is not installed cannot be asked. Its module is its whole name, or else the start or the
     end of it, as `mooncake` is of mooncake-transfer-engine and `quark` of amd-quark.
     """
-    imported = {"".join(words_of(module)): module for module in sorted(_imported(vllm) - {"vllm"})}
+    imported = {"".join(words_of(module)): module for module in sorted(modules)}
     found = set()
     for words in map(words_of, packages):
         parts = [*(words[:end] for end in range(len(words), 0, -1)), words[1:]]

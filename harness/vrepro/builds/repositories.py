@@ -10,9 +10,9 @@ from pathlib import Path
 from vrepro.builds.cache import Cache, writing
 from vrepro.builds.spec import Checkout, Commit, is_url
 from vrepro.builds.trees import ENVIRONMENT_INPUTS, copy_files, is_python_side, write_metadata
-from vrepro.digests import digest, digest_files
+from vrepro.digests import digest, digest_named
 from vrepro.errors import UntestableError
-from vrepro.paths import files_under
+from vrepro.paths import names_under
 from vrepro.process.tools import ToolError, git
 from vrepro.redaction import redact
 
@@ -171,16 +171,16 @@ def checkout_source(spec: Checkout, cache: Cache) -> Source:
     root = spec.path
     if not (root / "vllm" / "__init__.py").is_file():
         raise UntestableError(f"{root} is no vLLM checkout on this node: it has no vllm/__init__.py")
-    files = [file for file in files_under(root / "vllm") if is_python_side(str(file.relative_to(root)))]
+    names = list(filter(is_python_side, (f"vllm/{name}" for name in names_under(root / "vllm"))))
     commit = find_commit(root, "HEAD") if (root / ".git").exists() else None
     modified = bool(commit and git(root, "status", "--porcelain", "--", "vllm", *ENVIRONMENT_INPUTS))
-    needs = digest_files(root, filter(Path.is_file, (root / name for name in ENVIRONMENT_INPUTS)))
-    content, version = digest_files(root, files), version_at(root, commit) if commit else "0.0.0.dev0"
+    needs, content = digest_named(root, ENVIRONMENT_INPUTS), digest_named(root, names)
+    version = version_at(root, commit) if commit else "0.0.0.dev0"
 
     def copy(folder: Path) -> None:
         cache.announce(f"copying {root}")
-        copy_files(root, files, folder)
-        if digest_files(folder, (folder / file.relative_to(root) for file in files)) != content:
+        copy_files(root, map(root.joinpath, names), folder)
+        if digest_named(folder, names) != content:
             raise UntestableError(f"{root} changed while it was being copied; run again")
         pyproject = (root / "pyproject.toml").read_text() if (root / "pyproject.toml").is_file() else ""
         write_metadata(folder, version, commit, pyproject)

@@ -103,7 +103,10 @@ Known = Annotated[
     list[Path] | None, typer.Option(metavar="FILE", help="Known bugs. By default ./known-bugs.yaml.")
 ]
 Parallel = Annotated[
-    int | None, typer.Option(min=1, max=64, metavar="N", help="Runs at once. By default, as many as fit.")
+    int | None,
+    typer.Option(
+        min=1, max=64, metavar="N", help="Runs at once. By default, as many as GPUs, cores and memory allow."
+    ),
 ]
 Fresh = Annotated[bool, typer.Option("--fresh", help="Count no result from before this search.")]
 

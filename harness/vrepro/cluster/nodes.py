@@ -27,6 +27,8 @@ class Node:
     cpus: float = 1
     used_by: dict[str, Use] = field(default_factory=dict)
     """By job id; other actors go by their own."""
+    memory: float = 0
+    """In bytes."""
 
     def fits(self, needs: Needs) -> bool:
         return self.cpus >= 1 and has_gpus_for(self.gpus, needs)
@@ -57,7 +59,9 @@ def read_nodes(nodes: list[dict[str, Any]], actors: list[dict[str, Any]]) -> lis
         name = node["node_name"]
         name = f"{name}-{node['node_id'][:6]}" if names[name] > 1 else name
         gpus = Gpus(int(total.get("GPU", 0)), name=models.get(ray_type, ray_type))
-        found[node["node_id"]] = Node(node["node_id"], name, gpus, total.get("CPU", 0))
+        found[node["node_id"]] = Node(
+            node["node_id"], name, gpus, total.get("CPU", 0), memory=total.get("memory", 0)
+        )
     for actor in actors:
         if (held := actor.get("required_resources")) and actor["node_id"] in found:
             owner = actor["name"].removeprefix(_JOB_ACTOR) or actor["actor_id"]

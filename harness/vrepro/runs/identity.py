@@ -10,9 +10,9 @@ from vrepro.builds.aiter import PINNED, parse_aiter
 from vrepro.builds.repositories import find_commit
 from vrepro.builds.spec import BuildSpec, Checkout, Commit, Current, Image, Release, parse_spec
 from vrepro.builds.trees import is_python_side
-from vrepro.digests import canonical_json, digest, digest_files
+from vrepro.digests import canonical_json, digest, digest_files, digest_named
 from vrepro.node.server.launch import exported_env
-from vrepro.paths import BACKENDS_PACKAGE, HARNESS_PACKAGE, files_under
+from vrepro.paths import BACKENDS_PACKAGE, HARNESS_PACKAGE, files_under, names_under
 from vrepro.process.tools import git
 from vrepro.records import Provenance
 from vrepro.runs.plan import Plan
@@ -59,12 +59,12 @@ def is_resolved(plan: Plan) -> bool:
 
 
 def _checkout(root: Path) -> list[str]:
-    files, commit = {file for name in _ALWAYS_READ for file in files_under(root / name)}, None
+    names = {f"{folder}/{name}" for folder in _ALWAYS_READ for name in names_under(root / folder)}
+    names, commit = names | set(_ALWAYS_READ), None
     if (root / ".git").exists():
-        files |= {root / name for name in git(root, "ls-files", "-z").split("\0")}
+        names.update(git(root, "ls-files", "-z").split("\0"))
         commit = find_commit(root, "HEAD")
-    sources = (file for file in sorted(files) if is_python_side(str(file.relative_to(root))))
-    return [commit or "", digest_files(root, filter(Path.is_file, sources))]
+    return [commit or "", digest_named(root, filter(is_python_side, sorted(names)))]
 
 
 def _stamps(folder: str) -> Iterator[str]:

@@ -5,6 +5,7 @@ import itertools
 import threading
 import time
 from collections.abc import Awaitable, Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Self, TypeVar
@@ -74,14 +75,19 @@ class Job:
 
     def run(self, among: Collection[str] | None, cancel: threading.Event, *, detach: bool = False) -> None:
         """Until the job has ended; or, detached, has started."""
-        self._identity = run_identity(self._plan)
+        with ThreadPoolExecutor(1) as pool:  # Reading a checkout and starting Ray each take a while.
+            identity = pool.submit(run_identity, self._plan)
+            try:
+                self._reach_cluster(cancel)
+            finally:
+                self._identity = identity.result()
         self._run(among, cancel, detach)
         with contextlib.suppress(InputError, OSError):
             if run_identity(self._plan) == self._identity:
                 return
         self._identity = None  # The node may have read an edited file before the edit, or after it.
 
-    def _run(self, among: Collection[str] | None, cancel: threading.Event, detach: bool) -> None:
+    def _reach_cluster(self, cancel: threading.Event) -> None:
         plan, cluster = self._plan, self._cluster
         if lacking := cluster.lacks(plan.scenario.needs):
             fix = "; use --address for a cluster that has them, or another --profile"
@@ -89,6 +95,9 @@ class Job:
         if cluster.is_embedded:
             self._progress("ray", "embedded", time.time())
             cluster.connect(cancel)
+
+    def _run(self, among: Collection[str] | None, cancel: threading.Event, detach: bool) -> None:
+        plan, cluster = self._plan, self._cluster
         files = downloads_of(plan.scenario)
         for tries in itertools.count():
             # Ray takes each id only once.

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Protocol
 
-from vrepro.cluster.cluster import Cluster
 from vrepro.errors import InputError, UntestableError
 from vrepro.records import Record, Result
 from vrepro.runs import Plan, Progress
@@ -19,7 +18,6 @@ from vrepro.search.earlier import Earlier
 from vrepro.search.journal import End, Journal, Ran
 from vrepro.store.folders import read_result, write_whole
 
-_WIDEST = 8  # wider rounds save little time, and waste many runs
 _MOST_INFRA_FAILURES = 3
 
 How = Literal["ran", "reused", "replayed"]
@@ -79,10 +77,6 @@ class Watcher:
     def took(self, trial: Trial, strategy: Strategy, how: How) -> None: ...
 
     def switched_to_upstream(self, why: str) -> None: ...
-
-
-def default_width(cluster: Cluster, plan: Plan) -> int:
-    return max(1, min(cluster.room_for(plan.scenario.needs), _WIDEST))
 
 
 class Driver:

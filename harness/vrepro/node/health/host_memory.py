@@ -1,6 +1,7 @@
-"""How much memory the host has left. A dry run maps far more than that, and counts on touching little."""
+"""The memory and cores that the host has. A dry run maps far more memory, and counts on touching little."""
 
 import contextlib
+import os
 from pathlib import Path
 
 import psutil
@@ -17,6 +18,15 @@ def free_bytes() -> int:
         used = dict(map(str.split, (_CGROUP / "memory.stat").read_text().splitlines()))["anon"]
         free = min(free, int((_CGROUP / "memory.max").read_text()) - int(used))
     return free
+
+
+def usable_cores() -> float:
+    """A container may see every core of its host, and be allowed the time of only a few."""
+    cores = float(len(os.sched_getaffinity(0)))
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = map(int, (_CGROUP / "cpu.max").read_text().split())
+        cores = min(cores, quota / period)
+    return cores
 
 
 def require_free_memory() -> None:

@@ -80,7 +80,7 @@ class Launch:
 
     @cached_property
     def modules(self) -> MissingModules:
-        return MissingModules(self.build, self.env)
+        return MissingModules(self.build, self.env, self.cache)
 
     def lifted_limits(self, scenario: Scenario) -> dict[str, str]:
         """Flags that let ranks wait for one that compiles, past RCCL's ten minutes and gloo's thirty."""

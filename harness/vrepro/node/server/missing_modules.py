@@ -9,7 +9,15 @@ from functools import cached_property
 from pathlib import Path
 
 from vrepro.builds import Build
-from vrepro.builds.declared import compiled_modules, image_packages, modules_of, optional_packages, words_of
+from vrepro.builds.cache import Cache
+from vrepro.builds.declared import (
+    compiled_modules,
+    image_packages,
+    imported_by,
+    modules_of,
+    optional_packages,
+    words_of,
+)
 from vrepro.builds.installed import Identity, identify
 from vrepro.diagnose import Cause, make_cause
 
@@ -88,20 +96,24 @@ def _led_to(source: str, line: int, message: str, lacking: Collection[str]) -> s
 class MissingModules:
     build: Build
     env: dict[str, str]
+    cache: Cache
+
+    def _modules_of(self, packages: Collection[str]) -> set[str]:
+        return modules_of(packages, imported_by(self.build, self.cache)) if packages else set()
 
     @cached_property
     def identity(self) -> Identity:
         """What the run's Python has. Its `absent` holds the modules of the ROCm image that it lacks."""
         build = self.build
         in_image = image_packages(build.requirements.folder) if build.requirements else ()
-        return identify(build.python, self.env, modules_of(in_image, build.package) if in_image else ())
+        return identify(build.python, self.env, self._modules_of(in_image))
 
     @cached_property
     def _lacking(self) -> set[str]:
         """What the build declares, and the run does not have."""
         if not (requirements := self.build.requirements):
             return set()
-        optional = modules_of(optional_packages(requirements.folder), self.build.package)
+        optional = self._modules_of(optional_packages(requirements.folder))
         compiled = () if self.build.compiled else compiled_modules(requirements.folder)
         absent = (name for name in compiled if not self._has_own(name))
         return {*self.identity.absent, *identify(self.build.python, self.env, optional).absent, *absent}

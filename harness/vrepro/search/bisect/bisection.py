@@ -143,8 +143,7 @@ class Bisection:
         return None
 
     def plan(self, key: str) -> Plan:
-        records = bool(self._store) and not self.reach
-        return self._plan(key).with_hints(is_timed=self.target.is_timing, records_executed=records)
+        return self._plan(key).with_hints(records_executed=bool(self._store) and not self.reach)
 
     def take(self, key: str, result: Result) -> None:
         if (position := self._positions.get(key)) is None:

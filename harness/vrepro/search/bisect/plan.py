@@ -97,6 +97,7 @@ class BisectPlan:
             base.profile,
             deviations=base.deviations,
             stands_in=base.stands_in,
+            hints=base.hints,
         )
 
     def counts(self, earlier: Result) -> bool:
@@ -193,6 +194,7 @@ def plan_bisect(
     carried = tuple(str(Path(path).resolve()) for path in options.get("patches", ()))
 
     def of(plan: Plan, fallback: BisectPlan | None = None) -> BisectPlan:
+        plan = plan.with_hints(is_timed=target.is_timing)
         if hold_tests:
             held = {"tests_from": build_range.spec(build_range.builds[-1])}
             plan = replace(plan, scenario=plan.scenario.model_copy(update=held))

@@ -42,7 +42,6 @@ def _confirm(plan: BisectPlan, search: Bisection, change: Revision, driver: Driv
     if not (pins or (patches and b"\n@@ " in patch)):
         return "does_not_revert"  # it changed dependencies or file modes, which no patch brings back
     run = plan.plan(build_range.newest, pins[0] if pins else None, patches)
-    run = run.with_hints(is_timed=plan.target.is_timing)
     reverted = Repeated(change.name, run, search.symptom, search.chooser.belief.rates[0])
     driver.drive("revert", reverted)
     if reverted.sign in (None, BisectVerdict.SKIP):
@@ -68,7 +67,7 @@ def _with_real_neighbours(search: Bisection, plan: Callable[[str], Plan], driver
     ):
         if build in build_range.builds:
             continue
-        side = Repeated(build, plan(build).with_hints(is_timed=search.target.is_timing), search.symptom, rate)
+        side = Repeated(build, plan(build), search.symptom, rate)
         driver.drive("parent", side)
         if side.sign != expected:
             inner = Bisection(around, plan, search.target, symptom=search.symptom)

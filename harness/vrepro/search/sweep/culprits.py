@@ -19,7 +19,8 @@ from vrepro.search.bisect.build_range import Find, short
 from vrepro.search.bisect.plan import BisectPlan, plan_bisect
 from vrepro.search.bisect.result import BisectResult
 from vrepro.search.bisect.stages import run_bisect
-from vrepro.search.driver import Budget, Watcher, default_width
+from vrepro.search.driver import Budget, Watcher
+from vrepro.search.room import search_width
 from vrepro.search.sweep.cells import SweepCell, SweepSelection
 from vrepro.store.folders import read_result
 
@@ -132,7 +133,7 @@ class Culprits:
             runner.run,
             runner.store,
             self._cache,
-            width=default_width(cluster, plan.base),
+            width=search_width(cluster, plan.base),
             budget=Budget(_MOST_RUNS, seconds, is_strict=True),
             watcher=self._watch(plan),
             marked_nodes=cluster.bad_nodes.reasons,

@@ -10,10 +10,8 @@ from pathlib import Path
 from vrepro.builds.cache import Cache
 from vrepro.builds.repositories import is_branch
 from vrepro.builds.spec import Commit, parse_spec
-from vrepro.cluster.cluster import Cluster
-from vrepro.cluster.nodes import in_words
 from vrepro.digests import digest
-from vrepro.errors import InputError, UntestableError
+from vrepro.errors import InputError
 from vrepro.nights.history import History
 from vrepro.nights.known import KnownBugs
 from vrepro.nights.summary import SWEEP_FILE, Purpose, Sweep
@@ -25,6 +23,7 @@ from vrepro.runs.plan import LATEST, pinned_spec
 from vrepro.search.bisect.plan import BisectPlan
 from vrepro.search.driver import Budget, Driver, Watcher
 from vrepro.search.journal import End, Journal, started_at
+from vrepro.search.room import SweepRoom
 from vrepro.search.sweep.cells import (
     DEFAULT_BUILD,
     SweepCell,
@@ -43,7 +42,6 @@ from vrepro.store.index import Index
 from vrepro.store.masking import masked_record
 
 _RESUMED_WITHIN = timedelta(hours=20)  # tomorrow's cron job is to test tomorrow's build
-_WIDEST = 64
 
 
 @dataclass(frozen=True)
@@ -75,16 +73,6 @@ def _night(sweep: str, asked: str, aiter: str | None) -> Night:
     return Night(sweep=sweep, build=redact(asked), aiter=aiter and redact(aiter), is_branch=follows_branch)
 
 
-def _width(cluster: Cluster, cells: list[SweepCell]) -> int:
-    """Enough runs at once to fill every kind of node; the queue holds back those that do not fit yet."""
-    kinds = {in_words(cell.plan.scenario.needs): cell.plan.scenario.needs for cell in cells}
-    try:
-        rooms = [cluster.room_for(needs) for needs in kinds.values()]
-    except UntestableError:  # each run will say so, and the night is reported as untested
-        return 1
-    return max(1, min(_WIDEST, max(rooms) if cluster.is_embedded else sum(rooms)))
-
-
 def run_sweep(
     selection: SweepSelection,
     policy: SweepPolicy,
@@ -100,7 +88,8 @@ def run_sweep(
     """
     store, cluster, against = runner.store, runner.cluster, selection.against
     cells, notes = plan_cells(selection, cluster)
-    width = policy.width or _width(cluster, cells)
+    room = SweepRoom(cluster, policy.width)
+    width = room.width(cell.plan for cell in cells)
     asked = dict.fromkeys([*(cell.build for cell in cells), *filter(None, [against])])
     builds = {text: text if text == DEFAULT_BUILD else pinned_spec(text, cluster) for text in asked}
     plans = {cell.key: on_build(cell.plan, builds[cell.build]) for cell in cells}
@@ -124,7 +113,9 @@ def run_sweep(
         ) -> Schedule:
             plans = {key: replace(plan, failure_stands=True) for key, plan in plans.items()}
             usual = {key: usual_seconds(index, plan) for key, plan in plans.items()}
-            schedule = Schedule(plans, usual, wants_retry, policy.retries, driver.seconds_left, on_failure)
+            schedule = Schedule(
+                plans, usual, wants_retry, policy.retries, driver.seconds_left, on_failure, room
+            )
             driver.drive(stage, schedule)
             return schedule
 

@@ -7,6 +7,7 @@ from vrepro.records import Result
 from vrepro.runs import Plan
 from vrepro.runs.identity import is_resolved
 from vrepro.search.driver import Strategy
+from vrepro.search.room import SweepRoom
 
 
 class Schedule(Strategy):
@@ -18,7 +19,9 @@ class Schedule(Strategy):
         retries: int,
         seconds_left: Callable[[], float],
         on_failure: Callable[[], object],
+        room: SweepRoom,
     ) -> None:
+        self._room = room
         self.results: dict[str, list[Result]] = {key: [] for key in plans}
         self._plans, self._usual, self._wants_retry = plans, usual_seconds, wants_retry
         self._retries, self._seconds_left, self._on_failure = retries, seconds_left, on_failure
@@ -60,7 +63,10 @@ class Schedule(Strategy):
         """Every first try comes before any retry. What has never run may be long, so it goes early."""
         left = self._seconds_left()
         keys = [key for key in self._plans if key in self.open and key not in running]
-        fitting = [key for key in keys if self._usual[key] <= left]
+        beside = [self._plans[key] for key in running]
+        fitting = [
+            key for key in keys if self._usual[key] <= left and self._room.admits(self._plans[key], beside)
+        ]
         return min(
             fitting, key=lambda key: (len(self.results[key]), -(self._usual[key] or left)), default=None
         )
