@@ -11,7 +11,7 @@ from types import CodeType, FrameType
 ANY_FUNCTION = "*"
 
 
-def _append(record: str, text: str) -> None:
+def append(record: str, text: str) -> None:
     # Opened each time, since a program may close descriptors that it does not know.
     try:
         descriptor = os.open(record, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o644)
@@ -32,7 +32,7 @@ def record_functions(record: str, package: str) -> None:
         if id(code := frame.f_code) not in seen:
             seen[id(code)] = code
             if code.co_filename.startswith(inside):
-                _append(record, f"vllm/{code.co_filename.removeprefix(inside)} {code.co_qualname}\n")
+                append(record, f"vllm/{code.co_filename.removeprefix(inside)} {code.co_qualname}\n")
 
     threading.settrace(on_call)
     sys.settrace(on_call)
@@ -46,6 +46,6 @@ def record_files(record: str) -> None:
         def find_spec(name: str, *_: object) -> None:
             if name.partition(".")[0] == "vllm":
                 path = name.replace(".", "/")
-                _append(record, f"{path}.py {ANY_FUNCTION}\n{path}/__init__.py {ANY_FUNCTION}\n")
+                append(record, f"{path}.py {ANY_FUNCTION}\n{path}/__init__.py {ANY_FUNCTION}\n")
 
     sys.meta_path.insert(0, Finder)

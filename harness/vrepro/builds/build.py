@@ -52,5 +52,11 @@ class Build:
         return self.requirements.tested if self.requirements else {}
 
     @property
+    def aliases(self) -> dict[str, str]:
+        """The copy that runs, and the checkout that a traceback should name. Patches move lines."""
+        is_copy = Path(self.spec).is_absolute() and Path(self.spec, "vllm").is_dir() and not self.patches
+        return {f"{self.package}/": f"{self.spec}/vllm/"} if is_copy else {}
+
+    @property
     def compiled(self) -> bool:
         return self.native is not None

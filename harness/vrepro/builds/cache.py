@@ -20,7 +20,7 @@ from pydantic import ByteSize, TypeAdapter, ValidationError
 from vrepro.errors import UntestableError
 from vrepro.paths import cache_root
 
-KINDS = ("trees", "environments", "repositories", "models", "jit", "node")
+KINDS = ("trees", "environments", "repositories", "models", "jit", "node", "lines")
 LIMIT_VARIABLE = "VREPRO_CACHE_LIMIT"
 _DEFAULT_LIMIT = "60GB"
 # Evicting more than is needed spares the next entries a walk over the whole cache.

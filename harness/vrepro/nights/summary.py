@@ -45,6 +45,11 @@ class Remark(Record):
     """Of a standing failure or loss."""
     is_new: bool = False
     """Of what could not be tested: whether the last night could."""
+    file: str | None = None
+    """In a gate, the changed file that it is about."""
+    line: int | None = None
+    command: str | None = None
+    """In a gate, what shows it again."""
 
     @property
     def key(self) -> str:
@@ -114,6 +119,8 @@ class Tested(Record):
     dry: bool = False
     against: "Tested | None" = None
     """In a gate, the same on the other build."""
+    settings: list[str] = []
+    """What `vrepro gate` set to reach a line, as for --set."""
 
     def is_subject_of(self, remark: Remark) -> bool:
         if remark.run:
@@ -162,6 +169,13 @@ class Sweep(Findings):
     """Stored results that could not be read, and scenarios that were left out."""
     unseen: list[str] = []
     """The user's listed bugs that did not show."""
+    executed: dict[str, list[int]] = {}
+    """In a gate, the changed lines that ran, by file."""
+    not_executed: dict[str, list[int]] = {}
+    only_dry: dict[str, list[int]] = {}
+    """Those of `executed` that could change a value, and ran only where no value is computed."""
+    why_no_runs: str | None = None
+    """Set if a gate judged the diff without running anything."""
 
     @property
     def news(self) -> Findings:

@@ -16,7 +16,7 @@ from vrepro.node.health.hardware import GpuAllocation, allocate_gpus, hardware_o
 from vrepro.node.health.monitors import Monitors
 from vrepro.node.job.channel import Channel
 from vrepro.node.job.conditions import meets
-from vrepro.node.job.executed import recording, send_record
+from vrepro.node.job.executed import recording, recording_lines, send_record
 from vrepro.node.job.next_builds import preparing
 from vrepro.node.job.spec import JobSpec, blank_evidence
 from vrepro.node.job.step_context import NodeStepContext
@@ -119,6 +119,7 @@ class NodeRun:
             env=scenario.env,
             packages=scenario.packages,
         )
+        self._channel.aliases = build.aliases
         scenario = self._scenario = self._adapted_to(build)
         launch = plan_launch(scenario, build, allocation, cache, scratch)
         evidence.build = verify_build(launch)
@@ -134,7 +135,9 @@ class NodeRun:
     ) -> Launch:
         hints, scenario = self._job_spec.hints, self._scenario
         is_timed = hints.is_timed or scenario.is_timed
-        if hints.records_executed:
+        if hints.records_lines and not is_timed:
+            launch = cleanup.enter_context(recording_lines(launch, self._channel))
+        elif hints.records_executed:
             is_on_cpu = bool(allocation.described) and not allocation.ids
             compiles = bool(scenario.dry and scenario.dry.compile)
             launch = recording(launch, functions=is_on_cpu and not compiles and not is_timed)

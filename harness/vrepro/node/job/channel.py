@@ -26,6 +26,8 @@ class Channel:
 
     def __init__(self, output: BinaryIO, secrets: Iterable[str] = ()) -> None:
         self.secrets = list(secrets)
+        self.aliases: dict[str, str] = {}
+        """Folders of the cache, each with the user's folder that logs and failures are to name instead."""
         self._output = output
         self._lock = threading.RLock()
         self._sent = 0
@@ -39,7 +41,7 @@ class Channel:
 
     def write(self, file: str, text: str) -> None:
         """Append whole lines to a file of the result folder."""
-        data = redact(text, self.secrets).encode(errors="surrogateescape")
+        data = redact(self._with_aliases(text), self.secrets).encode(errors="surrogateescape")
         with self._lock:
             pending = self._pending.setdefault(file, bytearray())
             pending += data
@@ -49,7 +51,14 @@ class Channel:
     def record(self, file: str, fields: dict[str, Any]) -> None:
         self.write(file, json.dumps(redact_within(fields, self.secrets)) + "\n")
 
+    def _with_aliases(self, text: str) -> str:
+        for folder, alias in self.aliases.items():
+            text = text.replace(folder, alias)
+        return text
+
     def finish(self, evidence: dict[str, Any]) -> None:
+        for failure in filter(None, [evidence.get("failure"), *evidence.get("other_failures", ())]):
+            failure |= {key: self._with_aliases(failure[key]) for key in ("title", "excerpt")}
         with self._lock:
             self._flush()
             self._send(type="evidence", evidence=redact_within(evidence, self.secrets), at=time.time())

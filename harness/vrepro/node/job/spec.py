@@ -23,6 +23,7 @@ class SearchHints(Record):
     is_timed: bool = False
     """The search judges the run by a time, so nothing may slow it."""
     records_executed: bool = False
+    records_lines: bool = False
     next_builds: list[str] = []
     """The specs that the search is likely to ask for next."""
 

@@ -1,0 +1,49 @@
+"""Records which of vLLM's lines a process executes, with coverage.py, as lines of `FILE N,N,N`.
+
+coverage.py saves as a process exits, but a server's processes are killed. So a thread writes what is new.
+"""
+
+import _thread
+import atexit
+import os
+import sys
+import time
+
+from . import append
+
+_SECONDS_BETWEEN_WRITES = 0.1
+
+
+def record_lines(record: str, package: str, library: str) -> None:
+    """`package` is the `vllm` folder, and `library` the folder that holds coverage.py."""
+    sys.path.insert(0, library)
+    try:
+        import coverage
+    finally:
+        sys.path.remove(library)
+    measurement = coverage.Coverage(data_file=None, config_file=False, source_dirs=[package])
+    measurement.start()
+    executed: dict[str, set[int]] = measurement._collector.data
+    written: dict[str, set[int]] = {}
+    inside = f"{os.path.realpath(package)}/"
+
+    def write() -> None:
+        rows = []
+        for file, lines in executed.copy().items():
+            if len(lines) != len(known := written.setdefault(file, set())):
+                known |= (new := lines - known)
+                rows.append(f"vllm/{file.removeprefix(inside)} {','.join(map(str, new))}\n")
+        if rows:
+            append(record, "".join(rows))
+
+    def keep_writing() -> None:
+        while True:
+            time.sleep(_SECONDS_BETWEEN_WRITES)
+            write()
+
+    def start_writing() -> None:
+        _thread.start_new_thread(keep_writing, ())  # `threading` would trace it, and show it to vLLM.
+
+    start_writing()
+    os.register_at_fork(after_in_child=start_writing)
+    atexit.register(write)
