@@ -1,6 +1,6 @@
-"""Serves each `config.json` under a folder as `mini/auto`, and compares it with transformers.
+"""Serves each `config.json` under a folder as `mini/auto`, and compares it with a reference.
 
-Prints each verdict, time and memory. Exits 1 if a run fails, or takes more than 2 minutes or 4 GB.
+Prints each verdict, time and memory. Exits 1 if a run does not pass, or takes more than 2 minutes or 4 GB.
 """
 
 import argparse
@@ -21,8 +21,8 @@ from vrepro_backends.miniature.config import first_of
 MOST_SECONDS, MOST_BYTES = 120, 4e9
 
 
-def scenario_for(config: Path) -> dict[str, Any]:
-    """One of eight ranks, with AITER, and with MTP where vLLM has it for the model."""
+def scenario_for(config: Path, real_ranks: int) -> dict[str, Any]:
+    """One of the real ranks, with AITER, and with MTP where vLLM has it for the model."""
     flags: dict[str, Any] = {"tensor-parallel-size": 1, "max-model-len": 4096, "max-num-seqs": 8}
     flags["max-num-batched-tokens"] = 1024
     if first_of(json.loads(config.read_bytes()), "num_nextn_predict_layers", "mtp_num_hidden_layers"):
@@ -31,18 +31,18 @@ def scenario_for(config: Path) -> dict[str, Any]:
         "name": "miniature",
         "model": "mini/auto",
         "hf_config": str(config.parent.resolve()),
-        "miniature": {"real_ranks": 8},
+        "miniature": {"real_ranks": real_ranks},
         "describe": "MI355X",
         "env": {"VLLM_ROCM_USE_AITER": "1"},
         "flags": flags,
-        "steps": [{"logprobs": {"reference": "transformers"}}],
+        "steps": [{"logprobs": {"reference": "auto"}}],
     }
 
 
-def serve(config: Path, arguments: list[str]) -> tuple[dict[str, Any], float, float, int]:
+def serve(config: Path, real_ranks: int, arguments: list[str]) -> tuple[dict[str, Any], float, float, int]:
     """The result, the command's seconds, its CPU seconds and its peak memory."""
     with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file, tempfile.TemporaryFile() as output:
-        print(json.dumps(scenario_for(config)), file=file, flush=True)
+        print(json.dumps(scenario_for(config, real_ranks)), file=file, flush=True)
         started, peak, spent = time.monotonic(), 0, {}
         command = [VREPRO, "run", file.name, "--json", *arguments]
         process = psutil.Popen(command, stdout=output, stderr=subprocess.DEVNULL)
@@ -59,17 +59,22 @@ def serve(config: Path, arguments: list[str]) -> tuple[dict[str, Any], float, fl
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other options go to `vrepro run`.")
     parser.add_argument("folders", nargs="+", type=Path, metavar="FOLDER", help="of one model, or of many")
+    parser.add_argument(
+        "--real-ranks", type=int, default=8, help="the tensor-parallel size that is stood for"
+    )
     parser.add_argument("--results", default="results")
     options, arguments = parser.parse_known_args()
     is_well = True
     for config in (file for folder in options.folders for file in sorted(folder.rglob("config.json"))):
-        result, seconds, cpu, peak = serve(config, [*arguments, "--results", options.results])
+        result, seconds, cpu, peak = serve(
+            config, options.real_ranks, [*arguments, "--results", options.results]
+        )
         score, title = result["steps"][0]["metrics"].get("score"), (result["failure"] or {}).get("title", "")
         costs = (
             f"{seconds:.0f} s ({cpu:.0f} s of CPU, load {psutil.getloadavg()[0]:.1f}), {peak / 1e9:.1f} GB"
         )
         print(f"{config.parent.name}: {result['verdict']}, score {score}, {costs}", title, flush=True)
-        is_well &= result["verdict"] != "fail" and seconds <= MOST_SECONDS and peak <= MOST_BYTES
+        is_well &= result["verdict"] == "pass" and seconds <= MOST_SECONDS and peak <= MOST_BYTES
     return int(not is_well)
 
 

@@ -1,4 +1,4 @@
-"""Many short-lived servers from one import of vLLM, each compared with transformers. For a build's Python."""
+"""Many short-lived servers from one import of vLLM, each compared with a reference. For a build's Python."""
 
 import contextlib
 import inspect
@@ -25,7 +25,8 @@ from vllm.entrypoints.cli import serve as _  # noqa: F401
 
 from vrepro_backends.miniature.__main__ import generate
 from vrepro_backends.miniature.config import towers
-from vrepro_backends.reference.check import Report, check
+from vrepro_backends.miniature.derive import derive
+from vrepro_backends.reference.check import Report, Request, check
 from vrepro_backends.reference.traffic import Client, RequestError
 
 FORK = multiprocessing.get_context("fork")
@@ -56,10 +57,13 @@ class Mutation:
 @dataclass(frozen=True)
 class Case:
     model: str
-    """The folder of a real model's config, which is shrunk as for one of eight ranks."""
+    """The folder of a real model's config, which is shrunk as for one of `real_ranks`."""
     flags: dict[str, Any] = field(default_factory=dict)
     seed: int = 0
     mutation: Mutation | None = None
+    env: dict[str, str] = field(default_factory=dict)
+    real_ranks: int = 8
+    reference: str = "auto"
 
 
 def _child(log: Path, work: Callable[[], object]) -> Any:
@@ -74,24 +78,39 @@ def _child(log: Path, work: Callable[[], object]) -> Any:
     return process
 
 
+def _generate(case: Case, configs: Path, model: Path) -> None:
+    generate(
+        configs / case.model,
+        model,
+        case.seed,
+        [case.real_ranks, case.flags.get("tensor-parallel-size", 1)],
+        {},
+    )
+    derive(model, case.flags.get("speculative-config"))
+
+
+def _flags(case: Case, model: Path) -> dict[str, Any]:
+    flags = {"max-model-len": 2048, "max-num-batched-tokens": 1024, "max-num-seqs": 8, **case.flags}
+    has_towers = towers(json.loads((model / "config.json").read_text()))
+    return flags | ({"language-model-only": True} if has_towers else {})
+
+
 def _serve(case: Case, model: Path, port: int) -> None:
     from vllm._aiter_ops import rocm_aiter_ops
 
     rocm_aiter_ops.refresh_env_variables()
     if case.mutation:
         case.mutation.apply()
-    flags = {"host": "127.0.0.1", "port": port, "max-model-len": 2048, "max-num-batched-tokens": 1024}
-    flags |= {"max-num-seqs": 8, **case.flags}
-    sys.argv = ["vllm", "serve", str(model)]
-    sys.argv += ["--language-model-only"] if towers(json.loads((model / "config.json").read_text())) else []
-    for name, value in flags.items():
+    sys.argv = ["vllm", "serve", str(model), "--host", "127.0.0.1", "--port", str(port)]
+    for name, value in _flags(case, model).items():
         sys.argv += [f"--{name}"] if value is True else [f"--{name}", json.dumps(value).strip('"')]
     cli.main()
 
 
 def _check(case: Case, port: int, file: Path) -> None:
     try:
-        report = check(Client(f"http://127.0.0.1:{port}", ""), case.flags, [], case.seed, lambda: None)
+        asked = Request(case.reference, _flags(case, file.with_name("model")), seed=case.seed)
+        report = check(Client(f"http://127.0.0.1:{port}", ""), asked, lambda: None)
     except RequestError as error:
         report = Report(failure=f"a request failed: {error}", refusal=(error.status, str(error)))
     file.write_text(json.dumps(vars(report)))
@@ -105,8 +124,9 @@ def compare(configs: Path, case: Case, log: Path) -> Report:
         spare.close()
         os.environ.update(VLLM_ROCM_USE_AITER="1", VLLM_RPC_BASE_PATH=name)
         log.write_text("")
-        ranks, model = [8, case.flags.get("tensor-parallel-size", 1)], folder / "model"
-        _child(log, lambda: generate(configs / case.model, model, case.seed, ranks, {})).join()
+        model = folder / "model"
+        _child(log, lambda: _generate(case, configs, model)).join()
+        os.environ.update(case.env)
         server = _child(log, lambda: _serve(case, model, port))
         try:
             while server.is_alive() and b"Application startup complete" not in log.read_bytes():

@@ -1,6 +1,8 @@
 """`python -m vrepro_backends.miniature SOURCE DEST`"""
 
 import argparse
+import contextlib
+import copy
 import json
 import shutil
 from pathlib import Path
@@ -11,6 +13,8 @@ from .checkpoint import quantized, settings_of
 from .config import (
     MANIFEST,
     MODELOPT_FILE,
+    REAL_FOLDER,
+    WEIGHTS_FILE,
     Config,
     UnsupportedModelError,
     first_of,
@@ -18,10 +22,10 @@ from .config import (
     text_part,
     towers,
 )
-from .definition import parsed
+from .definition import UndefinedModelError, parsed
 from .layers import keys_about_layers
 from .processor import processor_settings
-from .shrink import SIZES, shrink
+from .shrink import SIZES, TOKEN_KEY, shrink
 from .tokenizer import VOCABULARY_SIZE, write_tokenizer
 from .weights import random_weights
 
@@ -31,7 +35,14 @@ _PUBLISHED_NAMES = {"indexed_attention": "deepseek_sparse_attention"}
 
 def _spelled_out(config: Config) -> Config:
     """With the sizes and the kinds of layers that the file leaves to the architecture's defaults."""
-    defaults, text = parsed(config).get_text_config().to_dict(), text_part(config)
+    text = defaults = text_part(config := copy.deepcopy(config))
+    with contextlib.suppress(UndefinedModelError):
+        settings = parsed(config)
+        defaults = settings.get_text_config().to_dict()
+        for section, values in ((config, settings.to_dict()), (text, defaults)):
+            section |= {
+                key: values[key] for key in values.keys() - section.keys() if TOKEN_KEY.fullmatch(key)
+            }
     if "num_hidden_layers" not in defaults:
         raise UnsupportedModelError("vrepro does not know what this architecture calls its sizes")
     if kinds := defaults.get("layer_types"):
@@ -47,7 +58,7 @@ def generate(source: Path, dest: Path, seed: int, ranks: list[int] | None, overr
     config = json.loads((source / "config.json").read_text(encoding="utf-8-sig"))
     if not isinstance(config, dict):
         raise UnsupportedModelError("it is no mapping")
-    config = overridden(config, overrides)
+    config = real = overridden(config, overrides)
     notes: list[str] = []
     if ranks:
         config, notes = shrink(_spelled_out(config), *ranks)
@@ -58,7 +69,11 @@ def generate(source: Path, dest: Path, seed: int, ranks: list[int] | None, overr
             )
     if first_of(config, "vocab_size") < VOCABULARY_SIZE:
         raise UnsupportedModelError(f"vocab_size must be at least {VOCABULARY_SIZE}, for the byte tokenizer")
-    weights = quantized(random_weights(config, seed), settings_of(source, config), seed)
+    try:
+        weights = quantized(random_weights(config, seed), settings_of(source, config), seed)
+    except UndefinedModelError as error:
+        weights = {}
+        notes.append(f"The miniature's tensors were derived from vLLM's own modules, since {error}.")
 
     dest.mkdir(parents=True, exist_ok=True)
     (dest / "config.json").write_text(json.dumps(config, indent=2) + "\n")
@@ -67,8 +82,16 @@ def generate(source: Path, dest: Path, seed: int, ranks: list[int] | None, overr
     if towers(config) and (settings := processor_settings(config.get("model_type", ""))):
         (dest / "preprocessor_config.json").write_text(json.dumps(settings))
         notes.append("The settings of the miniature's image processor are made up.")
-    (dest / MANIFEST).write_text(json.dumps({"leaves_out": notes}, indent=2) + "\n")
-    save_file(weights, dest / "model.safetensors", metadata={"format": "pt"})
+    if ranks:
+        (dest / REAL_FOLDER).mkdir(exist_ok=True)
+        real.pop("auto_map", None)
+        if (source / MODELOPT_FILE).is_file():
+            shutil.copyfile(source / MODELOPT_FILE, dest / REAL_FOLDER / MODELOPT_FILE)
+        (dest / REAL_FOLDER / "config.json").write_text(json.dumps(real))
+    manifest = {"leaves_out": notes, "seed": seed, "real_ranks": ranks and ranks[0]}
+    (dest / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
+    if weights:
+        save_file(weights, dest / WEIGHTS_FILE, metadata={"format": "pt"})
     write_tokenizer(dest, first_of(config, "vocab_size"))
 
 

@@ -14,7 +14,7 @@ from .schemes import WHOLE, Scheme, scales_kv_cache, scheme_of
 from .weights import Tensors, seeded
 
 _FP8 = torch.float8_e4m3fn
-_STATIC_SCALE = 32 / torch.finfo(_FP8).max  # Activations are near 1, and this leaves them room.
+STATIC_SCALE = 32 / torch.finfo(_FP8).max  # Activations are near 1, and this leaves them room.
 _NIBBLES = torch.arange(0, 32, 4, dtype=torch.int32)
 _FUSED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)")
 
@@ -45,7 +45,7 @@ def _encode(module: str, matrix: torch.Tensor, scheme: Scheme, seed: int) -> Ten
         values, scales = quantization.quantize_fp8(matrix, block, _FP8, power_of_two=scheme.power_of_two)
         scales = scales.squeeze() if scheme.is_flat or scheme.block[0] == WHOLE else scales
     if scheme.has_input_scale:
-        more[".input_scale"] = torch.tensor(_STATIC_SCALE)
+        more[".input_scale"] = torch.tensor(STATIC_SCALE)
     parts = {scheme.values: values, scheme.scales: scales, **more}
     return {module + suffix: part for suffix, part in parts.items()}
 
@@ -85,7 +85,7 @@ def quantized(tensors: Tensors, settings: Config, seed: int) -> Tensors:
             stored[name] = tensor
         if scales_kv_cache(settings) and module.endswith((".k_proj", ".v_proj")):
             letter = module[-len("k_proj")]
-            stored[f"{module}.{letter}_scale"] = torch.tensor(_STATIC_SCALE * (1 if letter == "k" else 0.4))
+            stored[f"{module}.{letter}_scale"] = torch.tensor(STATIC_SCALE * (1 if letter == "k" else 0.4))
     # safetensors stores no views, and no tensor twice.
     return {name: one.clone(memory_format=torch.contiguous_format) for name, one in stored.items()}
 

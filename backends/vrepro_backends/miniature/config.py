@@ -5,6 +5,10 @@ from typing import Any
 Config = dict[str, Any]
 
 MANIFEST = "miniature.json"
+REAL_FOLDER = "real"
+"""Inside a shrunk miniature: the config that it was shrunk from."""
+WEIGHTS_FILE, DERIVED_FILE = "model.safetensors", "derived.safetensors"
+"""The tensors that transformers defines, and those that were derived from vLLM's modules."""
 MODELOPT_FILE = "hf_quant_config.json"
 LONGEST_CONTEXT = 131_072
 EXPERT_KEYS = ("n_routed_experts", "num_experts", "num_local_experts")
@@ -17,6 +21,18 @@ class UnsupportedModelError(Exception):
 
 def text_part(config: Config) -> Config:
     return config["text_config"] if isinstance(config.get("text_config"), dict) else config
+
+
+def flattened(text: Config) -> Config:
+    """With the keys of nested sections, such as `linear_attn_config`, as `section.key`."""
+    flat: Config = {}
+    for key, value in text.items():
+        is_section = isinstance(value, dict) and key.endswith("_config")
+        if is_section and value and key not in ("quantization_config", *towers(text)):
+            flat |= {f"{key}.{inner}": one for inner, one in value.items()}
+        else:
+            flat[key] = value
+    return flat
 
 
 def first_of(config: Config, *keys: str) -> int:

@@ -14,13 +14,17 @@ from transformers.models.auto import modeling_auto
 from .config import Config, UnsupportedModelError, architecture, text_part
 
 
+class UndefinedModelError(UnsupportedModelError):
+    """transformers cannot say which tensors the model's checkpoint has. vLLM's own modules still may."""
+
+
 def _model_type(config: Config) -> str:
     """Some models have a type of their own but another's architecture, as Kimi-K2 has DeepSeek-V3's."""
     if config.get("model_type") in transformers.CONFIG_MAPPING:
         return config["model_type"]
     if known := getattr(transformers, architecture(config), None):
         return known.config_class.model_type
-    raise UnsupportedModelError(f"transformers {transformers.__version__} lacks {architecture(config)}")
+    raise UndefinedModelError(f"transformers {transformers.__version__} lacks {architecture(config)}")
 
 
 def parsed(config: Config) -> Any:
@@ -67,9 +71,7 @@ def model_class(config: Any) -> Any:
             return models[type(config)]
     if type(config) in modeling_auto.MODEL_MAPPING:
         return _with_head(modeling_auto.MODEL_MAPPING[type(config)])
-    raise UnsupportedModelError(
-        f"transformers {transformers.__version__} has no model for {config.model_type}"
-    )
+    raise UndefinedModelError(f"transformers {transformers.__version__} has no model for {config.model_type}")
 
 
 def skeleton(config: Config) -> Any:
@@ -107,7 +109,7 @@ def published(model: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torch.T
         converted, without_prefix = (revert_weight_conversion(model, one) for one in (tensors, bare))
     # A renaming that matches only without the prefix was not undone, and vLLM would be blamed for our names.
     if missed := [name for name in bare if prefix + name in converted and name not in without_prefix]:
-        raise UnsupportedModelError(f"transformers does not give the published name of {missed[0]}")
+        raise UndefinedModelError(f"transformers does not give the published name of {missed[0]}")
     # Undoing the renaming of a vision tower's blocks also hits the language model's layers.
     return {
         re.sub(r"(language_model\.\w+)\.blocks\.", r"\1.layers.", name): converted[name] for name in converted

@@ -17,12 +17,19 @@ _PERIODS: dict[str, Callable[[Config, int], int]] = {
     "moe_layer_freq": lambda config, n: 0,
     "index_topk_freq": lambda config, n: config.get("index_skip_topk_offset", 2) - 1,
 }
-_LISTS_OF_NUMBERS = ("mlp_only_layers", "moe_layers", "_layer_ids", "_layer_indices")
+_COUNTED_FROM_ONE = ("full_attn_layers", "kda_layers")
+_LISTS_OF_NUMBERS = ("mlp_only_layers", "moe_layers", "_layer_ids", "_layer_indices", *_COUNTED_FROM_ONE)
 _FEWEST = 2  # so that one layer takes another's output
 
 
 def _names_layers(key: str, value: Any) -> bool:
+    if isinstance(value, int):
+        return key.endswith("_layer_id") and value >= 0
     return isinstance(value, list) and key.endswith(_LISTS_OF_NUMBERS)
+
+
+def _named(key: str, value: int | list[int]) -> list[int]:
+    return [value] if isinstance(value, int) else [one - key.endswith(_COUNTED_FROM_ONE) for one in value]
 
 
 def _is_by_layer(config: Config, key: str) -> bool:
@@ -45,8 +52,10 @@ def keys_about_layers(config: Config) -> list[str]:
 def _kinds(config: Config, keys: list[str]) -> list[str]:
     def trait(key: str, layer: int) -> object:
         value = config[key]
+        if _names_layers(key, value):
+            return layer in _named(key, value)
         if not isinstance(value, int):
-            return layer in value if _names_layers(key, value) else value[layer]
+            return value[layer]
         if key in _COUNTS:
             return layer < value
         return max(layer - _PERIODS[key](config, value), -1) % value == 0
@@ -59,7 +68,9 @@ def _with_only(config: Config, keys: list[str], kept: list[int], *, renumbered: 
     for key in keys:
         value = config[key]
         if _names_layers(key, value):
-            changes[key] = [kept.index(layer) for layer in value if layer in kept]
+            first = key.endswith(_COUNTED_FROM_ONE)
+            numbers = [kept.index(layer) + first for layer in _named(key, value) if layer in kept]
+            changes[key] = numbers if isinstance(value, list) else next(iter(numbers), value)
         elif not isinstance(value, int):
             # What follows the last layer's entry is for the draft layers.
             entries = [*(value[layer] for layer in kept), *value[config["num_hidden_layers"] :]]

@@ -9,6 +9,7 @@ from .config import (
     LONGEST_CONTEXT,
     Config,
     UnsupportedModelError,
+    flattened,
     quantization_of,
     text_part,
     towers,
@@ -22,6 +23,7 @@ _WIDTHS = ("hidden_size", "q_lora_rank", "o_lora_rank", "routed_expert_hidden_si
 _SPLIT_WIDTHS = (
     "intermediate_size",
     "intermediate_size_mlp",
+    "dense_intermediate_size",
     "moe_intermediate_size",
     "shared_expert_intermediate_size",
     "shared_intermediate_size",
@@ -32,15 +34,22 @@ _HEADS = (
     "linear_num_heads",
     "linear_num_key_heads",
     "linear_num_value_heads",
+    "linear_attn_config.num_heads",
     "o_groups",
 )
+# Outside MLA, an indexer has a head for each head of keys, and is split with them.
+_INDEX_HEADS = ("index_n_heads", "sparse_attention_config.sparse_num_index_heads")
+# Counts of blocks of keys or of layers, of which a short prompt and a few layers must reach a second.
+_PAIRS = ("index_topk_blocks", "sparse_attention_config.sparse_topk_blocks", "attn_res_block_size")
+_NGRAM_BUCKETS = 256
+_DISTINCT_TOKENS = 483  # of the byte tokenizer's, once case and kinds of space are ignored
 # A short prompt must reach past these, and one key more or less must show in the output.
 SPANS = ("sliding_window", "attention_chunk_size", "index_topk")
 _LONGEST_SPAN = 128
 _OTHER_SIZES = ("num_hidden_layers", "vocab_size", "max_position_embeddings", "head_dim")
-SIZES = (*_WIDTHS, *_SPLIT_WIDTHS, *_HEADS, *SPANS, *_OTHER_SIZES)
+SIZES = (*_WIDTHS, *_SPLIT_WIDTHS, *_HEADS, *_INDEX_HEADS, *_PAIRS, *SPANS, *EXPERT_KEYS, *_OTHER_SIZES)
 _TOWER_DEPTHS = ("depth", "num_hidden_layers", "vt_num_hidden_layers", "encoder_layers")
-_TOKEN_KEY = re.compile(r"\w+_token_(id|index)")
+TOKEN_KEY = re.compile(r"\w+_token_(id|index)")
 _LAYER_NUMBER = re.compile(r"(?<=layers\.)\d+\b|(?<=layers\\\.)\d+\b")
 
 
@@ -72,16 +81,30 @@ def _sizes(text: Config, real_ranks: int, ranks: int, block: int) -> Config:
                 "--profile dry shows what vLLM makes of that"
             )
         sizes[key] = max(1, real[key] * ranks // real_ranks)
+    for key in real.keys() & _INDEX_HEADS:
+        if "q_lora_rank" not in real and real[key] == real.get("num_key_value_heads"):
+            sizes[key] = sizes["num_key_value_heads"]
     # Each group needs a few experts, and each token a choice.
     groups = real.get("n_group", real.get("num_expert_group", 1))
     chosen = real.get("num_experts_per_tok", real.get("num_experts_per_token", 1))
     experts = max(_EXPERTS // groups, 4, -(-2 * chosen // real.get("topk_group", groups))) * groups
     limits = dict.fromkeys(EXPERT_KEYS, experts) | dict.fromkeys(SPANS, _LONGEST_SPAN)
-    limits["max_position_embeddings"] = LONGEST_CONTEXT
+    limits |= dict.fromkeys(_PAIRS, 2) | {"max_position_embeddings": LONGEST_CONTEXT}
+    limits |= {"dspark_n_routed_experts": experts, "engram_vocab_size": _NGRAM_BUCKETS}
     sizes |= {key: min(real[key], limit) for key, limit in limits.items() if key in real}
-    if "kv_lora_rank" not in real and "head_dim" not in real and "num_attention_heads" in real:
-        sizes["head_dim"] = real["hidden_size"] // real["num_attention_heads"]
+    if "head_dim" not in real and "num_attention_heads" in real:
+        is_odd = sizes["hidden_size"] // sizes["num_attention_heads"] % 2
+        if "kv_lora_rank" not in real or is_odd:  # MLA does not use it, but an odd one is refused.
+            sizes["head_dim"] = real["hidden_size"] // real["num_attention_heads"]
     return sizes | {"vocab_size": _VOCABULARY}
+
+
+def _ngram_tables(text: Config) -> Config:
+    """Each head of each n-gram takes the next prime number of rows. The last is under 4 times the first."""
+    if not (layers := text.get("engram_layer_ids")):
+        return {}
+    rows = 4 * _NGRAM_BUCKETS * text["engram_n_heads"] * (text["engram_max_ngram_size"] - 1)
+    return {"engram_num_embeddings": [rows] * len(layers), "engram_compressed_vocab_size": _DISTINCT_TOKENS}
 
 
 def _renumbered(value: Any, numbers: dict[int, int]) -> Any:
@@ -103,7 +126,7 @@ def _renumbered(value: Any, numbers: dict[int, int]) -> Any:
 
 def _fit_to_tokenizer(section: Config) -> None:
     section.pop("auto_map", None)
-    for place, key in enumerate(sorted(filter(_TOKEN_KEY.fullmatch, section)), 1):
+    for place, key in enumerate(sorted(filter(TOKEN_KEY.fullmatch, section)), 1):
         if section[key] is not None:
             section[key] = {"bos": 0, "eos": 1, "pad": 1}.get(key[:3], _VOCABULARY - place)
 
@@ -114,12 +137,14 @@ def shrink(real: Config, real_ranks: int = 1, ranks: int = 1) -> tuple[Config, l
     Each of `ranks` tensor-parallel ranks gets as many heads as one of the real model's `real_ranks`.
     """
     config = copy.deepcopy(real)
-    text, real_text = text_part(config), text_part(real)
+    text, real_text = text_part(config), flattened(text_part(real))
     depth = text["num_hidden_layers"]
-    layers, kept = with_one_layer_of_each_kind(text)
+    layers, kept = with_one_layer_of_each_kind(flattened(text))
     block = _scale_block(config)
-    sizes = _sizes(text, real_ranks, ranks, block)
-    text.update(layers | sizes)
+    sizes = _sizes(real_text, real_ranks, ranks, block)
+    for path, value in (layers | sizes | _ngram_tables(layers)).items():
+        section, _, key = path.rpartition(".")
+        (text[section] if section else text)[key] = value
     drafts = range(text.get("num_nextn_predict_layers") or 0)
     numbers = {old: new for new, old in enumerate([*kept, *(depth + draft for draft in drafts)])}
     notes = [f"The miniature keeps the layers {', '.join(map(str, kept))} of the model's {depth}."]

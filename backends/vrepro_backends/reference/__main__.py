@@ -9,7 +9,7 @@ from pathlib import Path
 
 from vrepro_backends import events
 
-from .check import Report, check
+from .check import Report, Request, check
 from .traffic import Client, RequestError
 
 
@@ -18,6 +18,8 @@ def main() -> None:
     parser.add_argument("url")
     parser.add_argument("--flags", type=json.loads, default={}, help="the server's, as JSON")
     parser.add_argument("--texts", type=json.loads, default=[], help="more prompts, as JSON")
+    parser.add_argument("--reference", choices=("auto", "transformers", "plain"), default="transformers")
+    parser.add_argument("--python", default=sys.executable, help="the build's, for vLLM's plain paths")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument(
         "--report", type=Path, default=Path(os.devnull), help="made empty once the server is done"
@@ -25,7 +27,10 @@ def main() -> None:
     arguments = parser.parse_args()
     try:
         client = Client(arguments.url, os.environ.get("VLLM_API_KEY", ""))
-        report = check(client, arguments.flags, arguments.texts, arguments.seed, arguments.report.touch)
+        asked = Request(
+            arguments.reference, arguments.flags, arguments.texts, arguments.seed, arguments.python
+        )
+        report = check(client, asked, arguments.report.touch)
     except RequestError as error:
         report = Report(failure=f"a request failed: {error}", refusal=(error.status, str(error)))
     arguments.report.write_text(json.dumps(dataclasses.asdict(report)))

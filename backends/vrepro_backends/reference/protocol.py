@@ -2,16 +2,33 @@
 
 import os
 import re
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+Block = tuple[int, str]
+"""A layer's number, and `attention` or `MLP`."""
 
 CHUNK_TOKENS = 96
 """While it traces, the scheduler takes no more in a step, so that a short prompt comes in chunks."""
 
 _BLOCK = re.compile(r"(?:^|\.)layers\.(\d+)\.(\w+)$")
 _PARTS = {
-    **dict.fromkeys(("self_attn", "attn", "attention", "linear_attn"), "attention"),
+    **dict.fromkeys(("self_attn", "attn", "attention", "linear_attn", "self_attention"), "attention"),
     **dict.fromkeys(("mlp", "feed_forward", "block_sparse_moe", "ffn"), "MLP"),
 }
+
+
+@dataclass
+class PlainJob:
+    """What the process of the second reference is given."""
+
+    folder: Path
+    flags: dict[str, Any]
+    sequences: list[Any]
+    trace: Path | None
+    sparse_from: int
+    bits: int
 
 
 def trace_folder() -> Path | None:
@@ -23,7 +40,7 @@ def is_tracing() -> bool:
     return bool((folder := trace_folder()) and folder.is_dir())
 
 
-def block_of(module: str) -> tuple[int, str] | None:
+def block_of(module: str) -> Block | None:
     """The layer and the part of it, if a module of vLLM or transformers is an attention or an MLP."""
     found = _BLOCK.search(module)
     is_in_tower = any(word in module for word in ("vision", "visual", "audio"))

@@ -12,6 +12,7 @@ from typing import Any
 from .protocol import CHUNK_TOKENS
 
 LONGEST_PROMPT = 4500  # The reference holds a whole square of attention scores.
+_LONGEST_OF_THREE = 256
 _OUTPUT_TOKENS = 12
 _TAIL_TOKENS = 16
 _SHORT_PROMPTS = (5, 21)
@@ -92,10 +93,12 @@ def _sequence(choice: dict[str, Any], phases: dict[int, str], decode: str) -> Se
 
 
 def prompt_length(client: Client, span: int, chunk: int) -> int:
-    """Past a chunk, a block of the cache and the window, or as many of those as fit."""
+    """Past three whole chunks, a block of the cache and the window, or as many of those as fit."""
     most = min(LONGEST_PROMPT, client.model["max_model_len"] - _OUTPUT_TOKENS - 1)
-    needs = (chunk, client.block_size(), span)
-    return max((need + CHUNK_TOKENS for need in needs if need + CHUNK_TOKENS <= most), default=min(most, 200))
+    needs = [need + CHUNK_TOKENS for need in (chunk, client.block_size(), span)]
+    # A mistake in what one chunk leaves for the next may need two that follow another.
+    needs += [3 * chunk + _TAIL_TOKENS] if chunk <= _LONGEST_OF_THREE else []
+    return max((need for need in needs if need <= most), default=min(most, 200))
 
 
 def send(

@@ -9,7 +9,7 @@ from vrepro.paths import BACKENDS_PACKAGE, files_under
 from vrepro.records import Result
 from vrepro.scenario import Scenario
 from vrepro.scenario.files import miniature_folder
-from vrepro.scenario.miniature import generator_options
+from vrepro.scenario.miniature import derivation_options, generator_options
 from vrepro.scenario.schema import AUTO
 from vrepro.steps import traffic
 from vrepro.syntax import shell
@@ -81,6 +81,8 @@ def _generate(scenario: Scenario, inputs: dict[str, Path]) -> Iterator[str]:
         yield f'"$PYTHON" -c {shell.quote(download)} {shell.quote(source)}'
     options = " ".join(map(shell.quote, generator_options(scenario)))
     yield f'"$PYTHON" -m vrepro_backends.miniature source {AUTO} {options}'
+    options = " ".join(map(shell.quote, [AUTO, *derivation_options(scenario)]))
+    yield f'PYTHONPATH="$PWD" ./python -m vrepro_backends.miniature.derive {options}'
 
 
 def carried_files(result: Result, scenario: Scenario, inputs: dict[str, Path]) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """Fitting a scenario to its miniature, and telling what only a miniature would refuse."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -142,6 +143,19 @@ def misfits(scenario: Scenario, config: Config, *, counts_bytes: bool) -> dict[s
         if traffic.images and not towers(config):
             found["images"] = f"takes no images, which the step {name} sends"
     return found
+
+
+def own_draft(scenario: Scenario) -> Mapping | None:
+    """The speculation, if its draft lies in the model's own checkpoint. Its other keys change no tensor."""
+    speculation = as_mapping(scenario.flags.get("speculative-config"))
+    if speculation.get("model") or not re.search("mtp|dspark", str(speculation.get("method"))):
+        return None
+    return {key: speculation[key] for key in ("method", "num_speculative_tokens") if key in speculation}
+
+
+def derivation_options(scenario: Scenario) -> list[str]:
+    """For `python -m vrepro_backends.miniature.derive`."""
+    return ["--speculation", json.dumps(draft)] if (draft := own_draft(scenario)) else []
 
 
 def generator_options(scenario: Scenario) -> list[str]:

@@ -19,11 +19,14 @@ from vrepro.syntax.flags import as_mapping, whole_number
 from vrepro.syntax.values import Section, Word
 
 _BEAR_ON_THE_REFERENCE = (
+    "dtype",
     "hf-overrides",
     "kv-cache-dtype",
+    "language-model-only",
     "max-num-batched-tokens",
     "max-num-seqs",
     "quantization",
+    "trust-remote-code",
 )
 
 
@@ -31,7 +34,7 @@ class LogprobsMetrics(Record):
     tokens: int = 0
     mean_logprob: float | None = None
     reference: str | None = None
-    """What the server was compared with. None where transformers lacks the architecture."""
+    """What the server was compared with. None where `transformers` lacks the architecture."""
     score: float | None = None
     """The distance from the reference, as a share of what rounding explains. Above 1 fails."""
     layer: int | None = None
@@ -46,8 +49,9 @@ class Logprobs(Section, Action[LogprobsMetrics]):
 
     texts: list[Word] = []
     """By default a few paragraphs of English, arithmetic and code."""
-    reference: Literal["transformers"] | None = None
-    """Also fail if the server's output differs from that of transformers on the same weights."""
+    reference: Literal["auto", "transformers", "plain"] | None = None
+    """Also fail if the server's output differs from a reference's on the same weights. `plain` is the same
+    build on vLLM's plain paths, and `auto` takes that where transformers cannot run the model."""
     seed: int = Field(default=0, ge=0)
     """Of the comparison's own prompts."""
 
@@ -84,6 +88,8 @@ class Logprobs(Section, Action[LogprobsMetrics]):
         return [
             "-m",
             "vrepro_backends.reference",
+            "--reference",
+            str(self.reference),
             "--texts",
             json.dumps(self.texts),
             "--seed",
@@ -101,6 +107,8 @@ class Logprobs(Section, Action[LogprobsMetrics]):
             *self._command(),
             "--flags",
             json.dumps(flags),
+            "--python",
+            context.python,
             "--report",
             str(file),
             server.url,
@@ -113,7 +121,7 @@ class Logprobs(Section, Action[LogprobsMetrics]):
         env = context.env | {"VLLM_API_KEY": server.api_key}
         done = await context.run_program("the reference", command, env, context.scratch, poll)
         if not (file.exists() and (report := json.loads(file.read_bytes() or "{}"))):
-            raise EmulationError(f"the comparison with transformers {ending(done.code)}\n{done.last_lines}")
+            raise EmulationError(f"the comparison with a reference {ending(done.code)}\n{done.last_lines}")
         measured = {name: report[name] for name in LogprobsMetrics.model_fields if name in report}
         context.metrics = context.metrics.model_copy(update=measured)
         if report["refusal"]:

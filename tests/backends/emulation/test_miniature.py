@@ -49,13 +49,11 @@ def test_transformers_loads_every_tensor_and_the_tokenizer(generate, tmp_path):
     [
         (None, "cannot read"),
         ([], "no mapping"),
-        (SIZES | {"architectures": ["UnheardOfForCausalLM"]}, "lacks UnheardOfForCausalLM"),
-        (SIZES | {"model_type": "deepseek_v4"}, "does not give the published name"),
         (SIZES | {"model_type": "llama", "vocab_size": 100}, "at least 258"),
         (SIZES | {"model_type": "llama", "hidden_size": 65536}, "over the limit"),
         (
-            SIZES | {"model_type": "llama", "quantization_config": {"quant_method": "awq"}},
-            "quantization 'awq'",
+            SIZES | {"model_type": "llama", "quantization_config": {"quant_method": "hqq"}},
+            "quantization 'hqq'",
         ),
         ({"architectures": ["LlamaForCausalLM"], "vocab_size": 512}, "lacks 'hidden_size'"),
     ],

@@ -1,13 +1,17 @@
 """Quantized checkpoints read back, and how distances from the reference are judged."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from safetensors.torch import save_file
 
 from vrepro_backends.miniature.checkpoint import quantized, read_weights
+from vrepro_backends.miniature.config import DERIVED_FILE
 from vrepro_backends.miniature.weights import random_weights
-from vrepro_backends.reference import check, model
+from vrepro_backends.reference import check, follow, model
 from vrepro_backends.reference.compare import Distances
+from vrepro_backends.reference.protocol import PlainJob
 from vrepro_backends.reference.trace import Trace
 from vrepro_backends.reference.traffic import Sequence
 
@@ -49,11 +53,11 @@ def test_experts_that_are_published_transposed_read_back_although_they_are_squar
     assert torch.equal(read, stored[f"{experts}.gate_up_proj"].float().mT)
 
 
-def score(errors, strays=0):
+def score(errors, strays=0, gain=0):
     sequence = Sequence([], [], {}, {0: "prefill", 40: "past the window"})
     distances = Distances("part", strays=strays)
     for position, error in enumerate(errors):
-        distances.add(sequence, position, error, 0.1)
+        distances.add(sequence, position, error, 0.1, gain)
     return distances.score
 
 
@@ -66,18 +70,55 @@ def test_one_far_token_fails_unless_routing_may_explain_it():
     assert score(errors, strays=2) < 1 < score(errors)
 
 
+def test_a_small_error_fails_if_it_is_one_of_size():
+    assert score([0.05] * 50) < 1 < score([0.05] * 50, gain=0.03)
+
+
+def follower(tokens, trace):
+    module = torch.nn.Sequential()
+    module.layers = torch.nn.ModuleList([torch.nn.ModuleDict({"mlp": torch.nn.Identity()})])
+    return follow.Follower(SimpleNamespace(model=module), tokens, trace), module.layers[0].mlp
+
+
 def test_a_token_that_two_requests_computed_differently_is_ambiguous():
     block, outputs = (0, "MLP"), torch.tensor([[1.0, 0], [1, 0], [0, 1], [0.5, 1]])
-    trace = Trace({(0, 7): [0, 1], (1, 8): [2, 3]}, {block: outputs}, {block: 16}, 2)
-    assert model._follow(block, torch.eye(2), [7, 8], trace)[1:] == ({0: 0, 1: 0}, {1})
+    following, mlp = follower(
+        [7, 8], Trace({(0, 7): [0, 1], (1, 8): [2, 3]}, {block: outputs}, {block: 16}, 2)
+    )
+    with following.hooked():
+        mlp(torch.eye(2))
+    assert (following.found[block].errors, following.found[block].ambiguous) == ({0: 0, 1: 0}, {1})
+
+
+@pytest.mark.parametrize(
+    ("served", "is_taken"), [([0, 2, -1], True), ([0, 1, 2], False), ([0, 9, -1], False)]
+)
+def test_the_servers_keys_are_taken_only_if_they_could_be_right(served, is_taken):
+    block = 0, "attention"
+    following, _ = follower([7] * 4, Trace({(3, 7): [0]}, {}, {}, 1, keys={block: torch.tensor([served])}))
+    following.block, ours = block, torch.tensor([[1, 3]] * 4)
+    following.take_keys(ours, 2)
+    assert ours[3].tolist() == ([0, 2] if is_taken else [1, 3])
 
 
 def test_nan_is_wrong():
     assert score([0.01] * 49 + [float("nan")]) > 1
 
 
+def compared_with_transformers(folder):
+    report, job = check.Report(), PlainJob(folder, {}, [], None, 0, 16)
+    check._compare(
+        report, check.Request("transformers"), job, {"architectures": ["UnheardOfForCausalLM"]}, None
+    )
+    return report
+
+
 def test_an_architecture_that_transformers_lacks_is_said_to_be_unchecked(tmp_path):
-    report = check.Report()
-    check._compare(report, tmp_path, {"architectures": ["UnheardOfForCausalLM"]}, 16)
+    report = compared_with_transformers(tmp_path)
     assert (report.reference, report.failure) == (None, None)
     assert "lacks UnheardOfForCausalLM" in report.unchecked[0]
+
+
+def test_a_derived_miniature_does_not_pass_without_a_reference(tmp_path):
+    (tmp_path / DERIVED_FILE).touch()
+    assert "reference: auto" in compared_with_transformers(tmp_path).untestable

@@ -93,6 +93,7 @@ _ON_GPU = "a tensor on the described GPU must say so, although it lies in the ho
 _NATIVE = "AITER's kernels are built for a GPU when they are first called."
 _NO_DRIVER = "it needs a GPU's driver."
 _NO_RUST = "the Rust frontend is compiled code, so the Python one serves in its place."
+_SHRUNK = "an error that the real model's config does not give is the miniature's, not the build's."
 _TOO_SLOW = "it is too slow to interpret."
 
 # fmt: off
@@ -122,6 +123,13 @@ MANIFEST = (
     _section(
         CPU + CUDA, Stage.TORCH,
         wrap("vllm._custom_ops", "vllm_ops.library:register", "the build's compiled ops are for a GPU."),
+        around("vllm.engine.arg_utils:EngineArgs.create_engine_config", "miniatures:configuring", _SHRUNK,
+               "vllm>=0.26"),
+        around("vllm.model_executor.model_loader.utils:initialize_model", "miniatures:constructing", _SHRUNK,
+               "vllm>=0.26"),
+        around("vllm.model_executor.model_loader.default_loader:DefaultModelLoader.load_weights",
+               "miniatures:loading", "an error about a tensor that we derived is not the build's.",
+               "vllm>=0.26"),
     ),
     _section(
         CPU + DRY, Stage.TORCH,

@@ -13,16 +13,20 @@ from vrepro.builds.environments import reference_python
 from vrepro.builds.trees import copy_files
 from vrepro.digests import digest, digest_files
 from vrepro.errors import EmulationError, UntestableError
+from vrepro.gpus import Gpus
+from vrepro.node.health.hardware import GpuAllocation
 from vrepro.node.models.hub import patiently
-from vrepro.node.server.launch import inherited_env
+from vrepro.node.server.launch import inherited_env, plan_launch
 from vrepro.paths import BACKENDS_PACKAGE, files_under, model_cache
+from vrepro.process.scratch import scratch_folder
 from vrepro.process.tools import ToolError, run_tool
 from vrepro.scenario.files import miniature_folder
-from vrepro.scenario.miniature import fitted, generator_options, misfits
+from vrepro.scenario.miniature import derivation_options, fitted, generator_options, misfits
 from vrepro.scenario.schema import AUTO, Scenario
-from vrepro_backends.miniature.config import MANIFEST, MODELOPT_FILE, Config, overridden, towers
+from vrepro_backends.miniature.config import MANIFEST, MODELOPT_FILE, WEIGHTS_FILE, Config, overridden, towers
 
 _CONFIG = "config.json"
+_DERIVED_ON = "MI355X"
 _FIX = "give a folder that holds its config.json with --hf-config"
 
 
@@ -35,6 +39,16 @@ class ServedModel:
     deviations: Sequence[str] = ()
     weights: str | None = None
     """A digest of a miniature's config and weights."""
+
+
+def _run_generator(name: str, command: Sequence[str | Path], env: dict[str, str], folder: Path) -> None:
+    try:
+        run_tool(command, f"generate {name}", env=env, cwd=folder)
+    except ToolError as error:
+        reason = (error.output.strip() or str(error)).splitlines()[-1]
+        raise EmulationError(
+            f"cannot make a miniature of {name}: {reason}\n{error.output[-2000:]}"
+        ) from error
 
 
 def _generate(name: str, files: dict[str, bytes], options: Sequence[str], build: Build, cache: Cache) -> Path:
@@ -53,18 +67,8 @@ def _generate(name: str, files: dict[str, bytes], options: Sequence[str], build:
             folder,
             *options,
         ]
-        try:
-            run_tool(
-                command,
-                f"generate {name}",
-                env=inherited_env() | {"PYTHONPATH": os.pathsep.join(map(str, [link.parent, *build.added]))},
-                cwd=folder,
-            )
-        except ToolError as error:
-            reason = (error.output.strip() or str(error)).splitlines()[-1]
-            raise EmulationError(
-                f"cannot make a miniature of {name}: {reason}\n{error.output[-2000:]}"
-            ) from error
+        path = os.pathsep.join(map(str, [link.parent, *build.added]))
+        _run_generator(name, command, inherited_env() | {"PYTHONPATH": path}, folder)
         link.unlink()
         link.parent.rmdir()
 
@@ -72,6 +76,40 @@ def _generate(name: str, files: dict[str, bytes], options: Sequence[str], build:
     content = digest([digest_files(BACKENDS_PACKAGE, code), *files, *files.values(), *options])
     # vLLM tells some models by their name, so the folder keeps it.
     return cache.entry("models", f"{Path(name).name[:80].lstrip('.')}-{content}", make)
+
+
+def _with_derived_tensors(name: str, source: Path, scenario: Scenario, build: Build, cache: Cache) -> Path:
+    """What transformers does not define comes from the build's own modules, so each build has its own."""
+    options = derivation_options(scenario)
+    if (source / WEIGHTS_FILE).exists() and not options:
+        return source
+
+    def make(folder: Path) -> None:
+        cache.announce(f"deriving the tensors of {name} from vLLM's modules")
+        copy_files(source, files_under(source), folder)
+        # No knob of the scenario may change the checkpoint. Only a plugin's path bears on the model.
+        env = {key: value for key, value in scenario.env.items() if key == "PYTHONPATH"}
+        plain = scenario.model_copy(update={"env": env, "backend": "upstream"})
+        with scratch_folder() as scratch:
+            launch = plan_launch(plain, build, GpuAllocation(Gpus(), described=_DERIVED_ON), cache, scratch)
+            command: list[str | Path] = [
+                build.python,
+                "-m",
+                "vrepro_backends.miniature.derive",
+                folder,
+                *options,
+            ]
+            _run_generator(name, command, launch.env, folder)
+
+    code = digest_files(BACKENDS_PACKAGE, files_under(BACKENDS_PACKAGE))
+    content = digest([source.name, build.id, code, scenario.env.get("PYTHONPATH", ""), *options])
+    folder = cache.entry("models", f"{source.name.rpartition('-')[0]}-{content}", make)
+    # A described GPU's worker goes on to the loader, since the build may fail the real model before that.
+    if (reason := _read(folder / MANIFEST).get("underived")) and (
+        scenario.needs.gpus or not scenario.describe
+    ):
+        raise EmulationError(f"cannot make a miniature of {name}: {reason}")
+    return folder
 
 
 def model_path(model: str, build: Build, cache: Cache) -> str:
@@ -154,6 +192,7 @@ def _auto(asked: Scenario, build: Build, cache: Cache) -> ServedModel:
         real = overridden(json.loads(files[_CONFIG]), scenario.miniature.overrides)
         text_only = {key: config[key] for key in config if key not in towers(config)}
         _refuse_misfits(scenario, text_only, real, counts_bytes=True)
+    folder = _with_derived_tensors(name, folder, scenario, build, cache)
     made = f"The model was a miniature of {name}, with random weights and a tokenizer of one token a byte."
     notes = [made, *_read(folder / MANIFEST)["leaves_out"], *notes]
     return ServedModel(str(folder), scenario, notes, _weights_digest(folder))

@@ -13,7 +13,7 @@ from vrepro_backends.emulation.device import placement
 from vrepro_backends.emulation.environment import set_environment
 from vrepro_backends.emulation.worker import WorkerWithoutGpu
 from vrepro_backends.patching import change
-from vrepro_backends.reference.trace import Tracer
+from vrepro_backends.reference.tracer import Tracer
 
 from . import memory
 
@@ -58,12 +58,14 @@ class Worker(WorkerWithoutGpu):
         super().load_model(*args, **kwargs)
         cores = len(os.sched_getaffinity(0)) // self.parallel_config.world_size
         torch.set_num_threads(int(os.environ.get("OMP_NUM_THREADS", max(1, min(cores, 8)))))
-        self._tracer = Tracer(self.get_model())
+        # torch.compile would trace the tracer's hooks, too.
+        self._tracer = Tracer(torch.nn.Identity() if config().compile else self.get_model())
 
-    def execute_model(self, *args: Any, **kwargs: Any) -> Any:
-        """The memory check watches real steps, and a comparison with transformers may ask for a trace."""
-        with self._tracer.step(self.parallel_config.data_parallel_rank, self.rank):
-            return super().execute_model(*args, **kwargs)
+    def execute_model(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
+        """The memory check watches real steps, and a comparison with a reference may ask for a trace."""
+        tokens = scheduler_output.total_num_scheduled_tokens
+        with self._tracer.step(self.parallel_config.data_parallel_rank, self.rank, tokens):
+            return super().execute_model(scheduler_output, *args, **kwargs)
 
     def determine_available_memory(self) -> int:
         """Profiling leaves out the sampler, graphs and matrix products, whose numbers nobody reads."""
