@@ -9,9 +9,12 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from itertools import product
 from statistics import mean
 
 from vrepro.search.bisect.chooser import BisectVerdict, Chooser
+from vrepro.search.bisect.priors import STEADY_ON_A_CPU, STEADY_ON_GPUS
 
 COMMITS = 64
 MAX_RUNS = 300  # the command's default
@@ -27,6 +30,7 @@ ROWS = [
     (0.8, 0.0, 0.984, 27),
     (0.3, 0.05, 0.90, 130),
 ]
+MOST_RUNS_IF_STEADY = 11
 
 Fails = Callable[[int], bool]
 
@@ -39,8 +43,8 @@ class Search:
     confidence: float = 0.0
 
 
-def bayesian(fails: Fails, nodes: int) -> Search:
-    chooser, runs, rounds = Chooser([1.0] * COMMITS), 0, 0
+def bayesian(fails: Fails, nodes: int, steady_odds: float = 1) -> Search:
+    chooser, runs, rounds = Chooser([1.0] * COMMITS, steady_odds=steady_odds), 0, 0
     while not (conclusion := chooser.conclusion()) and runs < MAX_RUNS:
         running: list[int] = []
         while len(running) < nodes and (position := chooser.choose(running)) is not None:
@@ -99,6 +103,20 @@ def seconds_to_choose(commits: int) -> float:
     return time.process_time() - started
 
 
+def steady_looking(searches: int, seed: int) -> list[str]:
+    """Failures that `priors.steady_odds` trusts, also flaky ones that it should not. Returns the misses."""
+    print("\n| Looks steady | Bad fails | vrepro | Stated |\n|---|---|---|---|")
+    missed = []
+    places = {"on a CPU": STEADY_ON_A_CPU, "on real GPUs": STEADY_ON_GPUS}
+    for place, p in product(places, (1.0, 0.8, 0.5)):
+        done = simulate(partial(bayesian, steady_odds=places[place]), 1, p, 0.0, searches, seed)
+        (right, runs), stated = summary(done), mean(one.confidence for _, one in done if one.named)
+        print(f"| {place} | {p:g} | {right:.1%} / {runs:.1f} | {stated:.1%} |", flush=True)
+        if p == 1 and (right < stated or runs > MOST_RUNS_IF_STEADY):
+            missed.append(f"a steady failure {place}: wants {MOST_RUNS_IF_STEADY} runs")
+    return missed
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--searches", type=int, default=1000, help="for each row")
@@ -129,8 +147,9 @@ def main() -> int:
             missed.append(f"{p:g}, {q:g}: wants {least_right:.1%} in {most_runs} runs, and 2.5× fewer rounds")
     right, stated = mean(right for right, _ in named), mean(stated for _, stated in named)
     print(f"\nOf {len(named)} culprits named, {right:.1%} were right, at a stated {stated:.1%}.")
+    missed += steady_looking(options.searches, options.seed)
     seconds = seconds_to_choose(10_000)
-    print(f"Choosing {NODES} of 10,000 commits after 100 runs took {seconds:.2f} s of CPU.")
+    print(f"\nChoosing {NODES} of 10,000 commits after 100 runs took {seconds:.2f} s of CPU.")
     missed += ["a stated 99% is right less than 98.5% of the time"] * (right < 0.985)
     missed += ["choosing takes over a second"] * (seconds > 1)
     for target in missed:

@@ -52,10 +52,10 @@ def count_runs(bench, history, tmp_path):
     (repo, commits), scenario = history, tmp_path / "s.yaml"
     scenario.write_text("{name: s, model: m}")
 
-    def count_runs(executed=(), **fields):
+    def count_runs(executed=(), title="the bug", **fields):
         def run(plan, progress, cancel):
             is_bad = commits.index(plan.scenario.build.partition("@")[2]) >= 11
-            bench.behaviour = lambda *_: "the bug" if is_bad else None
+            bench.behaviour = lambda *_: title if is_bad else None
             result = bench.run(plan, progress, cancel).model_copy(update=fields)
             lines = "".join(f"vllm/m{number}.py *\n" for number in executed)
             (bench.store / result.id / "executed.txt").write_text(lines)
@@ -75,6 +75,13 @@ def test_the_record_saves_runs_and_rules_no_commit_out(count_runs):
     count_runs(executed=[4, 25])
 
 
-def test_only_an_exception_on_a_cpu_before_traffic_is_trusted_sooner(count_runs):
+def test_an_exception_on_a_cpu_before_traffic_is_trusted_sooner(count_runs):
     on_cpu = {"hardware": Hardware(gpu="described", device="cpu")}
     assert count_runs(**on_cpu) < count_runs() == count_runs(**on_cpu, metrics=Metrics(boot_seconds=9))
+
+
+def test_on_real_gpus_only_a_programming_error_before_traffic_is_trusted_sooner(count_runs):
+    real, slip = {"hardware": Hardware(gpu="real", gpus=8, device="MI355X")}, "AttributeError: no 'topk'"
+    wary = count_runs(**real, title="RuntimeError: rank 3 did not answer")
+    assert count_runs(**real, title=slip) <= wary - 2
+    assert count_runs(**real, title=slip, metrics=Metrics(boot_seconds=9)) == wary

@@ -17,7 +17,6 @@ _BAD_RATES = {1.0: 0.35, 0.75: 0.03, 0.5: 0.35, 0.3: 0.27, 0.15: 0.02}
 # A good build's rate is a share of a bad one's.
 _SHARES_IF_STEADY = {0.0: 0.97, 0.05: 0.03}
 _SHARES_IF_FLAKY = {0.0: 0.545, 0.1: 0.45, 0.3: 0.005}
-_IF_IT_LOOKS_STEADY = 22  # A steady failure is then so many times likelier.
 _NO_CULPRIT = 0.01
 _MOST_BRANCHES = 16
 _FOR_THE_LIKELIEST = 0.4  # How much a run counts for testing the likeliest hypothesis, beside what it tells.
@@ -70,13 +69,14 @@ def _information(joint: Floats) -> Floats:
 
 
 class Belief:
-    def __init__(self, weights: Sequence[float], *, looks_steady: bool = False) -> None:
-        """`weights` says how likely each of the n changes is to be the culprit, on any scale."""
+    def __init__(self, weights: Sequence[float], *, steady_odds: float = 1) -> None:
+        """`weights` says how likely each of the n changes is to be the culprit, on any scale.
+
+        A failure that always shows is `steady_odds` times likelier than usual.
+        """
         culprits = np.asarray(weights, dtype=float)
         prior = np.concatenate([[_NO_CULPRIT], culprits / culprits.sum(), [_NO_CULPRIT]])
-        self._joint = np.outer(
-            prior, _RATE_PRIOR * np.where(looks_steady & _IS_STEADY, _IF_IT_LOOKS_STEADY, 1)
-        )
+        self._joint = np.outer(prior, _RATE_PRIOR * np.where(_IS_STEADY, steady_odds, 1))
         self._joint /= self._joint.sum()
 
     def observe(self, position: int, failed: bool) -> None:

@@ -102,8 +102,8 @@ class Bisection:
                 favoured if name == lead.culprit else own for name, own in zip(names, weights, strict=True)
             ]
         failed = [result for result in self.at(self._last) if self.classify(result) == BisectVerdict.BAD]
-        is_steady = any(map(priors.looks_steady, failed))
-        chooser = Chooser(weights, self.target.confidence, self.target.min_rate, looks_steady=is_steady)
+        odds = max(map(priors.steady_odds, failed), default=1)
+        chooser = Chooser(weights, self.target.confidence, self.target.min_rate, steady_odds=odds)
         for position, result in self._results:
             chooser.observe(position, self.classify(result))
         return chooser

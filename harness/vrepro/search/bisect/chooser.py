@@ -39,10 +39,10 @@ class Chooser:
         confidence: float = 0.99,
         min_rate: float = 0.25,
         *,
-        looks_steady: bool = False,
+        steady_odds: float = 1,
     ) -> None:
         """The search gives up on a failure that the bad end shows more rarely than `min_rate`."""
-        self.belief = Belief(weights, looks_steady=looks_steady)
+        self.belief = Belief(weights, steady_odds=steady_odds)
         self.last = len(weights)
         self._confidence = confidence
         self._min_rate = min_rate

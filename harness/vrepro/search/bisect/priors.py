@@ -13,6 +13,12 @@ from vrepro.search.bisect.build_range import Revision
 _ROCM = re.compile(r"(?<![a-z])(rocm|aiter|amd|hip|gfx\d+|mi\d{3})", re.IGNORECASE)
 # Mild, so that a wrong hint costs a run or two.
 _IN_TRACEBACK, _ABOUT_ROCM = 6.0, 3.0
+STEADY_ON_A_CPU, STEADY_ON_GPUS = 22, 7
+# Import errors are left out: one rank may import a module that another is still compiling.
+_PROGRAMMING_ERRORS = (
+    *("AttributeError", "IndexError", "KeyError", "NameError"),
+    *("NotImplementedError", "SyntaxError", "TypeError", "UnboundLocalError"),
+)
 
 
 def changes_what_runs(change: Revision, *, compiled: bool) -> bool:
@@ -37,13 +43,21 @@ def runs_unseen(change: Revision, result: Result) -> bool:
     )
 
 
-def looks_steady(result: Result) -> bool:
-    """Whether it failed where timing plays little part: in Python, on a CPU, and before any traffic."""
+def steady_odds(result: Result) -> float:
+    """How much likelier than usual it is that this failure shows in every run.
+
+    Timing plays little part in a Python exception before any traffic. Real GPUs add races between ranks
+    and their compiles, so there it must also be a plain programming error.
+    """
     failure, hardware = result.failure, result.hardware
     if not failure or failure.kind not in ("python_exception", "invalid_config"):
-        return False
-    is_before_traffic = failure.phase is Phase.BOOT or result.metrics.boot_seconds is None
-    return is_before_traffic and hardware.gpu == "described" and not hardware.gpus
+        return 1
+    if failure.phase is not Phase.BOOT and result.metrics.boot_seconds is not None:
+        return 1
+    if hardware.gpu == "described" and not hardware.gpus:
+        return STEADY_ON_A_CPU
+    is_plain = failure.kind == "invalid_config" or failure.title.partition(":")[0] in _PROGRAMMING_ERRORS
+    return STEADY_ON_GPUS if is_plain else 1
 
 
 def changes_aiter(change: Revision, *, compiled: bool) -> bool:
