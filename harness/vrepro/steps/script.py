@@ -42,7 +42,8 @@ class Script(Section, Action[ScriptMetrics]):
         name, folder = Path(self.path).name, Path(self.path).parent
         # The script's folder comes last, so that it cannot shadow the build.
         env = context.env | {"PYTHONPATH": f"{context.env['PYTHONPATH']}{os.pathsep}{folder}"}
-        done = await context.run_program(name, [context.python, self.path, *self.args], env, folder)
+        command = [context.python, "-m", "vrepro_backends.script", self.path, *self.args]
+        done = await context.run_program(name, command, env, folder)
         context.metrics.exit_code = done.code
         if done.code == 0:
             return
