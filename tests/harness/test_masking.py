@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.bench import Bench
 from tests.support.command import vrepro
+from tests.support.nights import Nights
 from vrepro.diagnose import make_cause
 from vrepro.records import Failure, StepRecord
 from vrepro.report.site.pages import write_site
@@ -78,6 +79,19 @@ def test_what_an_earlier_vrepro_stored_unmasked_stays_in_the_store(tmp_path):
     for form in ("script", "markdown"):
         exported = vrepro("export", run, "--format", form).stdout
         assert "token.txt" in exported and SECRET not in exported
+
+
+def test_a_secret_in_an_old_title_reaches_no_page(tmp_path):
+    night = Nights(Bench(tmp_path / "results"), tmp_path)
+    for run in night(f"ValueError: {SECRET} was refused").cells[0].runs:
+        with (night.bench.store / run / "scenario.yaml").open("a") as scenario:
+            scenario.write(f"env: {{HUB_TOKEN: {SECRET}}}\n")
+    (night.bench.store / "index.sqlite").unlink()
+    site = everything_in(write_site(night.bench.store)[0].parent)
+    assert b"[redacted] was refused" in site and SECRET.encode() not in site
+    for command in (["history"], ["report", "--format", "markdown"], ["report", "--format", "junit"]):
+        said = vrepro(*command, "--results", night.bench.store).stdout
+        assert "was refused" in said and SECRET not in said
 
 
 @pytest.mark.parametrize("key", [SECRET, "letmeinplease"])

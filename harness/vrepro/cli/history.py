@@ -82,7 +82,7 @@ def report(
         page, problems = write_site(results)
         _name_problems(problems)
         return print(json.dumps({"index": str(page), "skipped": problems}) if as_json else page)
-    documents = Documents(results)
+    documents = Documents(results, _open_index(results, None).quoted_secrets())
     _name_problems(documents.problems)
     if not (night := documents.last_sweep):
         raise InputError(f"{results} holds no sweep; run `vrepro sweep` first")

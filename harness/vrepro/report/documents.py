@@ -1,6 +1,6 @@
 """Reads what sweeps, bisects, matrices and triages have left beside their journals."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from datetime import datetime
 from pathlib import Path
 from typing import TypeVar
@@ -25,8 +25,8 @@ def _reader(kind: type[Document]) -> Callable[[Path], Document]:
 class Documents:
     """Each kind by its folder's name; sweeps oldest first."""
 
-    def __init__(self, store: Path) -> None:
-        self._store = store
+    def __init__(self, store: Path, secrets: Collection[str] = ()) -> None:
+        self._store, self._secrets = store, secrets
         self.problems: list[str] = []
         self.sweeps = dict(
             sorted(self._read(SWEEP_FILE, read_sweep).items(), key=lambda pair: pair[1].started)
@@ -54,13 +54,13 @@ class Documents:
         for folder in sorted((self._store / SEARCHES_FOLDER).glob("sweep-*/")):
             started = None if folder.name in self.sweeps else started_at(folder)
             if started and (not last or started > last.started):
-                self.sweeps[folder.name] = masked_record(unfinished_sweep(folder, started))
+                self.sweeps[folder.name] = masked_record(unfinished_sweep(folder, started), self._secrets)
 
     def _read(self, name: str, read: Callable[[Path], Document]) -> dict[str, Document]:
         found = {}
         for path in sorted((self._store / SEARCHES_FOLDER).glob(f"*/{name}")):
             try:
-                found[path.parent.name] = masked_record(read(path))
+                found[path.parent.name] = masked_record(read(path), self._secrets)
             except InputError as error:
                 self.problems.append(str(error))
         return found

@@ -9,14 +9,14 @@ from vrepro.errors import InputError
 from vrepro.nights.summary import Remark, Sweep
 from vrepro.report.sweep import headline, where
 from vrepro.store.folders import read_result
-from vrepro.store.masking import masked_record
+from vrepro.store.masking import known_secrets, masked_record
 
 _NOT_XML = re.compile("[^\t\n\r -\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 
 
 def _excerpt(store: Path, run: str | None) -> str:
     with contextlib.suppress(InputError):
-        if run and (failure := masked_record(read_result(store / run)).failure):
+        if run and (failure := masked_record(read_result(store / run), known_secrets(store / run)).failure):
             return failure.excerpt
     return ""
 

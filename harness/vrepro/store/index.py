@@ -9,13 +9,14 @@ from typing import NamedTuple
 
 from vrepro.errors import InputError
 from vrepro.records import ACCEPTED_FILE, Result
-from vrepro.redaction import redact
+from vrepro.redaction import REDACTED, redact
 from vrepro.store.baselines import accepted_at
 from vrepro.store.folders import RESULT_FILE, read_result
 from vrepro.store.lines import Line, line_of
+from vrepro.store.masking import known_secrets
 
 INDEX_FILE = "index.sqlite"
-_LAYOUT = 4
+_LAYOUT = 5
 
 
 class Series(NamedTuple):
@@ -88,7 +89,7 @@ def _entry(folder: Path) -> Entry:
         seconds=result.seconds,
         build=str(result.build),
         verdict=result.verdict,
-        title=redact(failure.title) if failure else None,
+        title=redact(failure.title, known_secrets(folder)) if failure else None,
         signature=failure.signature if failure else None,
         kv_cache_gib=metrics.kv_cache_gib,
         accuracy=metrics.accuracy,
@@ -159,7 +160,7 @@ class Index:
                 problem = None
                 try:
                     database.execute(insert, _entry(self.store / name))
-                except InputError as error:
+                except (InputError, OSError) as error:
                     problem = str(error)
                 database.execute("INSERT INTO seen VALUES (?, ?, ?)", (name, stamp, problem))
 
@@ -177,6 +178,14 @@ class Index:
             f"SELECT * FROM runs {where} ORDER BY started DESC LIMIT ?", [*values, limit]
         )
         return list(map(Entry._make, rows))[::-1]
+
+    def quoted_secrets(self) -> set[str]:
+        """Those of the runs whose titles hold one. The summaries of sweeps and searches copy such titles."""
+        found: set[str] = set()
+        for (run,) in self._database.execute("SELECT id FROM runs WHERE instr(title, ?)", [REDACTED]):
+            with contextlib.suppress(OSError):  # pruned meanwhile
+                found.update(known_secrets(self.store / run))
+        return found
 
     def scenarios(self) -> list[str]:
         return [row[0] for row in self._database.execute("SELECT DISTINCT scenario FROM runs ORDER BY 1")]

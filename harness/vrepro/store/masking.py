@@ -7,6 +7,7 @@ import contextlib
 import json
 import os
 import shutil
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -22,9 +23,11 @@ from vrepro.store.migrations import with_profile
 R = TypeVar("R", bound=Record)
 
 
-def masked_record(record: R) -> R:
+def masked_record(record: R, known: Collection[str] = ()) -> R:
     text = record.model_dump_json()
-    return record if redact(text) == text else record.model_validate(redact_within(json.loads(text)))
+    if not known and redact(text) == text:  # JSON may spell a known value in another way.
+        return record
+    return record.model_validate(redact_within(json.loads(text), known))
 
 
 def _document(path: Path) -> dict[str, Any]:
@@ -45,15 +48,22 @@ def _masked_evidence(path: Path, data: bytes, known: list[str]) -> bytes:
     return text.encode(errors="surrogateescape")
 
 
+def _files_of(run: Path) -> dict[Path, Path]:
+    found = (Path(folder, file) for folder, _, files in os.walk(run) for file in files)
+    return {file.relative_to(run): file for file in found}
+
+
+def known_secrets(run: Path) -> list[str]:
+    """Those in the run's own scenario and inputs. An older vrepro stored them, and quoted them in titles."""
+    inputs = (file for name, file in _files_of(run).items() if "inputs" in name.parts)
+    return [*secrets_of_inputs(inputs), *secret_values(_document(run / SCENARIO_FILE))]
+
+
 def masked_copy(run: Path, target: Path) -> list[str]:
     """Fills `target` with the run's files, and returns their names. Those with no secret are hard links."""
-    found = (Path(folder, file) for folder, _, files in os.walk(run) for file in files)
-    files = {file.relative_to(run): file for file in found}
+    files = _files_of(run)
     inputs = {name for name in files if "inputs" in name.parts}
-    known = [
-        *secrets_of_inputs(files[name] for name in inputs),
-        *secret_values(_document(run / SCENARIO_FILE)),
-    ]
+    known = known_secrets(run)
     names = [name for name in files if name in inputs or not name.name.startswith(".")]
     for name in names:
         data = files[name].read_bytes()

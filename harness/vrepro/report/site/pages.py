@@ -188,7 +188,7 @@ def write_site(store: Path) -> tuple[Path, list[str]]:
         (store / REPORT_FOLDER).mkdir(parents=True, exist_ok=True)
         # Sweeps that share a store would otherwise remove each other's new pages.
         with FileLock(store / REPORT_FOLDER / ".lock"), contextlib.closing(Index(store)) as index:
-            documents = Documents(store)
+            documents = Documents(store, index.quoted_secrets())
             problems = [*index.problems(), *documents.problems]
             _Site(index, documents).write(problems)
     except OSError as error:
