@@ -15,17 +15,21 @@ PYTEST_IN_VLLM := $(VREPRO) python --describe MI355X --backend bundled --set "en
 quoted = '$(subst ','\'',$(value $1))'
 option = $(if $(value $1),$2 $(call quoted,$1))
 required = $(if $(value $1),$(call quoted,$1),$(error give $1=...; `make help` shows each target's values))
-unexport SCENARIO BUILD PROFILE BACKEND ADDRESS RESULTS PATCH GOOD BAD REPO TAG REPORT HF_CONFIG
+unexport SCENARIO BUILD PROFILE BACKEND ADDRESS RESULTS PATCH GOOD BAD REPO TAG REPORT HF_CONFIG AGAINST
 RUN_OPTIONS = $(call option,PROFILE,--profile) $(call option,BACKEND,--backend) $(call option,PATCH,--patch) \
 	$(call option,ADDRESS,--address) $(call option,RESULTS,--results) $(ARGS)
 
-.PHONY: help install dev triage repro nightly bisect history test test-quick test-extended lint schema lock
+.PHONY: help install dev gate triage repro nightly bisect history test test-quick test-extended lint schema lock
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1\t\2/p' Makefile | expand -t 20
 
 install: .venv/.installed ## create .venv, with .venv/bin/vrepro
 dev: .venv/.dev-installed
+
+gate: install ## run the lines that a checkout of vLLM changes: REPO=... [AGAINST=...] [HF_CONFIG=...] [ARGS=...]
+	@$(VREPRO) gate $(call required,REPO) $(call option,AGAINST,--against) $(call option,HF_CONFIG,--hf-config) \
+		$(RUN_OPTIONS)
 
 triage: install ## from a bug report to its culprit: REPORT=FILE|URL [HF_CONFIG=...] [REPO=...] [ARGS=...]
 	@$(VREPRO) triage $(call required,REPORT) $(call option,HF_CONFIG,--hf-config) $(call option,REPO,--repo) \

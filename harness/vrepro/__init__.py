@@ -10,6 +10,7 @@ from vrepro.errors import InputError, Origin, UntestableError
 from vrepro.options import Options
 
 if TYPE_CHECKING:
+    from vrepro.api.gate import gate
     from vrepro.api.logs import Explanation, explain
     from vrepro.api.runs import Comparison, compare, run
     from vrepro.api.searches import SweepResult, bisect, matrix, minimize, sweep
@@ -24,14 +25,16 @@ __version__ = "0.2.0"
 __all__ = [
     "BisectResult", "Comparison", "Explanation", "Failure", "InputError", "Matrix", "Minimized", "Options",
     "Origin", "Phase", "Result", "SweepResult", "Triage", "UntestableError", "bisect", "compare", "explain",
-    "matrix", "minimize", "run", "sweep", "triage",
+    "gate", "matrix", "minimize", "run", "sweep", "triage",
 ]  # fmt: skip
 
 if not TYPE_CHECKING:  # A type checker would let any name through a module's __getattr__.
 
     def __getattr__(name: str) -> object:
         for module in (
-            ("api.logs", "records", "api.runs", "api.searches", "api.triage") if name in __all__ else ()
+            ("api.logs", "records", "api.runs", "api.searches", "api.gate", "api.triage")
+            if name in __all__
+            else ()
         ):
             if value := getattr(importlib.import_module(f"vrepro.{module}"), name, None):
                 return value

@@ -42,12 +42,21 @@ class SweepResult(Sweep):
     runs: list[Result]
 
 
-def _write_junit(path: Path, text: str) -> None:
+def write_junit(path: Path, text: str) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text, encoding="utf-8")
     except OSError as error:
         raise InputError(f"--junit: cannot write {path}: {error.strerror}; name another file") from error
+
+
+def write_reports(store: Path, night: Sweep, junit: str | Path | None, progress: bool) -> None:
+    try:
+        say(progress, f"report: {write_site(store)[0]}")
+    except InputError as error:
+        say(True, f"vrepro: {error}")
+    if junit:
+        write_junit(Path(junit), junit_xml(store, night))
 
 
 @checked
@@ -95,7 +104,7 @@ def sweep(
     if webhook:
         check_webhook(webhook)
     if junit:
-        _write_junit(Path(junit), "")
+        write_junit(Path(junit), "")
     names = list(map(str, [scenarios] if isinstance(scenarios, str | Path) else scenarios))
     builds = [*builds, *filter(None, [options.pop("build", None)])]
     backends = [*backends, *filter(None, [options.pop("backend", None)])]
@@ -110,12 +119,7 @@ def sweep(
     has_news = outline(night.news) or night.marked_nodes
     if webhook and has_news and night.purpose != "gate" and (trouble := post(webhook, night)):
         say(True, f"vrepro: {trouble}")
-    try:
-        say(progress, f"report: {write_site(runner.store)[0]}")
-    except InputError as error:
-        say(True, f"vrepro: {error}")
-    if junit:
-        _write_junit(Path(junit), junit_xml(runner.store, night))
+    write_reports(runner.store, night, junit, progress)
     return SweepResult(**dict(night), runs=runs)
 
 

@@ -16,6 +16,7 @@ from vrepro.cli.cache import clean
 from vrepro.cli.cluster import attach, doctor, jobs
 from vrepro.cli.compare import compare
 from vrepro.cli.explain import explain
+from vrepro.cli.gate import gate
 from vrepro.cli.history import baseline, history, prune, report
 from vrepro.cli.import_paste import import_paste
 from vrepro.cli.knobs import matrix, minimize
@@ -45,7 +46,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 command: Callable[..., None]
-for command in (triage, run, compare, sweep, bisect, matrix, minimize, locate, explain):
+for command in (gate, triage, run, compare, sweep, bisect, matrix, minimize, locate, explain):
     app.command(cls=_Command)(command)
 app.command("import", cls=_Command)(import_paste)
 for command in (export, check):

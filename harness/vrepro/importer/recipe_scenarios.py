@@ -24,6 +24,7 @@ from vrepro_backends.gpus import GPUS
 
 PREFIX, TAG = "recipe:", "recipes"
 REMOTE_CODE = "trust-remote-code"
+MINIATURE_STEPS = [{"name": "reference", "logprobs": {"reference": "transformers"}}]
 _MODEL_ID = re.compile(r"(?m)^ +model_id: *[\"']?([\w.-]+/[\w.-]+)")
 _FIRST_WITH_RECIPES = Version("0.33.0")
 _LARGEST_MEGABYTES = 2
@@ -100,7 +101,7 @@ def recipe_document(recipe: Recipe, gpu: str | None = None, chosen: Sequence[str
     on_a_cpu = {"needs": {"gpus": 0}, "describe": server.gpu}
     profiles: dict[str, Any] = {"mini": {"model": AUTO, **on_a_cpu}}
     if "embedding" not in recipe.meta.tasks:
-        profiles["mini"]["steps"] = [{"name": "reference", "logprobs": {"reference": "transformers"}}]
+        profiles["mini"]["steps"] = MINIATURE_STEPS
     if REMOTE_CODE in server.flags:  # A laptop runs a model's own code only where the user sets the flag.
         for name in DRY_PROFILES:
             profiles[name] = on_a_cpu | {"dry": {"compile": name != "dry"}, "flags": {REMOTE_CODE: None}}

@@ -177,6 +177,9 @@ class Sweep(Findings):
     why_no_runs: str | None = None
     """Set if a gate judged the diff without running anything."""
 
+    def settle(self) -> None:
+        self.outcome = "worse" if self.is_worse else "no_worse" if self.is_whole else "untested"
+
     @property
     def news(self) -> Findings:
         new_gaps = [gap for gap in self.untestable if gap.is_new]

@@ -7,6 +7,7 @@ from xml.etree import ElementTree
 
 from vrepro.errors import InputError
 from vrepro.nights.summary import Remark, Sweep
+from vrepro.report.gate import place_of, remarks_on_diff
 from vrepro.report.sweep import headline, where
 from vrepro.store.folders import read_result
 from vrepro.store.masking import known_secrets, masked_record
@@ -42,9 +43,19 @@ def junit_xml(store: Path, sweep: Sweep) -> str:
                     case, tag, message="; ".join(remark.title for remark in found)
                 )
                 lines = [where(found[0]), *found[0].links, _excerpt(store, found[0].run)]
-                outcome.text = "\n".join(lines)
+                outcome.text = "\n".join(filter(None, [*lines, found[0].command]))
                 break
         ElementTree.SubElement(case, "system-out").text = "\n".join([*cell.runs, *sweep.hardware])
+    for tag, remarks in outcomes[:2] if sweep.purpose == "gate" else ():
+        for remark in remarks_on_diff(sweep, remarks):
+            case = ElementTree.SubElement(suite, "testcase", classname=remark.scenario, name=remark.title)
+            ElementTree.SubElement(case, tag, message=place_of(remark) + remark.title)
+    for file in dict.fromkeys([*sweep.executed, *sweep.not_executed]):
+        case = ElementTree.SubElement(suite, "testcase", classname=file, name="changed lines")
+        if missed := sweep.not_executed.get(file):
+            ElementTree.SubElement(case, "skipped", message=f"never ran: {', '.join(map(str, missed))}")
+    if sweep.why_no_runs and not len(suite):  # Some readers refuse a suite with no case.
+        ElementTree.SubElement(suite, "testcase", classname="vrepro", name=sweep.why_no_runs)
     if sweep.unfinished is not None:
         case = ElementTree.SubElement(suite, "testcase", classname="vrepro", name="sweep")
         ElementTree.SubElement(case, "error", message=headline(sweep))

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 
-def _by_model(folder: Path) -> dict[str, Path]:
+def by_model(folder: Path) -> dict[str, Path]:
     if not os.path.isdir(folder) or (folder / "config.json").exists():  # noqa: PTH112 - never raises
         return {}
     return {path.name.replace("--", "/", 1).lower(): path for path in folder.glob("*--*/")}
@@ -12,12 +12,12 @@ def _by_model(folder: Path) -> dict[str, Path]:
 
 def holds_several(given: str | Path) -> bool:
     """Whether it is a folder of `ORG--NAME` folders."""
-    return bool(_by_model(Path(given)))
+    return bool(by_model(Path(given)))
 
 
 def config_for(model: str | None, given: str | Path) -> str | None:
     """A path or a name on the Hub. None if `given` holds the configs of other models only."""
-    if by_model := _by_model(Path(given)):
-        found = by_model.get((model or "").lower())
+    if folders := by_model(Path(given)):
+        found = folders.get((model or "").lower())
         return str(found.resolve()) if found else None
     return str(Path(given).resolve() if os.path.exists(given) else given)  # noqa: PTH110 - never raises

@@ -149,7 +149,7 @@ class Conclusion:
         sweep.changes.sort(key=lambda change: (get_args(Kind).index(change.change), change.signature or ""))
         sweep.unseen = self.known.unseen(sweep)
         sweep.hardware = hardware_in(run for runs in results.values() for run in runs)
-        sweep.outcome = "worse" if sweep.is_worse else "no_worse" if sweep.is_whole else "untested"
+        sweep.settle()
 
     def _row(self, cell: SweepCell, asked: str, sweep: Sweep, runs: Sequence[Result]) -> Tested:
         scenario = cell.plan.scenario

@@ -32,6 +32,7 @@ from vrepro.search.sweep.cells import (
     plan_cells,
     without_patch_options,
 )
+from vrepro.search.sweep.changed_lines import add_changed_lines, recording_lines
 from vrepro.search.sweep.conclusion import Conclusion
 from vrepro.search.sweep.culprits import Culprits
 from vrepro.search.sweep.durations import mark_if_hung, usual_runs, usual_seconds
@@ -55,7 +56,7 @@ class SweepPolicy:
     repo: str | None = None
 
 
-def _open_journal(store: Path, purpose: Purpose, plans: Mapping[str, Plan], *, fresh: bool) -> Journal:
+def open_journal(store: Path, purpose: Purpose, plans: Mapping[str, Plan], *, fresh: bool) -> Journal:
     """Reopens the journal of a killed sweep of the very same runs, or starts one."""
     kind, now = "sweep" if purpose == "night" else purpose, datetime.now(UTC)
     key = digest(part for key, plan in plans.items() for part in (key, run_identity(plan)))[:8]
@@ -71,6 +72,19 @@ def _night(sweep: str, asked: str, aiter: str | None) -> Night:
     spec = None if asked in (DEFAULT_BUILD, LATEST) else parse_spec(asked)
     follows_branch = isinstance(spec, Commit) and is_branch(spec)
     return Night(sweep=sweep, build=redact(asked), aiter=aiter and redact(aiter), is_branch=follows_branch)
+
+
+def store_sweep(journal: Journal, sweep: Sweep, runner: Runner) -> Sweep:
+    """Ends the journal. Returns the document as it was stored, with its secrets masked."""
+    sweep.marked_nodes = dict(runner.cluster.bad_nodes.reasons)
+    sweep.seconds = round((datetime.now(UTC) - sweep.started).total_seconds(), 1)
+    sweep = masked_record(sweep)
+    # First the summary: with its baselines moved, a resumed sweep would no longer see its gains.
+    write_whole(journal.folder / SWEEP_FILE, sweep.model_dump_json(indent=1) + "\n")
+    for run in sweep.accepted:
+        accept(runner.store / run, "sweep")
+    journal.append(End(outcome=sweep.outcome))
+    return sweep
 
 
 def run_sweep(
@@ -93,7 +107,7 @@ def run_sweep(
     asked = dict.fromkeys([*(cell.build for cell in cells), *filter(None, [against])])
     builds = {text: text if text == DEFAULT_BUILD else pinned_spec(text, cluster) for text in asked}
     plans = {cell.key: on_build(cell.plan, builds[cell.build]) for cell in cells}
-    journal = _open_journal(store, selection.purpose, plans, fresh=policy.fresh)
+    journal = open_journal(store, selection.purpose, plans, fresh=policy.fresh)
     with journal, contextlib.closing(Index(store)) as index, Cache() as cache:
         announce(cells)
         name, budget = journal.folder.name, Budget(seconds=policy.seconds, is_strict=True)
@@ -126,6 +140,7 @@ def run_sweep(
             bases = {setting: on_build(plan, builds[against]) for setting, plan in bases.items()}
             # A flake of the other build must not pass for a failure on both.
             theirs = drive("against", bases, lambda _, results: results[-1].verdict == "fail").results
+            plans = {key: recording_lines(plan, builds[against]) for key, plan in plans.items()}
         for cell in [] if against else cells:
             night = nights[cell.build] if selection.purpose == "night" else None
             answers = history.baseline_answers(cell.plan.scenario, cell.plan.profile)
@@ -151,12 +166,7 @@ def run_sweep(
         )
         culprits = Culprits(selection, runner, cache, policy.repo, driver.seconds_left, watch)
         conclusion.fill(sweep, schedule.results, schedule.open, culprits if policy.bisect else None)
-        sweep.marked_nodes = dict(cluster.bad_nodes.reasons)
-        sweep.seconds = round((datetime.now(UTC) - sweep.started).total_seconds(), 1)
-        sweep = masked_record(sweep)
-        # First the summary: with its baselines moved, a resumed sweep would no longer see its gains.
-        write_whole(journal.folder / SWEEP_FILE, sweep.model_dump_json(indent=1) + "\n")
-        for run in sweep.accepted:
-            accept(store / run, "sweep")
-        journal.append(End(outcome=sweep.outcome))
+        if against:
+            add_changed_lines(sweep, theirs, schedule.results, by_key, store)
+        sweep = store_sweep(journal, sweep, runner)
     return sweep, [result for results in (*theirs.values(), *schedule.results.values()) for result in results]

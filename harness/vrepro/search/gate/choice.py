@@ -1,0 +1,214 @@
+"""Chooses the next set-up: from the index if that knows one, and else from the conditions above a line."""
+
+import ast
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cache, reduce
+
+from vrepro.search.gate.checkout import Checkout
+from vrepro.search.gate.conditions import (
+    BACKEND,
+    SPECULATION,
+    Conditions,
+    Way,
+    all_of,
+    as_setting,
+    effects_named_in,
+)
+from vrepro.search.gate.index import Entry, LineIndex, marks_of
+from vrepro.search.gate.needs import Need
+from vrepro.search.gate.routes import Route, Routes, nearest, reaches
+from vrepro.search.gate.setups import COMPILE, DRY, MINI, SHIPPED, Model, Setup, fetch_config
+from vrepro.search.gate.traits import OWN_CODE, Traits, fitted
+from vrepro.search.lines.source import words_in
+from vrepro.syntax.flags import as_mapping
+from vrepro_backends.gpus import DEFAULT_GPU
+from vrepro_backends.miniature.config import architecture
+
+_MOST_REFUSED_CONFIGS = 4
+_MOST_SETTINGS = 5  # With more, a set-up is seldom one that vLLM accepts.
+_NEAR = 6.0
+"""The score of a set-up that is known to get as far as the line's own block."""
+
+
+def _settings(setup: Setup) -> Way:
+    return {key: value for key, _, value in (setting.partition("=") for setting in setup.settings)}
+
+
+def _words(routes: Sequence[Route]) -> dict[str, float]:
+    """Those of the line's own function weigh the most."""
+    words: dict[str, float] = {}
+    for route in routes:
+        scopes = list(dict.fromkeys((stage.source.file, stage.scope) for stage in route))
+        for stage in route:
+            conditions = (ast.unparse(test) for test, wanted in stage.guards if wanted)
+            weight = 0.6 ** scopes.index((stage.source.file, stage.scope))
+            for word in words_in(" ".join([stage.source.file, stage.scope, *conditions])):
+                words[word] = max(weight, words.get(word, 0))
+    return words
+
+
+class Chooser:
+    def __init__(
+        self, checkout: Checkout, models: Mapping[str, Model], index: LineIndex, routes: Routes
+    ) -> None:
+        self._checkout, self._models, self._index, self._routes = checkout, models, index, routes
+        self._conditions, self._traits = Conditions(checkout), Traits(checkout, models)
+        self._ways = cache(self._find_ways)
+        self.without_config: list[str] = []
+        """The models that were wanted, and whose config the Hub did not give."""
+
+    def has_config(self, model: Model) -> bool:
+        if not model.config and self._may_fetch(model):
+            config = fetch_config(model.name)
+            for one in self._models.values():
+                one.config = config if one.name == model.name else one.config
+            if not config:
+                self.without_config.append(model.name)
+            self._traits.refresh()
+        return bool(model.config)
+
+    def _may_fetch(self, model: Model) -> bool:
+        is_hub_down = len(self.without_config) >= _MOST_REFUSED_CONFIGS and not any(
+            one.config and "hf_config" not in one.document and not one.is_miniature
+            for one in self._models.values()
+        )
+        return model.name not in self.without_config and not is_hub_down
+
+    def _entries(self) -> list[Entry]:
+        """Those of models that this gate has."""
+        entries = [entry for entry in self._index.entries.values() if entry.setup.model in self._models]
+        return [entry for entry in entries if self.has_config(self._models[entry.setup.model])]
+
+    def in_profile(self, setup: Setup, profile: str) -> Setup:
+        model = self._models[setup.model]
+        profile = MINI if model.is_miniature else profile
+        way = fitted(settings := _settings(setup), model, profile)
+        kept = (f"{key}={value}" for key, value in settings.items() if way is None or key in way)
+        return Setup(setup.model, profile, tuple(kept))
+
+    def known(self, needs: Sequence[Need], tried: Collection[Setup]) -> tuple[Setup, list[Need]] | None:
+        """The set-up that the index expects to meet the most of these needs, which have one profile."""
+        best, profile = None, needs[0].profile
+        files = {need.line.source for need in needs if not need.line.function}
+        imported = {mark for source in files for mark in marks_of(source.file, source.text)}
+        for entry in self._entries():
+            setup = self.in_profile(entry.setup, profile)
+            own = self._index.entries.get(setup, entry)  # Its run in another profile only stands in.
+            is_real = not self._models[setup.model].is_miniature
+            if setup in tried or not (entry.passed and own.passed) or not (is_real or profile != COMPILE):
+                continue
+            if met := [need for need in needs if reaches(self._routes.within(need.line), own)]:
+                is_current = own.setup == setup and own.base == self._checkout.base
+                exact = sum(bool(entry.count(self._routes.within(need.line)[0].marks)) for need in met)
+                rank = (exact, len(met), is_real, is_current, own.count(imported), -own.seconds)
+                best = (rank, setup, met) if not best or rank > best[0] else best
+        return best and best[1:]
+
+    def _find_ways(self, route: Route, reached: int) -> list[Way]:
+        """The ways through the stages that a set-up has yet to get to."""
+        stages, conditions = route[:reached], self._conditions
+        choices = [conditions.ways(stage.source, *guard) for stage in stages for guard in stage.guards]
+        if reached == len(route):
+            files = [stage.source.file for stage in route]
+            backend = next(filter(None, map(conditions.backends.get, files)), None)
+            named = effects_named_in(" ".join(f"{one.source.file} {one.scope}" for one in route[:1]))
+            named |= effects_named_in("aiter") if any("aiter" in file for file in files) else {}
+            choices.append([named | {BACKEND: backend}, named] if backend else [named])
+            choices.insert(0, [*conditions.switches_named_in(f"{files[0]} {route[0].scope}"), {}])
+        return all_of(choices)
+
+    def _value_in(self, model: Model, key: str) -> str | None:
+        if key == "describe":
+            return next(iter(model.document.get("needs", {}).get("accelerator", ())), DEFAULT_GPU)
+        value = reduce(lambda part, name: as_mapping(part).get(name), key.split("."), model.document)
+        return self._conditions.default_of(key) if value is None else as_setting(key, value)
+
+    def _with(self, start: Setup, way: Way) -> Setup | None:
+        """Only what the model's recipe does not have already becomes a setting."""
+        model = self._models[start.model]
+        if (changes := fitted(_settings(start) | way, model, start.profile)) is None:
+            return None
+        if self._value_in(model, SPECULATION):
+            changes.pop(SPECULATION, None)
+        kept = [f"{key}={value}" for key, value in changes.items() if self._value_in(model, key) != value]
+        return replace(start, settings=tuple(sorted(kept))) if len(kept) <= _MOST_SETTINGS else None
+
+    def _guesses(self, need: Need, route: Route, missed: Sequence[Setup]) -> Iterator[tuple[float, Setup]]:
+        entries, words = self._entries(), _words(self._routes.whole(need.line))
+        whole_file = set(marks_of(need.line.file, need.line.source.text))
+        most = max((entry.count(whole_file) for entry in entries), default=0)
+        starts = [(Setup(key, DRY), len(route), 0.0) for key in self._models]
+        for entry in entries:
+            reached = nearest(route, entry)
+            # One that ran more of the file than others did is likely to use the line's class.
+            near = _NEAR * 0.85**reached if reached < len(route) else entry.count(whole_file) / (most or 1)
+            starts.append((entry.setup, reached, near if entry.passed else -1))
+        families = [architecture(self._models[setup.model].config) for setup in missed]
+        for start, reached, near in starts:
+            model, start = self._models[start.model], self.in_profile(start, need.profile)
+            fit = self._traits.score(model, need.line.file, words)
+            if not model.config and not self._may_fetch(model):
+                continue
+            if model.is_miniature and need.profile == COMPILE:
+                continue
+            fit -= 0.3 * model.rank + (0 if model.config else OWN_CODE / 2) + 3 * model.is_miniature
+            for place, way in enumerate(self._ways(route, reached)):
+                if not (setup := self._with(start, way)):
+                    continue
+                score = fit + near - 0.25 * len(setup.settings) - 0.5 * place
+                score += 2 * (BACKEND in way and self._value_in(model, BACKEND) == way[BACKEND])
+                if entry_there := self._index.entries.get(setup):
+                    is_miss = reaches(route, entry_there) is False or not entry_there.passed
+                    score -= 2 * _NEAR * is_miss
+                is_new_setting = set(setup.settings) - {one for other in missed for one in other.settings}
+                score -= (0.5 if is_new_setting else 2) * families.count(architecture(model.config))
+                yield score, setup
+
+    def guess(self, need: Need, tried: Collection[Setup], missed: Sequence[Setup]) -> Setup | None:
+        """`missed` are those that were run for this need in vain."""
+        module = self._traits.module_in(need.line.file)
+        while True:
+            guesses = (
+                one for route in self._routes.whole(need.line) for one in self._guesses(need, route, missed)
+            )
+            ranked = sorted((one for one in guesses if one[1] not in tried), key=lambda one: -one[0])
+            # Another model may borrow an architecture's code, but that is worth one try only.
+            if module and missed:
+                ranked = [
+                    one for one in ranked if self._traits.runs_module(self._models[one[1].model], module)
+                ]
+            if not ranked:
+                return None
+            model = self._models[(setup := ranked[0][1]).model]
+            if model.config:
+                return setup
+            self.has_config(model)  # With its config or without, it now ranks otherwise.
+
+    def lacks_model_for(self, file: str) -> bool:
+        module = self._traits.module_in(file)
+        models = (model for model in self._models.values() if model.config)
+        return bool(module) and not any(self._traits.runs_module(model, module or "") for model in models)
+
+    def any_setup(self, tried: Collection[Setup]) -> Setup | None:
+        """For a change with no line to aim at."""
+        known = [
+            entry.setup for entry in sorted(self._entries(), key=lambda one: one.seconds) if entry.passed
+        ]
+        models = sorted((one for one in self._models.values() if one.config), key=lambda one: one.rank)
+        setups = [*known, *(Setup(model.key, DRY) for model in models)]
+        return next((one for setup in setups if (one := self.in_profile(setup, DRY)) not in tried), None)
+
+    def fetch_usual_configs(self) -> None:
+        """Those of the shipped models, which span the kinds of model. Others are fetched when wanted."""
+        for model in self._models.values():
+            if model.rank == SHIPPED:
+                self.has_config(model)
+
+    def unindexed(self) -> list[Setup]:
+        models = [key for key, model in self._models.items() if model.config]
+        setups = (
+            self.in_profile(Setup(key, DRY), profile) for profile in (DRY, MINI, COMPILE) for key in models
+        )
+        current = {setup for setup, entry in self._index.entries.items() if entry.base == self._checkout.base}
+        return [setup for setup in dict.fromkeys(setups) if setup not in current]

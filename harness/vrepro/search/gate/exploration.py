@@ -1,0 +1,212 @@
+"""The strategy of a gate: run the checkout until its changed lines have run, and then its base."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from vrepro.judge.failures import failures_of, has_same
+from vrepro.node.job.executed import Lines, read_lines
+from vrepro.records import Result
+from vrepro.runs import Plan
+from vrepro.search.driver import Strategy
+from vrepro.search.gate.choice import Chooser
+from vrepro.search.gate.needs import Need, handles_an_error
+from vrepro.search.gate.platforms import is_rocms_own
+from vrepro.search.gate.setups import COMPILE, DRY, MINI, Setup
+from vrepro.search.lines.changed import Line
+
+_TRIES_FOR_ROCM_FUNCTION, _TRIES_FOR_ROCM_BRANCH, _TRIES_OTHERWISE = 5, 3, 2
+_ON_THE_BASE = " (base)"
+
+
+@dataclass
+class Comparison:
+    """One set-up, on the checkout and on its base."""
+
+    setup: Setup
+    aims: list[Need]
+    is_asked_for: bool = False
+    """It counts whatever lines it runs."""
+    head: Result | None = None
+    base: Result | None = None
+    lines: Lines = field(default_factory=dict)
+    is_useful: bool = False
+
+    @property
+    def passed(self) -> bool:
+        return bool(self.head and self.head.verdict == "pass")
+
+    @property
+    def is_unfit(self) -> bool:
+        """The base does no better, so the set-up says nothing about the diff."""
+        if not (self.head and self.base) or self.passed or self.base.verdict == "pass" or self.is_asked_for:
+            return False
+        return all(has_same(self.base, failure) for failure in failures_of(self.head))
+
+    @property
+    def counts(self) -> bool:
+        if self.passed:
+            return self.is_useful or self.is_asked_for
+        return not self.is_unfit
+
+    @property
+    def vouches(self) -> bool:
+        """Whether the lines that it executed were judged."""
+        return bool(self.head and self.head.verdict != "untestable" and not self.is_unfit)
+
+    def ran(self, line: Line) -> bool:
+        return self.vouches and line.ran_in(self.lines, passed=self.passed)
+
+    def meets(self, need: Need) -> bool:
+        return need.profile in (DRY, self.setup.profile) and self.ran(need.line)
+
+
+class Exploration(Strategy):
+    def __init__(
+        self,
+        needs: Sequence[Need],
+        chooser: Chooser,
+        plan: Callable[[Setup, bool], Plan],
+        learn: Callable[[Setup, Result, Lines, bool], object],
+        store: Path,
+        *,
+        also_in: str | None,
+        most_in_vain: float,
+    ) -> None:
+        """`plan` and `learn` are told whether a run is the base's. `also_in` is one more profile to run."""
+        self.comparisons: dict[str, Comparison] = {}
+        self._needs, self._chooser, self._plan, self._learn, self._store = needs, chooser, plan, learn, store
+        self._also_in, self._most_in_vain = also_in, most_in_vain
+        self._missed: dict[Need, list[Setup]] = defaultdict(list)
+        self._hopeless: set[Need] = set()
+        self._is_done = False
+
+    def plan(self, key: str) -> Plan:
+        return self._plan(self.comparisons[key.removesuffix(_ON_THE_BASE)].setup, key.endswith(_ON_THE_BASE))
+
+    def take(self, key: str, result: Result) -> None:
+        comparison, is_base = self.comparisons[key.removesuffix(_ON_THE_BASE)], key.endswith(_ON_THE_BASE)
+        lines = read_lines(self._store / result.id)
+        if is_base or result.verdict == "pass":
+            self._learn(comparison.setup, result, lines, is_base)
+        if is_base:
+            comparison.base = result
+            return
+        wanted = [*comparison.aims, *(need for need in self._needs if not self.is_met(need))]
+        comparison.head, comparison.lines = result, lines
+        comparison.is_useful = not comparison.aims or any(map(comparison.meets, wanted))
+        for need in comparison.aims:
+            self._missed[need].append(comparison.setup)  # It is looked at only while the need is open.
+
+    def is_met(self, need: Need) -> bool:
+        return any(one.meets(need) for one in self.comparisons.values())
+
+    def has_run(self, line: Line) -> bool:
+        return any(one.ran(line) for one in self.comparisons.values())
+
+    def has_entered(self, line: Line) -> bool:
+        return any(one.vouches and line.was_entered_in(one.lines) for one in self.comparisons.values())
+
+    @property
+    def found_failure(self) -> bool:
+        """Of the checkout alone. The user has a bug to fix then, so nothing more is run."""
+        failed = (one for one in self.comparisons.values() if one.head and one.head.verdict == "fail")
+        return any(one.base and one.base.verdict == "pass" for one in failed)
+
+    @property
+    def gave_up(self) -> bool:
+        in_vain = (one for one in self.comparisons.values() if one.head and not one.counts)
+        return len(list(in_vain)) >= self._most_in_vain
+
+    def _tries_for(self, need: Need) -> int:
+        if handles_an_error(need.line):
+            return 0
+        if need.profile == MINI and not self.has_run(need.line):
+            return 0
+        if need.profile == MINI or not is_rocms_own(need.line):
+            return _TRIES_OTHERWISE
+        return _TRIES_FOR_ROCM_BRANCH if self.has_entered(need.line) else _TRIES_FOR_ROCM_FUNCTION
+
+    def _from_index(self, needs: Sequence[Need], tried: Collection[Setup]) -> Comparison | None:
+        for profile in (COMPILE, DRY, MINI):
+            fresh = [need for need in needs if need.profile == profile and not self._missed[need]]
+            # Where a dry run was expected to get to a line and did not, a miniature will not either.
+            fresh = [one for one in fresh if self.has_run(one.line) or not self._missed[Need(one.line, DRY)]]
+            if fresh and (found := self._chooser.known(fresh, tried)):
+                return Comparison(*found)
+        return None
+
+    def _guessed(self, needs: Sequence[Need], tried: Collection[Setup]) -> Comparison | None:
+        wanted = [
+            one
+            for one in needs
+            if one not in self._hopeless and len(self._missed[one]) < self._tries_for(one)
+        ]
+        wanted.sort(
+            key=lambda one: (len(self._missed[one]), not is_rocms_own(one.line), not one.line.function)
+        )
+        for need in wanted:
+            if setup := self._chooser.guess(need, tried, self._missed[need]):
+                place = (need.profile, need.line.source, need.line.function)
+                return Comparison(
+                    setup,
+                    [one for one in wanted if (one.profile, one.line.source, one.line.function) == place],
+                )
+            self._hopeless.add(need)
+        return None
+
+    def _last_resorts(self, tried: Collection[Setup]) -> Iterator[Comparison]:
+        """Once no line is left to aim at."""
+        counting = [one.setup for one in self.comparisons.values() if one.counts]
+        if not counting and (passed := next((one for one in self.comparisons.values() if one.passed), None)):
+            passed.is_useful = True  # It still shows that the checkout serves a model as its base does.
+            counting.append(passed.setup)
+        if not counting and not self.gave_up and (setup := self._chooser.any_setup(tried)):
+            yield Comparison(setup, [])
+        for setup in counting if self._also_in else ():
+            if (other := self._chooser.in_profile(setup, self._also_in or "")) not in tried:
+                yield Comparison(other, [], is_asked_for=True)
+
+    def _next(self) -> Comparison | None:
+        under_way = [one for one in self.comparisons.values() if not one.head or not (one.passed or one.base)]
+        if any(one.head for one in under_way):  # It failed, and the base will tell whose fault that is.
+            return None
+        aimed = [need for one in under_way for need in one.aims]
+        needs = [need for need in self._needs if need not in aimed and not self.is_met(need)]
+        tried = {one.setup for one in self.comparisons.values()}
+        if not self.gave_up:
+            # A run that is under way may well get to more of its file.
+            busy = {need.line.file for need in aimed}
+            idle = [need for need in needs if need.line.file not in busy]
+            if found := self._from_index(needs, tried) or self._guessed(idle, tried):
+                return found
+        return None if under_way else next(self._last_resorts(tried), None)
+
+    def choose(self, running: Sequence[str]) -> str | None:
+        def bases(is_wanted: Callable[[Comparison], object]) -> Iterator[str]:
+            keys = (
+                key + _ON_THE_BASE for key, one in self.comparisons.items() if not one.base and is_wanted(one)
+            )
+            return (key for key in keys if key not in running)
+
+        lost = (key for key, one in self.comparisons.items() if not one.head and key not in running)
+        if key := next(bases(lambda one: one.head and not one.passed), None) or next(lost, None):
+            return key
+        if comparison := self._next():
+            self.comparisons[key := str(comparison.setup)] = comparison
+            return key
+        # With a core to spare, the base of a run that is still under way starts too.
+        key = next(bases(lambda one: one.head and one.counts), None) or next(
+            bases(lambda one: not one.head), None
+        )
+        self._is_done = not key and not running
+        return key
+
+    def matters(self, key: str) -> bool:
+        """A set-up that ran no line may still be the only one, which `_last_resorts` then keeps."""
+        comparison = self.comparisons[key.removesuffix(_ON_THE_BASE)]
+        return comparison.counts or not any(one.head and one.counts for one in self.comparisons.values())
+
+    def is_settled(self) -> bool:
+        return self._is_done or self.found_failure

@@ -1,0 +1,135 @@
+"""The ways to a line: the blocks around it, the calls of its function, and the calls of those callers."""
+
+import ast
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from itertools import islice, takewhile
+
+from vrepro.search.gate.checkout import Checkout
+from vrepro.search.gate.index import Entry, marks_of
+from vrepro.search.gate.platforms import is_named_for_others, is_shut_off
+from vrepro.search.lines.changed import Line, line_at
+from vrepro.search.lines.source import Function, Guard, Source, name_of, own_lines
+
+_MOST_FILES = 12  # A name that more files hold, such as `forward`, does not tell who calls this function.
+_MOST_CALLERS, _DEEPEST, _MOST_ROUTES = 4, 4, 8
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A block on the way to a line."""
+
+    source: Source
+    scope: str
+    marks: frozenset[int]
+    """Lines that run if the way through this block is taken."""
+    is_old: bool
+    """The base has one of them, so the index can tell."""
+    guards: tuple[Guard, ...]
+    """What must hold to get here from the next stage."""
+
+
+Route = tuple[Stage, ...]
+"""The line's own block comes first."""
+
+
+def nearest(route: Route, entry: Entry) -> int:
+    """The place of the first stage that this run got to; the route's length if there is none."""
+    return next((at for at, stage in enumerate(route) if entry.count(stage.marks)), len(route))
+
+
+def reaches(route: Route, entry: Entry) -> bool | None:
+    """None if the whole route is new code."""
+    known = next((at for at, stage in enumerate(route) if stage.is_old), None)
+    if entry.count(route[0].marks):
+        return True
+    return None if known is None else nearest(route[: known + 1], entry) <= known
+
+
+def _goes_on(statement: ast.stmt) -> bool:
+    return not any(isinstance(node, ast.Return | ast.Continue | ast.Break) for node in ast.walk(statement))
+
+
+class Routes:
+    def __init__(self, checkout: Checkout) -> None:
+        self._checkout = checkout
+        self.within, self.whole = cache(self._within), cache(self._whole)
+        self._callers = cache(self._find_callers)
+
+    def _stages(self, source: Source, node: ast.AST) -> Iterator[Stage]:
+        """As far as the top of its function."""
+        marks = marks_of(source.file, source.text)
+        old = set(marks_of(source.file, self._checkout.text_in_base(source.file)))
+        guards: list[Guard] = []
+        for one in source.around(node):
+            if isinstance(one, Function) and one is not node:
+                return
+            guards += source.own_guards(one)
+            if isinstance(one, ast.stmt):
+                before, after = source.neighbours(one)
+                alike = [*islice(takewhile(_goes_on, reversed(before)), 3), one, *after[:3]]
+                # A `def` or a docstring has run at import, whether the function was called or not.
+                here = frozenset(
+                    marks[line]
+                    for other in alike
+                    for line in own_lines(other)
+                    if line in source.with_bytecode
+                )
+                yield Stage(source, source.scope_of(one), here, bool(here & old), tuple(guards))
+                guards = []
+
+    def _within(self, line: Line) -> Route:
+        is_signature = line.statement is line.function
+        start = line.source.statements[min(line.witnesses)] if is_signature else line.statement
+        return tuple(self._stages(line.source, start))
+
+    def _find_callers(self, source: Source, function: Function) -> list[tuple[Source, ast.AST]]:
+        owner, names = source.parents[function], [function.name]
+        is_common = (
+            function.name.startswith("__") or len(self._checkout.mentioning(function.name)) > _MOST_FILES
+        )
+        if isinstance(owner, ast.ClassDef) and is_common:
+            names = [owner.name] if function.name.startswith("__") else [function.name, owner.name]
+        found: list[tuple[Source, ast.AST]] = []
+        for name in names:  # It grows: a custom op is called by the name that it is registered under.
+            for user, node in self._checkout.uses(name, source.file, _MOST_FILES):
+                keywords = getattr(user.parents.get(user.parents[node]), "keywords", ())
+                ops = [str(getattr(one.value, "value", "")) for one in keywords if one.arg == "op_name"]
+                names += [op for op in ops if op not in names]
+                is_other = is_named_for_others(user.file) or is_shut_off(user, node)
+                if not ops and not is_other and user.function_of(node) not in (None, function):
+                    found.append((user, node))
+        return found
+
+    def _outward(
+        self, source: Source, function: Function | None, seen: tuple[Function, ...]
+    ) -> Iterator[Route]:
+        callers = self._callers(source, function) if function and len(seen) < _DEEPEST else []
+        callers = [(user, node) for user, node in callers if user.function_of(node) not in seen]
+        for user, node in callers[:_MOST_CALLERS]:
+            assert function
+            stages = tuple(self._stages(user, node))
+            further = self._outward(user, user.function_of(node), (*seen, function))
+            yield from (stages + rest for rest in islice(further, _MOST_ROUTES // min(len(callers), 4)))
+        if not callers:
+            yield ()
+
+    def _whole(self, line: Line) -> list[Route]:
+        return [self.within(line) + rest for rest in self._outward(line.source, line.function, ())]
+
+    def launches(self, source: Source, kernel: Function, depth: int = 0) -> Iterator[Line]:
+        """The lines that launch a Triton kernel, or one that calls it."""
+        for user, node in self._callers(source, kernel)[:_MOST_CALLERS]:
+            if not user.is_in_kernel(node):
+                yield from filter(None, [line_at(user, getattr(node, "lineno", 0))])
+            elif depth < _DEEPEST and (caller := user.function_of(node)):
+                yield from self.launches(user, caller, depth + 1)
+
+    def readers(self, line: Line) -> Iterator[Line]:
+        """Lines in functions that read what this line sets at import, such as a constant."""
+        match line.statement:
+            case ast.Assign([target]) | ast.AnnAssign(target) if name := name_of(target):
+                for user, node in self._checkout.uses(name, line.file, 0):
+                    if user.function_of(node) and not is_shut_off(user, node) and not user.is_in_kernel(node):
+                        yield from filter(None, [line_at(user, node.lineno)])

@@ -1,0 +1,1 @@
+"""Which lines a diff changes, and which of them a run executed."""
