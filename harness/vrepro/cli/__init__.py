@@ -25,6 +25,7 @@ from vrepro.cli.python import python
 from vrepro.cli.results import export, show
 from vrepro.cli.run import run
 from vrepro.cli.scenarios import check, list_scenarios, schema
+from vrepro.cli.serve import serve
 from vrepro.cli.streams import Streams
 from vrepro.cli.sweep import sweep
 from vrepro.cli.triage import triage
@@ -46,7 +47,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 command: Callable[..., None]
-for command in (gate, triage, run, compare, sweep, bisect, matrix, minimize, locate, explain):
+for command in (gate, triage, run, serve, compare, sweep, bisect, matrix, minimize, locate, explain):
     app.command(cls=_Command)(command)
 app.command("import", cls=_Command)(import_paste)
 for command in (export, check):

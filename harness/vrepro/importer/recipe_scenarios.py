@@ -24,7 +24,7 @@ from vrepro_backends.gpus import GPUS
 
 PREFIX, TAG = "recipe:", "recipes"
 REMOTE_CODE = "trust-remote-code"
-MINIATURE_STEPS = [{"name": "reference", "logprobs": {"reference": "transformers"}}]
+MINIATURE_STEPS = [{"name": "reference", "logprobs": {"reference": "auto"}}]
 _MODEL_ID = re.compile(r"(?m)^ +model_id: *[\"']?([\w.-]+/[\w.-]+)")
 _FIRST_WITH_RECIPES = Version("0.33.0")
 _LARGEST_MEGABYTES = 2

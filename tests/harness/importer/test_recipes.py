@@ -75,10 +75,10 @@ def test_remote_code_runs_only_where_the_user_chose_the_model_and_real_gpus(reso
         assert "trust-remote-code" not in scenario.flags
 
 
-def test_the_miniature_is_checked_against_transformers(resolve):
+def test_the_miniature_is_checked_against_a_reference(resolve):
     mini = resolve("acme/Big-9@MI300X", "mini")
     assert (mini.hf_config, mini.describe) == ("acme/Big-9-FP8", "MI300X")
-    assert mini.steps[0].logprobs.reference == "transformers"
+    assert mini.steps[0].logprobs.reference == "auto"
 
 
 def test_the_tag_is_the_recipes_that_name_an_amd_gpu(build):

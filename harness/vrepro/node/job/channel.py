@@ -41,7 +41,7 @@ class Channel:
 
     def write(self, file: str, text: str) -> None:
         """Append whole lines to a file of the result folder."""
-        data = redact(self._with_aliases(text), self.secrets).encode(errors="surrogateescape")
+        data = self.cleared(text).encode(errors="surrogateescape")
         with self._lock:
             pending = self._pending.setdefault(file, bytearray())
             pending += data
@@ -51,14 +51,15 @@ class Channel:
     def record(self, file: str, fields: dict[str, Any]) -> None:
         self.write(file, json.dumps(redact_within(fields, self.secrets)) + "\n")
 
-    def _with_aliases(self, text: str) -> str:
+    def cleared(self, text: str) -> str:
+        """With aliases, and without secrets."""
         for folder, alias in self.aliases.items():
             text = text.replace(folder, alias)
-        return text
+        return redact(text, self.secrets)
 
     def finish(self, evidence: dict[str, Any]) -> None:
         for failure in filter(None, [evidence.get("failure"), *evidence.get("other_failures", ())]):
-            failure |= {key: self._with_aliases(failure[key]) for key in ("title", "excerpt")}
+            failure |= {key: self.cleared(failure[key]) for key in ("title", "excerpt")}
         with self._lock:
             self._flush()
             self._send(type="evidence", evidence=redact_within(evidence, self.secrets), at=time.time())

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
@@ -11,18 +10,15 @@ from functools import cache
 from vrepro.builds.cache import Cache
 from vrepro.builds.source_files import source_files_at
 from vrepro.builds.spec import Commit
-from vrepro.cluster.cluster import Cluster
 from vrepro.importer.recipe_scenarios import Recipes
 from vrepro.nights.history import History
 from vrepro.nights.summary import Sweep
-from vrepro.node.health.host_memory import free_bytes
 from vrepro.node.job.executed import LINES_FILE, Lines, read_lines
 from vrepro.options import Options
 from vrepro.records import Result
 from vrepro.runs import Plan, Runner, plan_run
 from vrepro.runs.plan import pinned
 from vrepro.scenario.load import FULL
-from vrepro.scenario.schema import Needs
 from vrepro.search.driver import Budget, Driver, Watcher
 from vrepro.search.earlier import Earlier
 from vrepro.search.gate.checkout import Checkout
@@ -32,10 +28,11 @@ from vrepro.search.gate.index import LineIndex
 from vrepro.search.gate.needs import needs_of
 from vrepro.search.gate.platforms import Imports, bears_on_any_run, is_shut_off, needs_hardware
 from vrepro.search.gate.routes import Routes
-from vrepro.search.gate.setups import NAME_PREFIX, Setup, models_of
+from vrepro.search.gate.setups import DRY, NAME_PREFIX, Setup, models_of
 from vrepro.search.gate.verdict import about_diff, add_lines, notes_on, point_at_causes, syntax_failure
 from vrepro.search.journal import Journal
 from vrepro.search.lines.changed import by_file, lines_of_all
+from vrepro.search.room import SweepRoom, search_width
 from vrepro.search.sweep.cells import SweepCell, SweepSelection
 from vrepro.search.sweep.conclusion import Conclusion
 from vrepro.search.sweep.night import SweepPolicy, open_journal, store_sweep
@@ -43,7 +40,6 @@ from vrepro.search.sweep.schedule import Schedule
 from vrepro.store.index import Index
 
 _MOST_RUNS_IN_VAIN = 12
-_BYTES_OF_A_RUN, _WIDEST = 4 << 30, 8
 
 
 class Diff:
@@ -108,13 +104,6 @@ class Diff:
         return sweep
 
 
-def _width(cluster: Cluster) -> int:
-    """A run on a CPU takes about one core."""
-    if not cluster.is_embedded:
-        return max(1, min(_WIDEST, 2 * cluster.room_for(Needs())))
-    return max(1, min(_WIDEST, len(os.sched_getaffinity(0)), free_bytes() // _BYTES_OF_A_RUN))
-
-
 @dataclass
 class Gate:
     diff: Diff
@@ -132,6 +121,9 @@ class Gate:
         self._index, self._routes = LineIndex(self.cache, fresh=self.policy.fresh), Routes(checkout)
         self._chooser = Chooser(checkout, self._models, self._index, self._routes)
         self._plan: Callable[[Setup, bool], Plan] = cache(self._make_plan)
+        # Its miniatures have one rank or two, and take about as much as a dry run does.
+        any_dry = self._plan(Setup(next(iter(self._models)), DRY), False)
+        self._width = self.policy.width or search_width(self.runner.cluster, any_dry)
         if not self.options.get("hf_config"):
             self._chooser.fetch_usual_configs()
 
@@ -157,7 +149,7 @@ class Gate:
             store,
             journal,
             None if policy.fresh else Earlier(store, f"{NAME_PREFIX}*", has_lines),
-            width=policy.width or _width(self.runner.cluster),
+            width=self._width,
             budget=Budget(seconds=policy.seconds, is_strict=True),
             watcher=self.watcher,
         )
@@ -175,10 +167,9 @@ class Gate:
 
         with open_journal(store, "gate", {}, fresh=True) as journal:
             driver = self._driver(journal)
-            usual = dict.fromkeys(plans, 0.0)
-            driver.drive(
-                "index", Survey(plans, usual, lambda *_: False, 0, driver.seconds_left, lambda: None)
-            )
+            usual, room = dict.fromkeys(plans, 0.0), SweepRoom(self.runner.cluster, self._width)
+            survey = Survey(plans, usual, lambda *_: False, 0, driver.seconds_left, lambda: None, room)
+            driver.drive("index", survey)
         return [trial.result for trial in driver.trials]
 
     def run(self) -> tuple[Sweep, list[Result]]:
