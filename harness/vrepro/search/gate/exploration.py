@@ -62,6 +62,10 @@ class Comparison:
         return need.profile in (DRY, self.setup.profile) and self.ran(need.line)
 
 
+def _place(need: Need) -> object:
+    return need.profile, need.line.source, need.line.function
+
+
 class Exploration(Strategy):
     def __init__(
         self,
@@ -93,14 +97,14 @@ class Exploration(Strategy):
         if is_base:
             comparison.base = result
             return
-        wanted = [*comparison.aims, *(need for need in self._needs if not self.is_met(need))]
+        wanted = [*comparison.aims, *self._open()]
         comparison.head, comparison.lines = result, lines
         comparison.is_useful = not comparison.aims or any(map(comparison.meets, wanted))
         for need in comparison.aims:
             self._missed[need].append(comparison.setup)  # It is looked at only while the need is open.
 
-    def is_met(self, need: Need) -> bool:
-        return any(one.meets(need) for one in self.comparisons.values())
+    def _open(self) -> list[Need]:
+        return [need for need in self._needs if not any(one.meets(need) for one in self.comparisons.values())]
 
     def has_run(self, line: Line) -> bool:
         return any(one.ran(line) for one in self.comparisons.values())
@@ -148,11 +152,7 @@ class Exploration(Strategy):
         )
         for need in wanted:
             if setup := self._chooser.guess(need, tried, self._missed[need]):
-                place = (need.profile, need.line.source, need.line.function)
-                return Comparison(
-                    setup,
-                    [one for one in wanted if (one.profile, one.line.source, one.line.function) == place],
-                )
+                return Comparison(setup, [one for one in self._open() if _place(one) == _place(need)])
             self._hopeless.add(need)
         return None
 
@@ -172,15 +172,19 @@ class Exploration(Strategy):
         under_way = [one for one in self.comparisons.values() if not one.head or not (one.passed or one.base)]
         if any(one.head for one in under_way):  # It failed, and the base will tell whose fault that is.
             return None
-        aimed = [need for one in under_way for need in one.aims]
-        needs = [need for need in self._needs if need not in aimed and not self.is_met(need)]
+        aimed = {need for one in under_way for need in one.aims}
+        busy = {need.line.file for need in aimed}  # A run that is under way may get to more of its file.
         tried = {one.setup for one in self.comparisons.values()}
-        if not self.gave_up:
-            # A run that is under way may well get to more of its file.
-            busy = {need.line.file for need in aimed}
-            idle = [need for need in needs if need.line.file not in busy]
-            if found := self._from_index(needs, tried) or self._guessed(idle, tried):
-                return found
+        needs = [] if self.gave_up else [need for need in self._open() if need not in aimed]
+        idle = [need for need in needs if need.line.file not in busy]
+        found = (
+            self._from_index([need for need in needs if not need.is_fallback], tried)
+            or self._guessed([need for need in idle if not need.is_fallback], tried)
+            or self._from_index(idle, tried)
+            or self._guessed(idle, tried)
+        )
+        if found:
+            return found
         return None if under_way else next(self._last_resorts(tried), None)
 
     def choose(self, running: Sequence[str]) -> str | None:

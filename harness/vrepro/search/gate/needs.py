@@ -8,7 +8,7 @@ from itertools import islice
 
 from vrepro.search.gate.routes import Routes
 from vrepro.search.gate.setups import COMPILE, DRY, MINI
-from vrepro.search.lines.changed import Line
+from vrepro.search.lines.changed import Line, line_at
 from vrepro.search.lines.source import name_of
 
 _MOST_STAND_INS = 2
@@ -24,6 +24,8 @@ class Need:
 
     line: Line
     profile: str
+    is_fallback: bool = False
+    """It asks only to enter a function, in case no set-up gets to the changed line there."""
 
 
 def _needs_compiler(line: Line) -> bool:
@@ -42,6 +44,8 @@ def may_change_values(line: Line) -> bool:
 def handles_an_error(line: Line) -> bool:
     """No healthy set-up gets there, so none is looked for."""
     source, statement = line.source, line.statement
+    if statement is line.function:
+        return False
     last = [statement, *source.neighbours(statement)[1]][-1]
     refuses = isinstance(last, ast.Raise) and source.parents[statement] is not line.function
     is_message = isinstance(statement, ast.Assert) and line.number > (statement.test.end_lineno or 0)
@@ -60,6 +64,8 @@ def _needs_of(line: Line, routes: Routes) -> Iterator[Need]:
         wanted and name_of(test) == "is_compiling" for test, wanted in line.source.guards(line.statement)
     )
     yield Need(line, COMPILE if _needs_compiler(line) or is_traced else DRY)
+    if line.function and (entry := line_at(line.source, line.function.lineno)):
+        yield Need(entry, COMPILE if _needs_compiler(line) else DRY, is_fallback=True)
     if may_change_values(line):
         yield Need(line, MINI)
     if not line.function:  # Every import runs a constant's line, which tests nothing.

@@ -2,7 +2,7 @@
 
 import ast
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import islice, takewhile
 
@@ -82,7 +82,11 @@ class Routes:
     def _within(self, line: Line) -> Route:
         is_signature = line.statement is line.function
         start = line.source.statements[min(line.witnesses)] if is_signature else line.statement
-        return tuple(self._stages(line.source, start))
+        own, *outer = self._stages(line.source, start)
+        if line.replaces and not own.is_old and line.function and not is_signature:
+            was = marks_of(line.file, self._checkout.text_in_base(line.file))[line.replaces]
+            own = replace(own, marks=own.marks | {was}, is_old=True)
+        return own, *outer
 
     def _find_callers(self, source: Source, function: Function) -> list[tuple[Source, ast.AST]]:
         owner, names = source.parents[function], [function.name]

@@ -3,7 +3,7 @@
 import ast
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from difflib import SequenceMatcher
 from itertools import takewhile
 
@@ -22,6 +22,8 @@ class Line:
     """It ran if one of these lines did."""
     successor: frozenset[int] = frozenset()
     """The lines of the next statement, if that must follow it."""
+    replaces: int = field(default=0, compare=False)
+    """The number of the line that stood in its place before the edit, if there was one."""
 
     @property
     def file(self) -> str:
@@ -68,6 +70,7 @@ def line_at(source: Source, number: int, *, at_definition: bool = False) -> Line
     following = source.neighbours(statement)[1] if is_simple else []
     successor = frozenset(source.with_bytecode.intersection(span(following[0]) if following else ()))
     function = source.function_of(source.parents[statement])
+    function = function if function and _body_of(function) else None
     return Line(source, number, statement, function, witnesses, successor) if witnesses else None
 
 
@@ -115,7 +118,7 @@ def changed_lines(file: str, before: str, after: str) -> list[Line]:
     start = _equal_at_start(old, new)
     end = _equal_at_start(old[start:][::-1], new[start:][::-1])
     matcher = SequenceMatcher(None, old[start : len(old) - end], new[start : len(new) - end])
-    found: list[Line | None] = []
+    found: list[Line] = []
     for kind, old_start, old_stop, new_start, new_stop in matcher.get_opcodes():
         if kind == "equal":
             continue
@@ -124,10 +127,12 @@ def changed_lines(file: str, before: str, after: str) -> list[Line]:
         deleted = next(filter(_is_code, old[start + old_start : start + old_stop]), None)
         if deleted and not any(added) and not _is_in_docstring(source, start + new_start):
             added = [_beside_deletion(source, new, start + new_start, deleted)]
-        found += added
+        olds = [start + at + 1 for at in range(old_start, old_stop) if _is_code(old[start + at])] or [0]
+        for at, line in enumerate(filter(None, added)):
+            found.append(replace(line, replaces=olds[min(at, len(olds) - 1)]))
     # Code changed, so at least the import must be seen to work.
     first = (line_at(source, one.lineno, at_definition=True) for one in source.tree.body)
-    lines = list(filter(None, found)) or list(filter(None, first))[:1]
+    lines = found or list(filter(None, first))[:1]
     return sorted({line.number: line for line in lines}.values(), key=lambda line: line.number)
 
 
