@@ -1,8 +1,8 @@
-"""How well and how fast `vrepro gate` judges edits of the pinned release.
+"""How well and how fast `vrepro gate` judges edits of the pinned release: `python -m benchmarks.gate ...`.
 
-    gate.py CONFIGS index [--max-time 30m]  fills the index; prints the share of ROCm's lines that it reaches
-    gate.py CONFIGS crashes [--count 40]    plants a crash before random statements of ROCm's files
-    gate.py CONFIGS time                    times a one-function diff, with no index and with a warm one
+    CONFIGS index [--max-time 30m]  fills the index; prints the share of ROCm's lines that it reaches
+    CONFIGS crashes [--count 40]    plants a crash before random statements of ROCm's files
+    CONFIGS time                    times a one-function diff, with no index and with a warm one
 
 CONFIGS is a folder of ORG--NAME folders. --work keeps the checkout and the results between calls.
 """
@@ -17,14 +17,12 @@ from collections import Counter
 from pathlib import Path
 
 import vrepro
+from tests.support.checkouts import edit, pinned_checkout
 from vrepro.api.gate import fill_index
 from vrepro.builds.cache import Cache
 from vrepro.process.tools import git
 from vrepro.search.gate.index import LineIndex, marks_of
 from vrepro.search.lines.source import Source, first_line, is_inert
-
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from tests.support.checkouts import edit, pinned_checkout
 
 FILES = {"named for ROCm or AITER": r"rocm|aiter", "those and the amd/ folders": r"rocm|aiter|/amd/"}
 MOE = "vllm/model_executor/layers/fused_moe/experts/rocm_aiter_moe.py"

@@ -41,7 +41,10 @@ def test_their_commands_parse_and_download_only_the_headline_models(path):
         selection = SweepSelection(tags=tags, options={"profile": "full"})
         return {cell.plan.scenario.model for cell in plan_cells(selection, Cluster())[0]} - {None}
 
-    sweep = commands_in(path)["sweep"]
+    if gate := (commands := commands_in(path)).get("gate"):
+        assert gate["profile"] is None  # Only `full` would download weights.
+        return
+    sweep = commands["sweep"]
     assert sweep["profile"] == "dry" or models(sweep["tags"] or ()) == models(["headline"])
 
 
