@@ -16,7 +16,7 @@ from tests.support.command import ROOT, users_env, vrepro
 from tests.support.nights import Nights, kv
 from tests.support.repositories import STAND_IN_SERVER, commit
 from tests.support.site import Page, crawl
-from vrepro.records import StepRecord
+from vrepro.records import BuildRecord, Metrics, StepRecord
 from vrepro.report.site.pages import write_site
 
 pytestmark = pytest.mark.slow
@@ -129,7 +129,35 @@ def crowded_site(nights, tmp_path_factory):
     night(answers(True), "E" * 400, names=names, builds=["0.2.0"], against="0.1.0")
     for day, outcome in enumerate([*[answers(True)] * 20, "E" * 400, answers(False)], 1):
         night(outcome, names=names, builds=[f"image:rocm/vllm-dev:nightly_main_202612{day:02}"])
+    for version in ("W" * 60, "夜" * 60):
+        wide = {"metrics": Metrics(kv_cache_tokens=123_456_789_012, throughput=9_999_999)}
+        night(wide | {"build": BuildRecord(spec="0.2.0", version=version)}, names=["wide"], against="0.2.0")
     return write_site(folder / "results")[0]
+
+
+TEXTS_OUTSIDE_THEIR_PLOTS = """texts => texts.filter(text => {
+    const inner = text.getBoundingClientRect(), outer = text.closest('svg').getBoundingClientRect();
+    return inner.left < outer.left || inner.right > outer.right
+        || inner.top < outer.top || inner.bottom > outer.bottom;
+}).map(text => text.textContent)"""
+
+
+def test_no_text_leaves_its_plot(crowded_site, browser):
+    page, count = browser.new_page(), 0
+    for path in (crowded_site, *crowded_site.parent.glob("scenarios/*.html")):
+        page.goto(path.as_uri())
+        assert page.locator("svg text").evaluate_all(TEXTS_OUTSIDE_THEIR_PLOTS) == [], path.name
+        count += page.locator("svg text").count()
+    assert count > 60
+
+
+@pytest.mark.parametrize("kind", ["gate", "sweep", "bisect"])
+def test_on_a_phone_each_runs_cause_is_in_view(crowded_site, browser, kind):
+    page, causes = browser.new_page(viewport={"width": 390, "height": 800}), []
+    for path in sorted(crowded_site.parent.glob(f"searches/{kind}-*.html"))[-4:]:
+        page.goto(path.as_uri())
+        causes += [cell.bounding_box() for cell in page.locator(".runs .words:visible").all()]
+    assert causes and all(0 <= box["x"] <= 390 - box["width"] for box in causes)
 
 
 @pytest.mark.parametrize("width", [390, 1280])

@@ -1,5 +1,6 @@
 """The site of made-up nights: what its pages say, and that it is whole."""
 
+import re
 import shutil
 from datetime import UTC, datetime
 
@@ -7,10 +8,14 @@ import pytest
 
 from tests.support.command import vrepro
 from tests.support.nights import kv
+from tests.support.repositories import commit
 from tests.support.site import Page, crawl
 from vrepro.diagnose import make_cause
+from vrepro.process.tools import git
 from vrepro.records import BuildRecord, Failure, Hardware, Metrics
 from vrepro.report.site.pages import write_site
+from vrepro.runs import Plan
+from vrepro.scenario import parse_scenario
 from vrepro.search.bisect.result import BisectResult, RunRecord
 from vrepro.search.triage.result import Reported, Triage, TriageRun
 
@@ -78,12 +83,59 @@ def test_a_plot_has_one_position_a_night_and_marks_crashes_and_edits(night, page
     night(kv(100), builds=["0.3.0"])
     night(kv(50), builds=["0.4.0"], settings=["flags.block-size=64"])
     shown = page()
-    assert shown.texts("text", "build") == ["0.1.0", "0.2.0", "0.3.0", "0.4.0"]
+    labels = [text.split() for text in shown.texts("text", "build")]
+    assert [build for build, _ in labels] == ["0.1.0", "0.2.0", "0.3.0", "0.4.0"]
+    assert all(re.fullmatch(r"\d\d-\d\d", day) for _, day in labels)
     assert (shown.texts("text", "mark"), len(shown.texts("circle")), len(shown.texts("edit"))) == (
         ["✗"],
         3,
         1,
     )
+
+
+def test_runs_of_no_night_are_dots_in_the_order_of_their_versions(bench, page):
+    scenario = parse_scenario("{name: toy, model: m}").resolve()
+    builds = [
+        BuildRecord(spec="0.35.0", version="0.35.0", commit="ced6857af" * 4 + "0123"),
+        BuildRecord(spec="0.9.0", version="0.9.0", patches=["fix.patch"]),
+        BuildRecord(spec="/work/vllm", version="0.30.1.dev7+gabc", commit="abc"),
+        BuildRecord(spec="/work/vllm", version="0.0.0.dev0+g123456789", commit="1234567890" * 4),
+    ]
+    for build in builds:
+        bench.behaviour = lambda *_, build=build: kv(100, build=build)
+        bench.run(Plan(scenario, "full"), None, None)
+    shown = page("scenarios/toy")
+    names = [text.split()[0] for text in shown.texts("text", "build")]
+    assert names == ["123456789", "0.9.0*", "0.30.1.dev7", "0.35.0"] and not shown.texts("polyline")
+
+
+@pytest.mark.parametrize(
+    ("branch", "name"), [("main", "main {}"), ("rocm/a-branch-with-a-long-name", "rocm/a-bra…-long-name")]
+)
+def test_a_night_on_a_branch_is_plotted_under_that_branch(night, page, tmp_path, branch, name):
+    head = commit(tmp_path / "vllm", {"vllm/__init__.py": ""})
+    git(tmp_path / "vllm", "branch", "-M", branch)
+    night(kv(100), builds=[f"{tmp_path}/vllm@{branch}"])
+    assert page().texts("text", "build")[0].rpartition(" ")[0] == name.format(head[:9])
+
+
+def test_a_scenarios_runs_say_which_regressed_and_which_are_a_gates(night, page):
+    night(kv(100))
+    night(kv(50), retries=0)
+    gate = night(None, "the bug", builds=["0.2.0"], against="0.1.0", retries=0)
+    rows = [" ".join(cell.split()) for cell in page("scenarios/toy").texts("td")]
+    assert list(zip(rows[1::6], rows[2::6], strict=True)) == [
+        ("fail", "gate, the change"),
+        ("pass", "gate, the base"),
+        ("regressed", "night"),
+        ("pass, accepted", "night"),
+    ]
+    assert f"searches/{gate.id}.html" in page().links
+    shown = page(f"searches/{gate.id}")
+    assert dict(zip(shown.texts("dt"), shown.texts("dd"), strict=True)) == {
+        "the change": "0.2.0",
+        "the base": "0.1.0",
+    }
 
 
 def test_only_the_plot_of_the_metric_that_fell_marks_the_regression(night, page):
@@ -101,7 +153,7 @@ def test_accuracy_says_what_was_scored_and_real_gpus_have_their_own_row(night, p
     shown = page()
     assert shown.texts("figcaption") == ["Accuracy on generated word problems, not GSM8K"]
     rows = [" ".join(row.split()) for row in shown.texts("tr")[1:]]
-    assert rows == ["toyfull, upstream, 8×MI355X ? ✓", "toyfull, upstream, MI355X described on CPU ✓"]
+    assert rows == ["toyfull, upstream, 8×MI355X ✓ ?", "toyfull, upstream, MI355X described on CPU ✓"]
 
 
 def test_each_square_stands_under_its_build(night, page):
@@ -111,8 +163,8 @@ def test_each_square_stands_under_its_build(night, page):
     night(behave, builds=["0.1.0", "0.2.0"])
     last = night(behave, builds=["0.2.0", "0.1.0"])
     shown = page()
-    assert [text[-5:] for text in shown.texts("th")[1:5]] == ["0.2.0", "0.1.0", "0.1.0", "0.2.0"]
-    assert shown.texts("square") == ["✓", "✗", "✗", "✓"]
+    assert [text[-5:] for text in shown.texts("th")[1:5]] == ["0.1.0", "0.2.0", "0.2.0", "0.1.0"]
+    assert shown.texts("square") == ["✗", "✓", "✓", "✗"]
     assert [text.split()[-1] for text in page(f"searches/{last.id}").texts("td", "fail")] == ["fail"]
 
 
@@ -210,6 +262,9 @@ def test_a_culprit_is_a_sentence_also_when_tonight_is_older(night, page, monkeyp
     assert page().texts("b") == [
         "Tonight's build is the older one. 0.3.0 is the last build like it, and 0.4.0 mended this."
     ]
+    [bisect] = [link for link in page().links if "bisect-" in link][:1]
+    runs = [link for link in page(bisect.removesuffix(".html")).links if link.startswith("../runs/")]
+    assert runs and all(f"../{bisect}" in page(run[3:].removesuffix(".html")).links for run in runs)
 
 
 def test_a_gate_and_a_triage_have_pages(night, bench, page):
@@ -239,6 +294,23 @@ def test_a_gate_and_a_triage_have_pages(night, bench, page):
     assert "Run it on real GPUs." in shown.texts("card", "note")[0] and "<b>hang</b>" in shown.texts("dd")
     assert "javascript:1" not in shown.links
     assert {f"{gate.id}.html", "triage-toy-0.html"} <= {path.name for path in crawl(bench.store / "report")}
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"posted_scenario": "name: toy\n", "posted_command": "vrepro run scenario.yaml --profile dry"},
+        {"scenario_text": "name: toy\n", "command": "vrepro run '/my runs/s.yaml' --profile dry"},
+    ],
+)
+def test_a_triages_command_needs_only_files_of_the_site(bench, page, fields):
+    about = {"name": "toy", "started": datetime.now(UTC), "reported": Reported(), "outcome": "reproduced"}
+    triage = Triage(**about, **fields, scenario="/my runs/s.yaml", markdown="**Reproduced.**")
+    store_search(bench, "triage-toy-0", "triage.json", triage)
+    shown = page("searches/triage-toy-0")
+    assert shown.texts("command") == ["vrepro run scenario.yaml --profile dry", "**Reproduced.**"]
+    saved = {path.name: path.read_text() for path in crawl(write_site(bench.store)[0].parent)}
+    assert (saved["scenario.yaml"], saved["comment.md"]) == ("name: toy\n", "**Reproduced.**")
 
 
 def test_a_scenario_of_the_first_release_is_published_with_its_profile_and_no_secret(night, bench):

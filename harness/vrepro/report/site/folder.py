@@ -33,6 +33,7 @@ class SiteFolder:
         self._stamps.setdefault(name, "")
         unfinished = self.path / ".unfinished"
         unfinished.write_text(text, encoding="utf-8", errors="replace")
+        (self.path / name).parent.mkdir(exist_ok=True)
         unfinished.rename(self.path / name)
 
     def finish(self) -> None:

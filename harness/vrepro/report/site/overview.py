@@ -1,9 +1,12 @@
 """Arranges the nights for the site: a column for each build of each night, and a row for each setting."""
 
+import contextlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
+
+from packaging.version import InvalidVersion, Version
 
 from vrepro.builds.spec import Commit, Image, parse_spec
 from vrepro.errors import InputError
@@ -35,8 +38,10 @@ class Square:
     """Those that are still stored, the most telling first."""
     build: str
     when: str
+    """The day, and the time if it is needed."""
     fallen: frozenset[str] = frozenset()
     """The metrics that regressed that night. It is empty for a loss that is no news."""
+    is_of_a_night: bool = True
 
     def status_in(self, metric: str) -> str:
         """A plot marks a regression only where it is that plot's."""
@@ -129,14 +134,29 @@ def rows(found: Sequence[Column]) -> list[Setting]:
     return sorted({setting for column in found for setting in column.squares})
 
 
+def _version_of(entry: Entry) -> Version | None:
+    with contextlib.suppress(InvalidVersion):
+        version = Version(entry.build.split()[0].rstrip(","))
+        return Version(version.public) if any(version.release) else None  # A clone with no tags gives 0.0.0.
+    return None
+
+
+def _single_run(entry: Entry) -> Square:
+    version, commit = _version_of(entry), short(entry.commit or "")
+    label = str(version or commit or entry.build.split()[0].rpartition("/")[2])
+    is_changed = entry.modified or " + " in entry.build
+    when = entry.started[5:16].replace("T", " ")
+    return Square(entry.verdict, [entry], f"{label}*" if is_changed else label, when, is_of_a_night=False)
+
+
 def histories(found: Sequence[Column], entries: Sequence[Entry]) -> dict[Setting, list[Square]]:
-    """What the plots show. A setting that no night ran has a square for each run."""
+    """What the plots show. A setting that no night ran has a square for each run, ordered by version."""
     by_setting: dict[Setting, list[Square]] = {}
     for column in found:
         for setting, square in column.squares.items():
             by_setting.setdefault(setting, []).append(square)
     in_nights = {setting[:4] for setting in by_setting}
-    for entry in (one for one in entries if one.series[:4] not in in_nights and one.verdict != "untestable"):
-        square = Square(entry.verdict, [entry], entry.build, entry.started[5:16].replace("T", " "))
-        by_setting.setdefault(Setting(*entry.series[:4]), []).append(square)
+    single = (one for one in entries if one.series[:4] not in in_nights and one.verdict != "untestable")
+    for entry in sorted(single, key=lambda entry: _version_of(entry) or Version("0")):
+        by_setting.setdefault(Setting(*entry.series[:4]), []).append(_single_run(entry))
     return dict(sorted(by_setting.items()))

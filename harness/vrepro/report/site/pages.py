@@ -23,16 +23,18 @@ from vrepro.report.junit import junit_xml
 from vrepro.report.site import evidence, overview, plots
 from vrepro.report.site.folder import SiteFolder
 from vrepro.report.site.logs import view_of
+from vrepro.report.site.origins import origins_of_runs
 from vrepro.report.terminal import result_rows
 from vrepro.runs.identity import provenance
 from vrepro.search.bisect.build_range import short
 from vrepro.search.sweep.cells import DEFAULT_BUILD
+from vrepro.search.triage.result import COMMENT_FILE, Triage
 from vrepro.store.folders import RESULT_FILE, SCENARIO_FILE
 from vrepro.store.index import Entry, Index
 
 REPORT_FOLDER = "report"
 _TEMPLATES = Path(__file__).with_name("templates")
-_NIGHTS_ON_INDEX, _POSITIONS_OF_A_SCENARIO = 21, 60
+_NIGHTS_ON_INDEX, _GATES_ON_INDEX, _POSITIONS_OF_A_SCENARIO = 21, 5, 60
 
 
 def _page_name(name: str) -> str:
@@ -80,7 +82,8 @@ class _Site:
             self._by_scenario[entry.scenario].append(entry)
         self._environment = _environment()
         self._environment.globals |= {"stored": self._entries, "scenarios": self._by_scenario}
-        self._environment.globals["documents"] = documents
+        self._origins = origins_of_runs(documents)
+        self._environment.globals |= {"documents": documents, "origins": self._origins}
         self._look = digest([provenance().checks, str(self._store)])
 
     def _page(self, kind: str, name: str, template: str, /, **values: Any) -> None:
@@ -97,7 +100,7 @@ class _Site:
             for one in group.remarks
         ]
         searches = len(self._documents.bisects) if sections else 0
-        said = [night and sweep.headline(night), sections, linked, searches]
+        said = [night and sweep.headline(night), sections, linked, searches, self._origins.get(run)]
         stamp = digest([self._look, str((folder / RESULT_FILE).stat().st_mtime_ns), repr(said)])
         has_files, has_page = (self._folder.keep(f"runs/{name}", stamp) for name in (run, _page_name(run)))
         if has_files and has_page:
@@ -140,7 +143,19 @@ class _Site:
         for name, table in documents.matrices.items():
             self._page("searches", name, "matrix.html", table=table)
         for name, triage in documents.triages.items():
-            self._page("searches", name, "triage.html", triage=triage)
+            self._triage_page(name, triage)
+
+    def _triage_page(self, name: str, triage: Triage) -> None:
+        """An older triage has only the scenario and the command that were made for its own machine."""
+        command = triage.posted_command or shlex.join(
+            SCENARIO_FILE if word == triage.scenario else word for word in shlex.split(triage.command or "")
+        )
+        files = {SCENARIO_FILE: triage.posted_scenario or triage.scenario_text, COMMENT_FILE: triage.markdown}
+        self._folder.keep(f"searches/{name}")
+        for file, text in files.items():
+            if text:
+                self._folder.write(f"searches/{name}/{file}", text)
+        self._page("searches", name, "triage.html", triage=triage, folder=name, files=files, command=command)
 
     def _trends(
         self, histories: dict[overview.Setting, list[overview.Square]], most: int
@@ -163,15 +178,15 @@ class _Site:
             self._page("scenarios", name, "scenario.html", name=name, entries=runs[::-1], trends=trends)
         recent = {night.id for night in nights[-_NIGHTS_ON_INDEX:]}
         shown = [column for column in columns if column.night.id in recent]
-        # The sort is stable, so a night's builds stay in the order that they were asked for.
-        shown.sort(key=lambda column: column.night.started, reverse=True)
         current = {one: histories[one] for one in overview.rows(shown)} or histories
+        gates = [one for one in reversed(self._documents.sweeps.values()) if one.purpose == "gate"]
         self._page("", "nights", "nights.html")
         self._page(
             "",
             "index",
             "index.html",
             columns=shown,
+            gates=gates[:_GATES_ON_INDEX],
             trends=self._trends(current, _NIGHTS_ON_INDEX),
             problems=problems,
         )

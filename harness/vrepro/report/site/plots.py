@@ -1,17 +1,21 @@
 """The geometry of the plots: inline SVG with a position for each night, which links to its run."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby, pairwise
+
+from rich.cells import cell_len
 
 from vrepro.judge.intervals import share_interval
 from vrepro.report.site.overview import Square
 from vrepro.store.index import Entry
 
-TOP, BOTTOM, HEIGHT = 10, 96, 170
-_LEFT, _AXIS, _LEAST_WIDTH, _LEAST_STEP = 22, 62, 170, 17
+TOP, BOTTOM, LABELS_TOP, LABEL_DEGREES = 10, 96, 118, 60
+_AXIS, _LEAST_WIDTH, _LEAST_STEP = 68, 170, 17
+_CHARACTER_WIDTH, _LINE_HEIGHT = 6.2, 12  # of the labels' monospaced font
 _LEAST_SPAN = 0.04  # of the largest value, so that noise does not look like a cliff
-_LONGEST_LABEL = 14
+_LONGEST_NAME = 21
 _TITLES = {
     "accuracy": "Accuracy",
     "kv_cache_gib": "KV cache, GiB",
@@ -31,12 +35,7 @@ class Position:
     """None for a night that did not measure it."""
     bar: tuple[float, float] | None
     value: str
-
-    @property
-    def label(self) -> str:
-        """Tags differ at their ends."""
-        build = self.square.build
-        return build if len(build) <= _LONGEST_LABEL else f"…{build[1 - _LONGEST_LABEL :]}"
+    label: str
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,9 @@ class Plot:
     ticks: list[tuple[float, str]]
     baseline: tuple[float, float, float] | None
     """Its ends, and its height."""
+    left: float
     right: float
+    height: int
 
     @property
     def width(self) -> float:
@@ -58,8 +59,20 @@ class Plot:
 
 def _label(value: float) -> str:
     return (
-        f"{value:,.0f}" if 1000 <= value < 1e7 else f"{value / 1e6:.2f}M" if value >= 1e7 else f"{value:.4g}"
+        f"{value:,.0f}" if 1000 <= value < 1e7 else f"{value / 1e6:.4g}M" if value >= 1e7 else f"{value:.4g}"
     )
+
+
+def _caption(square: Square) -> str:
+    """The build and the day. A long branch does without its commit, and any long name without its middle."""
+    name = square.build if len(square.build) <= _LONGEST_NAME else square.build.split()[0]
+    if len(name) > _LONGEST_NAME:
+        name = f"{name[: _LONGEST_NAME // 2]}…{name[-(_LONGEST_NAME // 2) :]}"
+    return f"{name} {square.when.split()[0]}"
+
+
+def _length(caption: str) -> float:
+    return _CHARACTER_WIDTH * cell_len(caption)
 
 
 def _measuring(square: Square, metric: str) -> Entry | None:
@@ -89,18 +102,22 @@ def _plot(metric: str, squares: Sequence[Square], baseline: Entry | None) -> Plo
         return round(BOTTOM - (value - low) / (high - low or 1) * (BOTTOM - TOP), 1)
 
     step, positions = max(_LEAST_STEP, _LEAST_WIDTH / len(squares)), []
-    for at, (square, entry) in enumerate(zip(squares, entries, strict=True)):
-        x, interval = round(_LEFT + (at + 0.5) * step, 1), intervals.get(entry.id) if entry else None
+    captions, slant = list(map(_caption, squares)), math.radians(LABEL_DEGREES)
+    overhangs = (_length(text) * math.cos(slant) - (at + 0.5) * step for at, text in enumerate(captions))
+    left = max(0, math.ceil(max(overhangs) + _LINE_HEIGHT))
+    for at, (square, entry, caption) in enumerate(zip(squares, entries, captions, strict=True)):
+        x, interval = round(left + (at + 0.5) * step, 1), intervals.get(entry.id) if entry else None
         if entry:
             value, bar = values[entry.id], (y(interval[0]), y(interval[1])) if interval else None
-            positions.append(
-                Position(square, square.status_in(metric), entry, x, y(value), bar, _label(value))
-            )
+            status = square.status_in(metric)
+            positions.append(Position(square, status, entry, x, y(value), bar, _label(value), caption))
         else:
             first = next(iter(square.tries), None)
-            positions.append(Position(square, square.status, first, x, None, None, "no value"))
+            positions.append(Position(square, square.status, first, x, None, None, "no value", caption))
     stored = [(one.x, one.entry.content) for one in positions if one.entry]
-    stretches = groupby(positions, lambda one: one.y is not None and one.entry and one.entry.series)
+    # A line between single runs would show a trend where there is only a search's order.
+    of_nights = (one for one in positions if one.square.is_of_a_night)
+    stretches = groupby(of_nights, lambda one: one.y is not None and one.entry and one.entry.series)
     held = [x for x, content in stored if baseline and content == baseline.content]
     labels = dict.fromkeys(one.accuracy_label for one in entries if one and metric == "accuracy")
     return Plot(
@@ -112,7 +129,9 @@ def _plot(metric: str, squares: Sequence[Square], baseline: Entry | None) -> Plo
         edits=[x - step / 2 for (_, before), (x, after) in pairwise(stored) if before != after],
         ticks=[(y(value), _label(round(value, 3))) for value in (low, (low + high) / 2, high)],
         baseline=(held[0] - step / 2, held[-1] + step / 2, y(base)) if held and base is not None else None,
-        right=round(_LEFT + step * len(squares), 1),
+        left=left,
+        right=round(left + step * len(squares), 1),
+        height=math.ceil(LABELS_TOP + max(map(_length, captions)) * math.sin(slant) + _LINE_HEIGHT / 2),
     )
 
 
