@@ -31,6 +31,8 @@ class Config:
     """For a dry run: the folder whose `csrc` declares the build's compiled ops."""
     aiter: Literal["pinned", "other"] | None = None
     """Set when AITER's own Python runs. It says whether that is the revision that the build pins."""
+    aiter_tables: str | None = None
+    """For a run with values: the checkout of AITER whose tables say which GEMMs are tuned."""
     stall_seconds: float = 120
     """The scenario's `timeouts.stall`. The interpreter gives up on a loop before that."""
 

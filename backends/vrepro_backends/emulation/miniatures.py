@@ -1,12 +1,16 @@
 """Tells an error of the build from one that follows from how we made a miniature.
 
 What vLLM's configuration or constructor raises is the build's only if the real model's config gives it too.
+The real model also says which of AITER's kernels a layer takes.
 """
 
 import contextlib
 import copy
+import inspect
 import json
+import re
 import resource
+import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -17,7 +21,7 @@ import torch
 from vrepro_backends import events
 from vrepro_backends.gpus import GPUS_IN_NODE
 from vrepro_backends.miniature.config import DERIVED_FILE, MANIFEST, REAL_FOLDER
-from vrepro_backends.patching import Function
+from vrepro_backends.patching import Function, calling
 
 from . import blame
 
@@ -25,6 +29,7 @@ _ROOM = 16 << 30  # Some tables of a real model lie in the host's memory, whatev
 _FIX = "--profile dry takes the real model"
 # Makes the `VllmConfig` of the real model. A worker has it from the process that it was forked from.
 _real_config: Callable[[], Any] | None = None
+_current: dict[str, Any] = {}  # the manifest of the miniature that this worker serves
 
 
 def _manifest(model: str) -> dict[str, Any]:
@@ -79,20 +84,69 @@ def _within_memory() -> Iterator[None]:
         resource.setrlimit(resource.RLIMIT_AS, (soft, hard))
 
 
+def real_model(initialize: Function, real: Any, model_config: Any) -> torch.nn.Module:
+    """One rank of it, with no memory behind its tensors."""
+    from vllm.distributed import get_tp_group
+
+    ranks = mock.patch.object(get_tp_group(), "world_size", real.parallel_config.tensor_parallel_size)
+    with ranks, _within_memory(), torch.device("meta"):
+        return initialize(real, model_config=model_config)
+
+
+def matrix_size(layer: Any) -> list[int]:
+    """N and K of one rank's product."""
+    return [
+        getattr(layer, f"{side}_size_per_partition", None) or getattr(layer, f"{side}_size")
+        for side in ("output", "input")
+    ]
+
+
+def _for_the_real_layer(is_tuned: Function, *args: Any, **kwargs: Any) -> Any:
+    arguments, sizes = (
+        inspect.signature(is_tuned).bind(*args, **kwargs).arguments,
+        _current.get("real_sizes", {}),
+    )
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    owners = (frame.f_locals.get(name) for frame in frames for name in ("self", "layer"))
+    if sizes and (
+        layer := next((one for one in owners if hasattr(one, "output_size") and hasattr(one, "prefix")), None)
+    ):
+        kept = _current["layers"]  # A draft layer is like the last one.
+        name = re.sub(
+            r"(?<=layers\.)\d+", lambda found: str(kept[min(int(found[0]), len(kept) - 1)]), layer.prefix
+        )
+        ours = matrix_size(layer)
+        for letter, real, own in zip(
+            "nk", sizes.get(name.replace("mtp_block.", ""), ours), ours, strict=True
+        ):
+            arguments |= {
+                key: size * real // own
+                for key, size in arguments.items()
+                if key.lower() in (letter, f"{letter}_bytes")
+            }
+    return is_tuned(**arguments)
+
+
+def tuned_as_the_real_layer(module: Any) -> None:
+    for name, member in list(vars(module.rocm_aiter_ops).items()):
+        if re.fullmatch(r"is_\w+_tuned", name) and isinstance(member, staticmethod):
+            setattr(module.rocm_aiter_ops, name, calling(_for_the_real_layer, member))
+
+
 def constructing(initialize: Function, vllm_config: Any, **options: Any) -> Any:
     def with_real_config() -> None:
-        from vllm.distributed import get_tp_group
-
         if _real_config:
             real, is_draft = (
                 _real_config(),
                 getattr(options.get("model_config"), "runner_type", "") == "draft",
             )
-            model = real.speculative_config.draft_model_config if is_draft else real.model_config
-            ranks = mock.patch.object(get_tp_group(), "world_size", real.parallel_config.tensor_parallel_size)
-            with ranks, _within_memory(), torch.device("meta"):
-                initialize(real, model_config=model)
+            real_model(
+                initialize,
+                real,
+                real.speculative_config.draft_model_config if is_draft else real.model_config,
+            )
 
+    _current.update(_manifest(vllm_config.model_config.model))
     try:
         return initialize(vllm_config, **options)
     except Exception as error:

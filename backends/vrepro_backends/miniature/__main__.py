@@ -25,7 +25,7 @@ from .config import (
 from .definition import UndefinedModelError, parsed
 from .layers import keys_about_layers
 from .processor import processor_settings
-from .shrink import SIZES, TOKEN_KEY, shrink
+from .shrink import SIZES, TOKEN_KEY, kept_layers, shrink
 from .tokenizer import VOCABULARY_SIZE, write_tokenizer
 from .weights import random_weights
 
@@ -60,8 +60,10 @@ def generate(source: Path, dest: Path, seed: int, ranks: list[int] | None, overr
         raise UnsupportedModelError("it is no mapping")
     config = real = overridden(config, overrides)
     notes: list[str] = []
+    layers: list[int] = []
     if ranks:
-        config, notes = shrink(_spelled_out(config), *ranks)
+        layers = kept_layers(config := _spelled_out(config))
+        config, notes = shrink(config, *ranks)
     for key in ("vocab_size", "hidden_size", "num_hidden_layers"):
         if not first_of(config, key):
             raise UnsupportedModelError(
@@ -88,7 +90,7 @@ def generate(source: Path, dest: Path, seed: int, ranks: list[int] | None, overr
         if (source / MODELOPT_FILE).is_file():
             shutil.copyfile(source / MODELOPT_FILE, dest / REAL_FOLDER / MODELOPT_FILE)
         (dest / REAL_FOLDER / "config.json").write_text(json.dumps(real))
-    manifest = {"leaves_out": notes, "seed": seed, "real_ranks": ranks and ranks[0]}
+    manifest = {"leaves_out": notes, "seed": seed, "real_ranks": ranks and ranks[0], "layers": layers}
     (dest / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
     if weights:
         save_file(weights, dest / WEIGHTS_FILE, metadata={"format": "pt"})

@@ -16,6 +16,8 @@ from .weights import Tensors, seeded
 _FP8 = torch.float8_e4m3fn
 STATIC_SCALE = 32 / torch.finfo(_FP8).max  # Activations are near 1, and this leaves them room.
 _NIBBLES = torch.arange(0, 32, 4, dtype=torch.int32)
+# AWQ packs eight columns in another order.
+_AWQ_NIBBLES = 4 * torch.tensor([0, 4, 1, 5, 2, 6, 3, 7], dtype=torch.int32)
 _FUSED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)")
 
 
@@ -28,18 +30,56 @@ def settings_of(folder: Path, config: Config) -> Config:
     return quantization_of(config)
 
 
+def _packed(codes: torch.Tensor, shifts: torch.Tensor = _NIBBLES) -> torch.Tensor:
+    return (codes.int().unflatten(1, (-1, 8)) << shifts).sum(dim=-1, dtype=torch.int32)
+
+
+def _unpacked(words: torch.Tensor, shifts: torch.Tensor = _NIBBLES) -> torch.Tensor:
+    return ((words[..., None] >> shifts) & 15).flatten(1)
+
+
+def _with_zero_points(matrix: torch.Tensor, block: quantization.Block, is_awq: bool, seed: int) -> Tensors:
+    """Both formats store the matrix transposed. GPTQ's zero points are stored less 1, and are symmetric."""
+    scales = (quantization.block_maxima(matrix, block) / 6).half()
+    zeros = torch.randint(8 - is_awq, 9 + is_awq, scales.shape, generator=seeded(seed, "zero points"))
+    steps = matrix / quantization.spread(scales, matrix.shape, block)
+    codes = (steps.round() + quantization.spread(zeros, matrix.shape, block)).clamp(0, 15)
+    if is_awq:
+        parts = {".qweight": _packed(codes.T, _AWQ_NIBBLES), ".qzeros": _packed(zeros.T, _AWQ_NIBBLES)}
+    else:
+        parts = {".qweight": _packed(codes).T, ".qzeros": _packed(zeros.T - 1)}
+        parts[".g_idx"] = torch.arange(matrix.shape[1], dtype=torch.int32) // block[1]
+    return parts | {".scales": scales.T}
+
+
+def _without_zero_points(module: str, tensors: Tensors, scheme: Scheme) -> torch.Tensor:
+    words, zeros, scales = (tensors.pop(module + part) for part in (".qweight", ".qzeros", ".scales"))
+    if scheme.format == "awq":
+        codes, zeros = _unpacked(words, _AWQ_NIBBLES), _unpacked(zeros, _AWQ_NIBBLES)
+    else:
+        codes, zeros = _unpacked(words.T).T, _unpacked(zeros) + 1
+    groups = tensors.pop(f"{module}.g_idx", torch.arange(len(codes)) // scheme.block[1]).long()
+    return ((codes - zeros[groups]) * scales[groups].float()).T
+
+
 def _encode(module: str, matrix: torch.Tensor, scheme: Scheme, seed: int) -> Tensors:
     block = (min(scheme.block[0], len(matrix)), min(scheme.block[1], matrix.shape[1]))
     # Random blocks would all have about the same scale, and a scale in the wrong place would not show.
     grid = quantization.block_maxima(matrix, block)
     sizes = (torch.rand(grid.shape, generator=seeded(seed, f"{module} scales")) * 2 - 1.2).exp2()
     matrix, more = quantization.dequantize(matrix, sizes, block), {}
-    if scheme.format == "mxfp4":
+    if scheme.format in ("awq", "gptq"):
+        parts = _with_zero_points(matrix, block, scheme.format == "awq", seed)
+        return {module + suffix: part for suffix, part in parts.items()}
+    if scheme.format == "mxfp8":
+        values, scales = quantization.quantize_fp8(matrix, block, _FP8, power_of_two=True)
+        scales = (scales.log2() + quantization.E8M0_BIAS).round().to(torch.uint8)
+    elif scheme.format == "mxfp4":
         values, scales = quantization.quantize_mxfp4(matrix)
     elif scheme.format == "int4":
         scales = (quantization.block_maxima(matrix, block) / 7).bfloat16()
         steps = (matrix / quantization.spread(scales, matrix.shape, block)).round().clamp(-8, 7)
-        values = ((steps.int() + 8).unflatten(1, (-1, 8)) << _NIBBLES).sum(dim=-1, dtype=torch.int32)
+        values = _packed(steps + 8)
         more[".weight_shape"] = torch.tensor(matrix.shape)
     else:
         values, scales = quantization.quantize_fp8(matrix, block, _FP8, power_of_two=scheme.power_of_two)
@@ -54,7 +94,9 @@ def _decode(values: torch.Tensor, scales: torch.Tensor, scheme: Scheme) -> torch
     if scheme.format == "mxfp4":
         return quantization.dequantize_mxfp4(values.reshape(*scales.shape[:-1], -1), scales)
     if scheme.format == "int4":
-        values = ((values[..., None] >> _NIBBLES) & 15).flatten(1) - 8
+        values = _unpacked(values) - 8
+    if scales.dtype == torch.uint8:
+        scales = (scales.float() - quantization.E8M0_BIAS).exp2()
     return quantization.dequantize(values, scales, scheme.block)
 
 
@@ -105,9 +147,11 @@ def read_weights(folder: Path, settings: Config, wanted: list[str]) -> Tensors:
     for file in sorted(folder.glob("*.safetensors")):
         tensors |= load_file(file)
     for name in list(tensors):
-        module = re.sub(r"(\.weight|\.weight_packed|_blocks)$", "", name)
+        module = re.sub(r"(\.weight|\.weight_packed|\.qweight|_blocks)$", "", name)
         scheme = scheme_of(settings, module) if module != name else None
-        if scheme and module + scheme.scales in tensors:
+        if scheme and f"{module}.qzeros" in tensors:
+            tensors[f"{module}.weight"] = _without_zero_points(module, tensors, scheme)
+        elif scheme and module + scheme.scales in tensors:
             matrix = _decode(tensors.pop(name), tensors.pop(module + scheme.scales), scheme)
             tensors |= {module: matrix.mT} if matrix.dim() == 3 else {f"{module}.weight": matrix}
     for name in filter(_FUSED_EXPERTS.fullmatch, wanted):

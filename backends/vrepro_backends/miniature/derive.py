@@ -18,13 +18,14 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from vrepro_backends.emulation import config as emulation
-from vrepro_backends.ops.quantization import quantize_mxfp4
+from vrepro_backends.ops.quantization import E8M0_BIAS, quantize_mxfp4
 
 from .checkpoint import STATIC_SCALE
 from .config import (
     DERIVED_FILE,
     EXPERT_KEYS,
     MANIFEST,
+    REAL_FOLDER,
     WEIGHTS_FILE,
     Config,
     UnsupportedModelError,
@@ -43,7 +44,6 @@ _OPTIONAL = re.compile(r"\.(_?[qkv]|prob)_(scale|zero_point)$|g_idx_sort_indices
 _SCALE = re.compile(r"\.(weight_scale(_inv)?|scales?)$")
 # The typical size of the codes that are drawn for each kind of quantized matrix.
 _FP8_CODES, _FP4_CODES, _INT8_CODES, _INT4_CODES = 64.0, 2.4, 32.0, 4.6
-_E8M0_BIAS = 127
 
 
 def _shape(slot: "Slot", parameter: Any, module: Any, is_gated: bool) -> tuple[int, ...]:
@@ -132,7 +132,7 @@ class _Filler:
         """They differ, so that one in the wrong place shows."""
         exponents = math.log2(size) + torch.rand(shape, generator=generator) * 2 - 1.2
         if dtype == torch.uint8 or "e8m0" in str(dtype):
-            return (exponents.round() + _E8M0_BIAS).to(torch.uint8).view(dtype)
+            return (exponents.round() + E8M0_BIAS).to(torch.uint8).view(dtype)
         rounds = quantization_of(self._config).get("scale_fmt") == "ue8m0"
         return (exponents.round() if rounds else exponents).exp2().to(dtype)
 
@@ -200,23 +200,44 @@ def _draft(loader: "Loader", target: "Loader", stored: Tensors, filler: _Filler,
     return {name: _like_the_target(name, one, stored, layers) for name, one in tensors.items()}
 
 
-def _from_vllm(folder: Path, config: Config, seed: int, speculation: Config | None, tensors: Tensors) -> None:
-    """Adds to `tensors`, so that those of the model stay if its draft cannot be built."""
+def _engine_config(model: Path, config: Config, **flags: Any) -> Any:
     os.environ.update(VLLM_ROCM_USE_AITER="1", VLLM_ROCM_USE_AITER_FUSION_SHARED_EXPERTS="0")
     from vllm.engine.arg_utils import EngineArgs
+
+    flags |= {"language_model_only": True} if towers(config) else {}
+    flags |= {"max_model_len": 512, "max_num_batched_tokens": 512, "max_num_seqs": 1, "enforce_eager": True}
+    engine = EngineArgs(model=str(model), **flags).create_engine_config()
+    if emulation.is_emulated():
+        from vrepro_backends.emulation import patches
+
+        patches.install(patches.Stage.WORKER)
+    return engine
+
+
+def _real_sizes(folder: Path, config: Config, ranks: int) -> dict[str, list[int]]:
+    """Of each linear layer of the real model, on one of its ranks."""
+    alone = _engine_config(folder, config)
+    real = _engine_config(folder / REAL_FOLDER, config, tokenizer=str(folder), tensor_parallel_size=ranks)
+    from vllm.model_executor.layers.linear import LinearBase
+    from vllm.model_executor.model_loader.utils import initialize_model
+
+    from vrepro_backends.emulation.miniatures import matrix_size, real_model
+    from vrepro_backends.probe.rank import one_rank
+
+    with one_rank(alone):
+        layers = real_model(initialize_model, real, real.model_config).modules()
+        return {layer.prefix: matrix_size(layer) for layer in layers if isinstance(layer, LinearBase)}
+
+
+def _from_vllm(folder: Path, config: Config, seed: int, speculation: Config | None, tensors: Tensors) -> None:
+    """Adds to `tensors`, so that those of the model stay if its draft's cannot be found."""
+    engine = _engine_config(folder, config, speculative_config=speculation)
     from vllm.model_executor.model_loader.utils import initialize_model
 
     from vrepro_backends.probe.rank import one_rank
 
     from .names import Loader
 
-    flags: Config = {"language_model_only": True} if towers(config) else {}
-    flags |= {"max_model_len": 512, "max_num_batched_tokens": 512, "max_num_seqs": 1, "enforce_eager": True}
-    engine = EngineArgs(model=str(folder), speculative_config=speculation, **flags).create_engine_config()
-    if emulation.is_emulated():
-        from vrepro_backends.emulation import patches
-
-        patches.install(patches.Stage.WORKER)
     with one_rank(engine), torch.no_grad():
         target = Loader(initialize_model(engine))
         drafts = speculation and engine.speculative_config.draft_model_config
@@ -231,11 +252,7 @@ def _from_vllm(folder: Path, config: Config, seed: int, speculation: Config | No
         )
 
 
-def derive(folder: Path, speculation: Config | None) -> str | None:
-    """Why it could not be done, which is also put into the manifest."""
-    config, manifest = (json.loads((folder / name).read_bytes()) for name in ("config.json", MANIFEST))
-    if (folder / WEIGHTS_FILE).exists() and not speculation:
-        return None
+def _add_tensors(folder: Path, config: Config, manifest: Config, speculation: Config | None) -> None:
     tensors: Tensors = {}
     try:
         _from_vllm(folder, config, manifest["seed"], speculation, tensors)
@@ -244,10 +261,24 @@ def derive(folder: Path, speculation: Config | None) -> str | None:
         manifest["underived"] = str(error) if isinstance(error, UnsupportedModelError) else repr(error)
     if speculation:
         manifest["leaves_out"].append("The draft's tensors were derived from vLLM's own module.")
-    (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
     # safetensors stores no views, and no tensor twice.
     stored = {name: one.clone(memory_format=torch.contiguous_format) for name, one in tensors.items()}
     save_file(stored, folder / DERIVED_FILE, metadata={"format": "pt"})
+
+
+def derive(folder: Path, speculation: Config | None, *, with_sizes: bool = False) -> str | None:
+    """Why some tensors could not be derived, which is also put into the manifest."""
+    config, manifest = (json.loads((folder / name).read_bytes()) for name in ("config.json", MANIFEST))
+    if speculation or not (folder / WEIGHTS_FILE).exists():
+        _add_tensors(folder, config, manifest, speculation)
+    if with_sizes and manifest["real_ranks"]:
+        try:
+            manifest["real_sizes"] = _real_sizes(folder, config, manifest["real_ranks"])
+        except Exception as error:  # As above, of the real model.
+            manifest["leaves_out"].append(
+                f"AITER's tuning was looked up for the miniature's sizes: the real model gave {error!r:.200}."
+            )
+    (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
     return manifest.get("underived")
 
 
@@ -255,12 +286,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m vrepro_backends.miniature.derive", description=__doc__)
     parser.add_argument("folder", type=Path, help="as `python -m vrepro_backends.miniature` wrote it")
     parser.add_argument("--speculation", type=json.loads, help="the server's --speculative-config")
+    parser.add_argument("--sizes", action="store_true", help="also note the sizes of the real model's layers")
     arguments = parser.parse_args()
     if not (arguments.folder / MANIFEST).is_file():
         parser.exit(
             2, f"{arguments.folder} holds no miniature; run `python -m vrepro_backends.miniature` first\n"
         )
-    if reason := derive(arguments.folder, arguments.speculation):
+    if reason := derive(arguments.folder, arguments.speculation, with_sizes=arguments.sizes):
         print(f"Some tensors could not be derived: {reason}")
 
 

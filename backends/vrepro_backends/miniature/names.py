@@ -8,6 +8,7 @@ import contextlib
 import functools
 import inspect
 import itertools
+import math
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -153,5 +154,8 @@ class Loader:
         slot = None
         with contextlib.suppress(Exception):
             slot = self.slot_for(name, self.parameters[parameter].data)
-        if slot and slot.parameter == parameter:
+        # A loader may name a shard that this layer's parameter lacks.
+        module = self.model.get_submodule(parameter.rpartition(".")[0])
+        count = len(getattr(module, "output_sizes", ())) or math.inf
+        if slot and slot.parameter == parameter and not (isinstance(slot.shard, int) and slot.shard >= count):
             yield slot

@@ -17,7 +17,7 @@ _LISTS_OF_EXCEPTIONS = ("modules_to_not_convert", "ignored_layers", "ignore", "e
 
 @dataclass(frozen=True)
 class Scheme:
-    format: Literal["fp8", "mxfp4", "int4"]
+    format: Literal["fp8", "mxfp8", "mxfp4", "int4", "awq", "gptq"]
     block: tuple[int, int]
     values: str = ".weight"
     """What follows the module's name in the checkpoint."""
@@ -50,7 +50,24 @@ def _mxfp4(settings: Config, module: str) -> Scheme | None:
     return Scheme("mxfp4", (1, 32), "_blocks", "_scales") if ".experts." in module else None
 
 
+def _mxfp8(settings: Config, module: str) -> Scheme:
+    return Scheme("mxfp8", (1, 32), scales=".weight_scale_inv")
+
+
+def _four_bit_integers(settings: Config, module: str) -> Scheme | None:
+    """AWQ and GPTQ."""
+    method, bits = settings["quant_method"], settings.get("bits", settings.get("w_bit"))
+    if bits != 4 or str(settings.get("version") or "gemm").lower() != "gemm":
+        raise _unknown(f"{method} of {bits} bits, in the version {settings.get('version') or 'gemm'}")
+    if any(rule.startswith("-:") and re.match(rule[2:], module) for rule in settings.get("dynamic") or ()):
+        return None
+    size = settings.get("group_size", settings.get("q_group_size", 128))
+    return Scheme(method, (1, size if size > 0 else WHOLE), ".qweight", ".scales")
+
+
 def _modelopt(settings: Config, module: str) -> Scheme:
+    if settings.get("quant_algo") == "MXFP8":
+        return Scheme("mxfp8", (1, 32))
     if settings.get("quant_algo") != "FP8":
         raise _unknown(f"modelopt {settings.get('quant_algo')}")
     return Scheme("fp8", (WHOLE, WHOLE), has_input_scale=True)
@@ -67,6 +84,8 @@ def _compressed_tensors(settings: Config, module: str) -> Scheme | None:
         case {"type": "float", "num_bits": 8, "strategy": "tensor" | "channel" | "block" as strategy}:
             block = weights.get("block_structure") or (1 if strategy == "channel" else WHOLE, WHOLE)
             return Scheme("fp8", (block[0], block[1]), has_input_scale=is_static)
+        case {"type": "float", "num_bits": 8, "group_size": 32}:
+            return Scheme("mxfp8", (1, 32))
         case {"type": "float", "num_bits": 4, "group_size": 32}:
             return Scheme("mxfp4", (1, 32), ".weight_packed")
         case {"type": "int", "num_bits": 4, "strategy": "group", "symmetric": True, "group_size": size}:
@@ -83,6 +102,10 @@ def _quark(settings: Config, module: str) -> Scheme | None:
             return None
         case {"dtype": "fp4", "group_size": 32}:
             return Scheme("mxfp4", (1, 32), has_input_scale=is_static)
+        case {"dtype": "fp8_e4m3", "qscheme": "per_block", "block_size": [rows, columns]}:
+            return Scheme("fp8", (rows, columns))
+        case {"dtype": "fp8_e4m3", "qscheme": "per_group", "group_size": 32}:
+            return Scheme("mxfp8", (1, 32))
         case {"dtype": "fp8_e4m3", "qscheme": "per_tensor" | "per_channel" as kind}:
             block = (1 if kind == "per_channel" else WHOLE, WHOLE)
             return Scheme("fp8", block, has_input_scale=is_static, is_flat=True)
@@ -92,6 +115,9 @@ def _quark(settings: Config, module: str) -> Scheme | None:
 _METHODS = {
     "fp8": _fp8,
     "mxfp4": _mxfp4,
+    "mxfp8": _mxfp8,
+    "awq": _four_bit_integers,
+    "gptq": _four_bit_integers,
     "modelopt": _modelopt,
     "compressed-tensors": _compressed_tensors,
     "quark": _quark,

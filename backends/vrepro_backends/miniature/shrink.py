@@ -2,6 +2,7 @@
 
 import copy
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from .config import (
@@ -19,6 +20,8 @@ from .layers import with_one_layer_of_each_kind
 _VOCABULARY = 512
 _EXPERTS = 32
 _TILE = 128  # A size keeps its remainder by this, which decides whether kernels pad or refuse it.
+_SMALLEST_GROUP = 32
+_BLOCK_KEYS = ("weight_block_size", "block_structure", "block_size", "group_size", "q_group_size")
 _WIDTHS = ("hidden_size", "q_lora_rank", "o_lora_rank", "routed_expert_hidden_size")
 _SPLIT_WIDTHS = (
     "intermediate_size",
@@ -58,11 +61,17 @@ def _narrowed(size: int, target: int) -> int:
 
 
 def _scale_block(config: Config) -> int:
-    """The rows of a matrix that share a scale, if the checkpoint has scales in blocks."""
-    settings = quantization_of(config)
-    groups = (group.get("weights") or {} for group in (settings.get("config_groups") or {}).values())
-    blocks = [settings.get("weight_block_size"), *(weights.get("block_structure") for weights in groups)]
-    return max((block[0] for block in blocks if block), default=0)
+    """The most rows or columns of a matrix that share a scale, if the checkpoint has scales in blocks."""
+
+    def sizes(settings: Any) -> Iterator[int]:
+        for key, value in settings.items() if isinstance(settings, dict) else ():
+            if key in _BLOCK_KEYS:
+                yield from (
+                    size for size in (value if isinstance(value, list) else [value]) if isinstance(size, int)
+                )
+            yield from sizes(value)
+
+    return max((size for size in sizes(quantization_of(config)) if size > _SMALLEST_GROUP), default=0)
 
 
 def _sizes(text: Config, real_ranks: int, ranks: int, block: int) -> Config:
@@ -70,7 +79,7 @@ def _sizes(text: Config, real_ranks: int, ranks: int, block: int) -> Config:
     sizes = {key: _narrowed(real[key], 2 * _TILE) for key in _WIDTHS if key in real}
     for key in real.keys() & _SPLIT_WIDTHS:
         # A multiple of 32 holds whole groups of every 4-bit format. A checkpoint of whole blocks stays one.
-        unit = block if block and real[key] % block == 0 else 32
+        unit = block if block and real[key] % block == 0 else _SMALLEST_GROUP
         whole = _narrowed(-(-real[key] // real_ranks), _TILE) * ranks
         sizes[key] = min(real[key], -(-whole // unit) * unit)
     for key in real.keys() & _HEADS:
@@ -129,6 +138,10 @@ def _fit_to_tokenizer(section: Config) -> None:
     for place, key in enumerate(sorted(filter(TOKEN_KEY.fullmatch, section)), 1):
         if section[key] is not None:
             section[key] = {"bos": 0, "eos": 1, "pad": 1}.get(key[:3], _VOCABULARY - place)
+
+
+def kept_layers(real: Config) -> list[int]:
+    return with_one_layer_of_each_kind(flattened(text_part(real)))[1]
 
 
 def shrink(real: Config, real_ranks: int = 1, ranks: int = 1) -> tuple[Config, list[str]]:

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 MX_GROUP = 32
 Block = tuple[int, int]
 
-_E8M0_BIAS = 127
+E8M0_BIAS = 127
 _FP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
@@ -46,28 +46,29 @@ def quantize_mxfp4(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Bytes that each hold two E2M1 values, the first in the low half, and an E8M0 byte for each 32."""
     groups = values.float().unflatten(-1, (-1, MX_GROUP))
     # A largest value from 1.75 times a power of two on takes the next scale, or it would be clipped.
-    exponents = (groups.abs().amax(dim=-1) / 1.75).log2().floor().sub(1).clamp_(-_E8M0_BIAS, _E8M0_BIAS)
+    exponents = (groups.abs().amax(dim=-1) / 1.75).log2().floor().sub(1).clamp_(-E8M0_BIAS, E8M0_BIAS)
     sizes = (groups.abs() / exponents.exp2()[..., None]).nan_to_num_()
     # The steps are 0.5 up to 2, then 1 up to 4, then 2. Ties go to the even code.
     codes = torch.where(sizes < 2, sizes * 2, torch.where(sizes < 4, sizes + 2, sizes / 2 + 4))
     nibbles = (codes.round_().clamp_(max=7) + 8 * groups.signbit()).to(torch.uint8).flatten(-2)
-    return nibbles[..., ::2] | nibbles[..., 1::2] << 4, (exponents + _E8M0_BIAS).to(torch.uint8)
+    return nibbles[..., ::2] | nibbles[..., 1::2] << 4, (exponents + E8M0_BIAS).to(torch.uint8)
 
 
 def dequantize_mxfp4(packed: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
     table = torch.tensor([*_FP4_VALUES, *(-value for value in _FP4_VALUES)], device=packed.device)
     pairs = torch.cartesian_prod(table, table).flip(1)
     values = F.embedding(packed.view(torch.uint8).int(), pairs).flatten(-2).unflatten(-1, (-1, MX_GROUP))
-    factors = (scales.view(torch.uint8).float() - _E8M0_BIAS).exp2()
+    factors = (scales.view(torch.uint8).float() - E8M0_BIAS).exp2()
     return (values * factors[..., None]).flatten(-2)
 
 
-def rounded_to_fp8(values: torch.Tensor, group_size: int, dtype: torch.dtype) -> torch.Tensor:
+def rounded_to_fp8(
+    values: torch.Tensor, group_size: int, dtype: torch.dtype, *, power_of_two: bool = False
+) -> torch.Tensor:
     """In fp32, as a kernel sees activations that it quantizes in groups along the last axis."""
     block = (1, group_size)
-    return dequantize(*quantize_fp8(values.reshape(-1, values.shape[-1]), block, dtype), block).view(
-        values.shape
-    )
+    quantized = quantize_fp8(values.reshape(-1, values.shape[-1]), block, dtype, power_of_two=power_of_two)
+    return dequantize(*quantized, block).view(values.shape)
 
 
 def rounded_to_mxfp4(values: torch.Tensor) -> torch.Tensor:

@@ -120,6 +120,10 @@ def _bits(config: Config, flags: dict[str, Any]) -> int:
     return 8 if settings != "[{}, null]" or has_fp8_keys or first_of(config, "kv_lora_rank") else 16
 
 
+def _has_fp4_experts(config: Config) -> bool:
+    return "fp4" in json.dumps([quantization_of(config), text_part(config).get("expert_dtype")])
+
+
 def _is_on_cpu() -> bool:
     return emulation.is_emulated() and emulation.config().mode == "cpu"
 
@@ -239,7 +243,9 @@ def check(client: traffic.Client, asked: Request, on_answered: Callable[[], obje
 
     trace = read_trace(traced) if traced else None
     of_the_model = {name: flags[name] for name in _OF_THE_MODEL if flags.get(name)}
-    job = PlainJob(folder, of_the_model, sequences, traced, sparse_from, _bits(config, flags))
+    job = PlainJob(
+        folder, of_the_model, sequences, traced, sparse_from, _bits(config, flags), _has_fp4_experts(config)
+    )
     _compare(report, asked, job, config, trace)
     far = sum(shortfall > _FAR_SHORT for shortfall in shortfalls)
     if far > _MOST_FAR_SHORT * len(shortfalls) and not report.failure:

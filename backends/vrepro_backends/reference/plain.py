@@ -42,6 +42,8 @@ class PlainPaths:
             enable_prefix_caching=False,
             async_scheduling=False,
             compilation_config={"cudagraph_mode": "NONE"},
+            # The other backends for 4-bit experts ask a GPU's driver.
+            kernel_config={"moe_backend": "emulation" if job.has_fp4_experts else "auto"},
             **{name.replace("-", "_"): value for name, value in job.flags.items()},
         )
         [self.model] = self._engine.apply_model(lambda model: model)

@@ -29,6 +29,7 @@ class PlainJob:
     trace: Path | None
     sparse_from: int
     bits: int
+    has_fp4_experts: bool = False
 
 
 def trace_folder() -> Path | None:

@@ -22,9 +22,11 @@ _PRODUCTS = (
 def _rounding(scheme: Scheme | None) -> Callable[[torch.Tensor], torch.Tensor] | None:
     if scheme and scheme.format == "mxfp4":
         return lambda values: values if values.shape[-1] % MX_GROUP else rounded_to_mxfp4(values)
-    if scheme and scheme.format == "fp8" and not scheme.has_input_scale:
+    if scheme and scheme.format in ("fp8", "mxfp8") and not scheme.has_input_scale:
         group = None if scheme.block[1] == WHOLE else scheme.block[1]
-        return lambda values: rounded_to_fp8(values, group or values.shape[-1], torch.float8_e4m3fn)
+        return lambda values: rounded_to_fp8(
+            values, group or values.shape[-1], torch.float8_e4m3fn, power_of_two=scheme.format == "mxfp8"
+        )
     return None
 
 

@@ -155,7 +155,8 @@ def own_draft(scenario: Scenario) -> Mapping | None:
 
 def derivation_options(scenario: Scenario) -> list[str]:
     """For `python -m vrepro_backends.miniature.derive`."""
-    return ["--speculation", json.dumps(draft)] if (draft := own_draft(scenario)) else []
+    options = ["--speculation", json.dumps(draft)] if (draft := own_draft(scenario)) else []
+    return [*options, "--sizes"] if scenario.aiter and scenario.describe else options
 
 
 def generator_options(scenario: Scenario) -> list[str]:

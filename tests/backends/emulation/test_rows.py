@@ -117,6 +117,14 @@ CALLS = {
     "asm_moe_tkw1": [
         call(x(3, 64), fp8(2, 64, 64), fp8(2, 64, 32), *ROUTES, fc1_scale=f32(2, 64), fc2_scale=f32(2, 64))
     ],
+    "fused_sigmoid_mul": [call(x(3, 8), x(3, 8))],
+    "q_rope_mxfp4_quant": [call(x(2, 4, 128), ints(0, 1), f32(2, 64), x(2, 4), 0.5)],
+    "causal_conv1d_split_qkv_triton_tile_fn": [
+        call(x(20, 3), f32(20, 4), None, x(2, 20, 3), ints(0, 3), 8, 4, cache_indices=ints(1))
+    ],
+    "fused_deepseek_v4_qnorm_rope_kv_rope_quant_insert": [
+        call(x(2, 8, 512), x(2, 512), u8(1, 4 * 584), ints(0, 1), ints(0, 1), f32(2, 64), 16, 1e-6, 4)
+    ],
     "wvSplitK": [call(x(5, 8), x(2, 8), None, 256)],
     "_scaled_mm": [call(fp8(3, 32), fp8(16, 32).T, f32(1), f32(1), out_dtype=torch.half)],
     "weak_ref_tensor": [call(x(2, 3))],

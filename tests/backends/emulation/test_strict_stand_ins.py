@@ -96,7 +96,7 @@ def test_logits_that_aiter_leaves_unwritten_win_any_top_k():
 
 def test_a_schedule_for_other_lengths_is_noticed():
     schedule = torch.zeros(2, dtype=torch.uint64)
-    aiter_attention.get_mla_metadata_v1(ints(0, 1), ints(0, 3), ints(1), 16, 1, True, schedule)
+    aiter_attention.get_mla_metadata_v1(ints(0, 1), ints(0, 3), ints(1), 24, 1, True, schedule)
     decode(noise(1, 24, 64), work_meta_data=schedule)  # gfx950 takes any count of bf16 heads from 16 up
     with pytest.raises(AssertionError, match="stale"):
         decode(noise(1, 16, 64), (0, 4), work_meta_data=schedule)

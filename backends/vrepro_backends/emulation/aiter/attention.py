@@ -16,9 +16,10 @@ from vrepro_backends.ops.sparse_mla import sparse_mla
 from ..memory_check import indices as check
 from ..rows import AITER_STAND_IN, like, require
 from . import checks
-from .table import AITER, FP8
+from .table import AITER, FP8, IS_GFX950
 
 _SCHEDULE = "work_indptr work_info_set reduce_indptr reduce_final_map reduce_partial_map"
+_MLA_LATENT, _MLA_ROW = 512, 576
 # One kernel serves dense and sparse MLA. Only the request for its buffers says which a model has.
 _mla_op = "mla"
 _longest_list: int | None = None
@@ -50,11 +51,18 @@ def _fingerprint(qo_indptr: Tensor, kv_indptr: Tensor) -> Tensor:
     return ((keys * queries * (31 * queries + 1) * factors).sum() % (2**31 - 1)).long()
 
 
+def _layout(heads: int, kv_dtype: torch.dtype) -> int:
+    """AITER's planner and its kernel each decide, by the cache's type, whether to fold the heads."""
+    may_differ = heads > 16 if IS_GFX950 else heads in (64, 128)
+    return 2 * heads + (may_differ and kv_dtype.itemsize == 1)
+
+
 @AITER.computes("aiter")
 def get_mla_metadata_v1(qo_indptr: Tensor, kv_indptr: Tensor, *rest: Any, **tuning: Any) -> None:
-    """AITER plans the work for these lengths. The stand-in notes only which lengths they were."""
-    work_meta_data = rest[4]
-    work_meta_data.view(torch.int64).copy_(_fingerprint(qo_indptr, kv_indptr))
+    """AITER plans the work for these lengths, heads and types. The stand-in notes only which they were."""
+    heads, notes = rest[1] * rest[2], rest[4].view(torch.int64)
+    notes[0] = _fingerprint(qo_indptr, kv_indptr)
+    notes[1] = _layout(heads, tuning.get("dtype_kv") or tuning.get("dtype_kv_nope") or torch.bfloat16)
 
 
 def _check_mla_decode(
@@ -99,6 +107,11 @@ def mla_decode_fwd(
     if work_meta_data is not None and q.is_cpu:  # A graph's capture cannot read the answer.
         is_fresh = work_meta_data.view(torch.int64)[0] == _fingerprint(qo_indptr, kv_indptr)
         assert is_fresh, "AITER's MLA schedule is stale: get_mla_metadata_v1 made it for other lengths"
+        fits = work_meta_data.view(torch.int64)[1] == _layout(q.shape[1], kv_buffer.dtype)
+        assert fits, "AITER's MLA schedule does not fit: get_mla_metadata_v1 made it for other heads or types"
+    # The assembled kernels in bf16 step through rows of this width, whatever the tensors' shapes say.
+    has_kernel = q.shape[-1] == _MLA_ROW or q.element_size() == 1 or o.shape[-1] != _MLA_LATENT
+    assert has_kernel, f"AITER's MLA kernel reads rows of {_MLA_ROW}, and was given rows of {q.shape[-1]}"
     stand_in_ran(_mla_op, AITER_STAND_IN)
     scale: Any = q.shape[-1] ** -0.5 if sm_scale is None else sm_scale
     # AITER reads the scales of fp8 inputs only.
@@ -329,9 +342,7 @@ AITER.in_place(
 )
 AITER.in_place("mla_reduce_v1 pa_sparse_prefill_opus fused_qk_rope_concat_and_cache_mla")
 AITER.in_place("fused_qk_rope_reshape_and_cache fused_qk_norm_rope_cache_pts_quant_shuffle")
-AITER.in_place(
-    "fused_qknorm_idxrqknorm fused_qk_norm_mrope_3d_cache_pts_quant_shuffle k_norm_rope_mxfp4_cache"
-)
+AITER.in_place("fused_qknorm_idxrqknorm fused_qk_norm_mrope_3d_cache_pts_quant_shuffle")
 AITER.guess(
     "get_mla_decode_shape_support",
     SimpleNamespace(native=True, supported=True),

@@ -12,11 +12,10 @@ from vrepro_backends.ops.tiling import largest
 from ..memory_check import indices as check
 from ..rows import AITER_STAND_IN, like, require
 from . import checks
-from .quant import mxfp4_of
 from .table import AITER, FP8
 
 # In memory that AITER leaves as it was. A top-k that reads past a row's end is sure to choose it.
-_UNWRITTEN = 1e30
+UNWRITTEN = 1e30
 _PAGED = "aiter.ops.triton.attention.pa_mqa_logits aiter.ops.triton.pa_mqa_logits"
 
 
@@ -46,7 +45,7 @@ def fp8_mqa_logits(
 ) -> Tensor:
     stand_in_ran("indexer", AITER_STAND_IN)
     logits = indexer_logits(q, keys, key_scales, weights, starts, ends)
-    return logits if clean_logits else logits.nan_to_num_(torch.nan, torch.inf, neginf=_UNWRITTEN)
+    return logits if clean_logits else logits.nan_to_num_(torch.nan, torch.inf, neginf=UNWRITTEN)
 
 
 def _check_paged_logits(
@@ -86,9 +85,11 @@ def deepgemm_fp8_paged_mqa_logits(
     next_n = q_fp8.shape[1]
     visible = visible_keys(context_lens, next_n)
     longest = visible.view(-1, next_n)[:, -1]
-    # AITER masks the rest of a request's last chunk of keys, and leaves what lies beyond as it was.
-    chunks = (longest + ChunkK - 1) // ChunkK
-    written = (chunks * ChunkK).repeat_interleave(next_n)
+    # AITER masks the rest of a request's last keys, and leaves what lies beyond as it was. Its kernel for a
+    # shuffled cache takes half a chunk at a time, and stops with the last block if whole blocks fit in that.
+    stage = max(ChunkK // 2, 1) if Preshuffle else ChunkK
+    step = KVBlockSize if Preshuffle and stage % KVBlockSize == 0 else stage
+    written = ((longest + step - 1) // step * step).repeat_interleave(next_n)
     out = out_logits[: len(visible), : largest(written, out_logits.shape[1])]
     logits = paged_indexer_logits(
         q_fp8.flatten(0, 1),
@@ -184,23 +185,3 @@ def top_k_per_row_decode(
 
 
 AITER.in_place("flydsl_top_k_per_row_decode")
-# The indexer over MXFP4 keys.
-AITER.in_place("paged_mxfp4_mqa_logits build_schedule")
-AITER.guess(
-    "cache_format", {"n_per_tile": 16, "d_per_tile": 16}, "the tiles of AITER's MXFP4 pages (16 by 16)"
-)
-AITER.guess("select_config", {"target_wgs": 1024}, "the workgroups of AITER's MXFP4 indexer (1,024)")
-AITER.constant("SCHED_SLOT_CAP", 1024)
-
-
-@AITER.shapes()
-def q_rope_mxfp4_quant(
-    q: Tensor, positions: Tensor, cos_sin: Tensor, weights: Tensor, scale: float
-) -> tuple[Tensor, ...]:
-    check.inside("q_rope_mxfp4_quant", "position", positions, len(cos_sin), cos_sin)
-    return *mxfp4_of(q), like(weights, dtype=torch.float32)
-
-
-@AITER.shapes()
-def build_candidate_gather(candidates: Tensor, ends: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
-    return like(candidates), like(ends)

@@ -19,6 +19,7 @@ from ..memory_check import indices as check
 from ..rows import AITER_STAND_IN, like, require
 from ..tracing import is_tracing
 from . import checks
+from .quant import situ
 from .shuffle import scales_as_read, weight_as_read
 from .table import AITER, FP4, FP8, IS_GFX950, ActivationType, GateMode, QuantType
 
@@ -135,6 +136,9 @@ def _matrices(weights: Tensor, scales: Any, quant_type: int, *, pairs: bool = Fa
     plain = weight_as_read(weights, pairs=pairs)
     if quant_type == QuantType.No:
         return plain
+    if quant_type == QuantType.per_1x32 and weights.dtype == FP8:
+        exponents = scales_as_read(scales, plain, pairs=pairs).float() - quantization.E8M0_BIAS
+        return quantization.dequantize(plain, exponents.exp2(), (1, quantization.MX_GROUP))
     if quant_type == QuantType.per_1x32:
         require(weights.dtype in (FP4, torch.uint8), f"fused_moe with groups of {weights.dtype}")
         return quantization.dequantize_mxfp4(plain, scales_as_read(scales, plain, pairs=pairs))
@@ -157,14 +161,16 @@ def _rounding(quant_type: int, static_scale: Tensor | None, group_dtype: torch.d
     if quant_type == QuantType.per_1x32 and group_dtype == FP4:
         return quantization.rounded_to_mxfp4
     if quant_type == QuantType.per_1x32 and group_dtype == FP8:
-        return lambda x: quantization.rounded_to_fp8(x, quantization.MX_GROUP, FP8)
+        return lambda x: quantization.rounded_to_fp8(x, quantization.MX_GROUP, FP8, power_of_two=True)
     return lambda x: x
 
 
-def _activation(kind: int, limit: float | None) -> Callable[[Tensor, Tensor], Tensor]:
+def _activation(kind: int, limit: float | None, *betas: float | None) -> Callable[[Tensor, Tensor], Tensor]:
     if kind == ActivationType.Swiglu:  # gpt-oss's
         most = limit or 7.0
         return lambda gate, up: F.silu(1.702 * gate.clamp(max=most)) / 1.702 * (up.clamp(-most, most) + 1)
+    if kind == ActivationType.Situv2:
+        return lambda gate, up: situ(gate, up, *(1.0 if beta is None else beta for beta in betas))
     if kind == ActivationType.Gelu:
         return lambda gate, up: F.gelu(gate) * up
     require(kind == ActivationType.Silu, f"fused_moe with the activation {ActivationType(kind).name}")
@@ -212,6 +218,8 @@ def fused_moe(
     gate_mode: str = GateMode.SEPARATED.value,
     quant_dtype_a: torch.dtype | None = None,
     num_local_tokens: Tensor | None = None,
+    beta: float | None = None,
+    linear_beta: float | None = None,
 ) -> Tensor:
     if num_local_tokens is not None:  # An all-to-all has filled only the first rows.
         count, out = int(num_local_tokens), _outputs(hidden_states, w2, dtype).fill_(torch.nan)
@@ -226,6 +234,7 @@ def fused_moe(
             doweight_stage1,
         )
         options: Any = {"bias1": bias1, "bias2": bias2, "swiglu_limit": swiglu_limit, "gate_mode": gate_mode}
+        options |= {"beta": beta, "linear_beta": linear_beta}
         scales: Any = (w1_scale, w2_scale, a1_scale, a2_scale)
         if count:
             out[:count] = fused_moe(
@@ -245,12 +254,21 @@ def fused_moe(
     if pairs or activation == ActivationType.Swiglu:  # These kernels leave a small batch in bf16.
         is_small = len(hidden_states) < int(os.environ.get("AITER_BF16_FP8_MOE_BOUND", "256"))
         group_dtype = torch.bfloat16 if is_small else FP8 if pairs else FP4
+    if activation == ActivationType.Situv2:
+        asked = (
+            dtype
+            for dtype, name in ((FP8, "A8W4"), (FP4, "A4W4"))
+            if os.environ.get(f"AITER_SITUV2_{name}") == "1"
+        )
+        group_dtype = next(asked, torch.bfloat16)
+    if w1.dtype == FP8:
+        group_dtype = FP8
     if not IS_GFX950:  # It has no matrix cores for groups of 32.
         group_dtype = torch.bfloat16
     first, second = (
         _rounding(quant_type, scale, quant_dtype_a or group_dtype) for scale in (a1_scale, a2_scale)
     )
-    activate = _activation(activation, swiglu_limit)
+    activate = _activation(activation, swiglu_limit, beta, linear_beta)
     return expert_mlps(
         first(hidden_states),
         _matrices(w1, w1_scale, quant_type, pairs=pairs),

@@ -32,10 +32,12 @@ from . import (  # noqa: F401
     hyper_connections,
     indexer,
     moe,
+    mxfp4_indexer,
     names,
     quant,
     recurrent,
     triton_moe,
+    tuning,
 )
 from .table import AITER
 

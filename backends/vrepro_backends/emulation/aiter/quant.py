@@ -122,6 +122,12 @@ def silu_and_mul(gate_up: Tensor, limit: float | None = None) -> Tensor:
     return swiglu(gate, up, limit)
 
 
+def situ(gate: Tensor, up: Tensor, beta: float, linear_beta: float) -> Tensor:
+    """Kimi-K3's activation, which bounds both inputs softly."""
+    bounded = linear_beta * (up / linear_beta).tanh() if linear_beta > 0 else up
+    return beta * (gate / beta).tanh() * gate.sigmoid() * bounded
+
+
 def _normed(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     return F.rms_norm(x.float(), weight.shape, weight.float(), epsilon)
 
@@ -245,9 +251,36 @@ def _fused_qk_rmsnorm(
     return rms_norm(q, q_weight, q_eps), rms_norm(k, k_weight, k_eps)
 
 
+@AITER.computes("aiter.ops.fused_qk_rmsnorm_group_quant")
+def fused_qk_rmsnorm_group_quant(
+    *,
+    q_out_quantized: Tensor,
+    q_out_scale: Tensor,
+    q: Tensor,
+    q_weight: Tensor,
+    q_epsilon: float,
+    k_out: Tensor,
+    k: Tensor,
+    k_weight: Tensor,
+    k_epsilon: float,
+    group_size: int = 128,
+    transpose_scale: bool = False,
+) -> None:
+    require(q_out_scale.dtype == torch.float32, "fused_qk_rmsnorm_group_quant with scales in E8M0")
+    values, scales = _in_groups(_normed(q, q_weight, q_epsilon), group_size, q_out_quantized.dtype)
+    q_out_quantized.copy_(values)
+    (q_out_scale.as_strided(scales.shape, (1, len(q))) if transpose_scale else q_out_scale).copy_(scales)
+    k_out.copy_(_normed(k, k_weight, k_epsilon))
+
+
+@AITER.computes("aiter.ops.triton.fusions.fused_sigmoid_mul", shape=lambda x: like(x))
+def fused_sigmoid_mul(x: Tensor, gate: Tensor) -> Tensor:
+    return (x * gate.float().sigmoid()).to(x.dtype)
+
+
 AITER.in_place("rope_cached_thd_positions_offsets_2c_fwd_inplace")
 AITER.shapes("rope_cached_thd_positions_2c_fwd")(lambda query, key, *args, **kwargs: (like(query), like(key)))
-AITER.shapes("fused_sigmoid_mul top_k_renorm_probs", "torch.ops.aiter")(lambda x, *args, **kwargs: like(x))
+AITER.shapes("top_k_renorm_probs", "torch.ops.aiter")(lambda x, *args, **kwargs: like(x))
 
 
 @AITER.shapes("top_k_top_p_sampling_from_probs top_p_sampling_from_probs", "torch.ops.aiter")

@@ -1,11 +1,14 @@
 """AITER's kernels for linear attention: gated delta nets and KDA."""
 
 import dataclasses
+import itertools
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from ..rows import like
+from ..memory_check import indices as check
+from ..rows import like, require
 from .table import AITER
 
 AITER.in_place("fused_rearrange_sigmoid_gated_delta_rule fused_recurrent_kda")
@@ -58,15 +61,36 @@ def fused_reshape_causal_conv1d_update_single_token(
     )
 
 
-@AITER.shapes()
+@AITER.computes(
+    "aiter.ops.triton.gated_delta_net",
+    shape=lambda x, k_width, v_width: tuple(
+        like(x, x.shape[1], width) for width in (k_width, k_width, v_width)
+    ),
+    hints="block_m metadata preserve_input_dtype",
+)
 def causal_conv1d_split_qkv_triton_tile_fn(
     x: Tensor,
     weight: Tensor,
-    bias: Any,
+    bias: Tensor | None,
     state: Tensor,
     starts: Tensor,
     k_width: int,
     v_width: int,
-    **kwargs: Any,
+    *,
+    cache_indices: Tensor,
+    has_initial_state: Tensor | None = None,
+    activation: str | None = "silu",
 ) -> tuple[Tensor, ...]:
-    return tuple(like(x, x.shape[1], width) for width in (k_width, k_width, v_width))
+    """`x` is `[channels, tokens]`. `state [slots, channels, taps]` holds each sequence's last inputs."""
+    require(activation in ("silu", "swish"), f"causal_conv1d_split_qkv_triton_tile_fn with {activation}")
+    check.inside("causal_conv1d_split_qkv", "slot", cache_indices.clamp(min=0), len(state), state)
+    out, taps = x.new_full(x.shape, torch.nan), weight.shape[1] - 1
+    for number, (start, stop) in enumerate(itertools.pairwise(starts.tolist())):
+        if start < stop and (slot := int(cache_indices[number])) >= 0:
+            goes_on = has_initial_state is not None and bool(has_initial_state[number])
+            earlier = state[slot, :, :taps].float() if goes_on else x.new_zeros(len(x), taps).float()
+            inputs = torch.cat([earlier, x[:, start:stop].float()], dim=1)
+            sums = (inputs.unfold(1, taps + 1, 1) * weight[:, None]).sum(dim=2)
+            out[:, start:stop] = torch.nn.functional.silu(sums if bias is None else sums + bias[:, None])
+            state[slot, :, :taps] = inputs[:, -taps:]
+    return tuple(part.T.contiguous() for part in out.split([k_width, k_width, v_width]))

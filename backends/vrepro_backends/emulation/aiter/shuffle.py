@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..rows import like, require
 from . import checks
-from .table import AITER
+from .table import AITER, FP8
 
 _TILE_ROWS, _TILE_BYTES = 16, 16
 _SCALE_ROWS, _SCALE_COLUMNS = 256, 8
@@ -116,8 +116,8 @@ def weight_as_read(weight: Tensor, *, pairs: bool = False) -> Tensor:
 
 
 def scales_as_read(scales: Tensor, packed: Tensor, *, pairs: bool = False) -> Tensor:
-    """The same for the scales of the MXFP4 matrices `packed`."""
-    groups = packed.shape[-1] // 16
+    """The same for the scales of the MXFP4 or MXFP8 matrices `packed`."""
+    groups = packed.shape[-1] // (32 if packed.dtype == FP8 else 16)
     grid = _bits(scales).reshape(-1, groups + -groups % _SCALE_COLUMNS)
     plain = _scale_order(grid, len(packed) if pairs else 0).undone(grid)
     return plain[: packed.shape[:-1].numel(), :groups].reshape(*packed.shape[:-1], groups)

@@ -6,7 +6,6 @@ import os
 import torch
 
 from ..config import described_gpu
-from ..inventions import note_guess
 from ..rows import Table
 
 AITER = Table("aiter")
@@ -25,31 +24,17 @@ QuantType = enum.IntEnum(
 ActivationType = enum.IntEnum("ActivationType", "No Silu Gelu Swiglu Situv2 Relu2", start=-1)
 GateMode = enum.Enum("GateMode", {"SEPARATED": "separated", "INTERLEAVE": "interleave"})
 
+_CHIP_INFO = "aiter.jit.utils.chip_info aiter.ops.gemm_op_a8w8"
+
 for _name, _dtype in (DTYPES | {"d_dtypes": DTYPES}).items():
     AITER.constant(_name, _dtype, "aiter.dtypes")
 AITER.constant("QuantType", QuantType, "aiter")
 AITER.constant("ActivationType", ActivationType, "aiter")
 AITER.constant("GateMode", GateMode, "aiter.ops.flydsl.moe_common")
-AITER.constant("get_gfx get_gfx_runtime", lambda: described_gpu().architecture, "aiter.jit.utils.chip_info")
-AITER.constant("get_cu_num", lambda: described_gpu().compute_units, "aiter.jit.utils.chip_info")
+AITER.constant("get_gfx get_gfx_runtime", lambda: described_gpu().architecture, _CHIP_INFO)
+AITER.constant("get_cu_num", lambda: described_gpu().compute_units, _CHIP_INFO)
 AITER.constant("get_cdna_version", lambda: 4 if IS_GFX950 else 3)
 AITER.constant("is_tdm_avail", lambda: False)  # gfx1250 alone has that unit
 
 # vLLM reads AITER's sources, and finds nothing there.
 AITER.constant("AITER_CSRC_DIR", os.devnull)
-_UNTUNED = "AITER's tuning (no shape was taken to be tuned)"
-AITER.guess("supports_dsv4_i384_fhmoe", False, _UNTUNED)
-AITER.guess("get_gemm_config", ({}, False), _UNTUNED, "aiter.ops.triton.utils.gemm_config_utils")
-AITER.guess("get_GEMM_config get_GEMM_config_with_quant_type", None, _UNTUNED)
-AITER.guess("get_mxscale_bpreshuffle_config lookup_mxscale_bmm_config", None, _UNTUNED)
-
-
-class TuningTables:
-    def __getattr__(self, name: str) -> str:
-        if not name.endswith("_FILE"):
-            raise AttributeError(name)
-        note_guess(_UNTUNED)
-        return os.devnull
-
-
-AITER.constant("AITER_CONFIGS", TuningTables())

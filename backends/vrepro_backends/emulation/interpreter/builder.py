@@ -14,6 +14,7 @@ from triton.runtime.interpreter import InterpreterBuilder
 
 from . import memory, origins
 from .bounds import Bounds
+from .descriptors import Descriptor, scaled
 from .values import Value, converted, from_bits, memory_type, to_bits
 
 # Programs × block size. Enough to hide Python's overhead, and little enough to stay in cache.
@@ -264,8 +265,42 @@ class LockstepBuilder(InterpreterBuilder):
             raise NotImplementedError("inline assembly")
         return SimpleNamespace(get_result=lambda index: values[0])
 
-    def create_make_tensor_descriptor(self, *args: Any, **kwargs: Any) -> None:
-        raise NotImplementedError("tensor descriptors")
+    # Descriptors and scaled products
 
-    def create_dot_scaled(self, *args: Any, **kwargs: Any) -> None:
-        raise NotImplementedError("tl.dot_scaled")
+    def create_make_tensor_descriptor(
+        self, base: Value, shape: Any, strides: Any, block: Any, is_signed: bool, padding: Any = None
+    ) -> Descriptor:
+        self._make_room(block := [int(size) for size in block])
+        return Descriptor(base, shape, strides, block, "NAN" in str(padding))
+
+    def create_descriptor_load(self, descriptor: Descriptor, offsets: Sequence[Value], *hints: Any) -> Value:
+        other = Value(np.full(1, np.nan, np.float32), tl.float32) if descriptor.pads_with_nan else None
+        return self.create_masked_load(*descriptor.block_at(offsets), other, None, None, False)
+
+    def create_descriptor_store(self, descriptor: Descriptor, value: Value, offsets: Sequence[Value]) -> None:
+        pointers, inside = descriptor.block_at(offsets)
+        self.create_masked_store(pointers, value, inside)
+
+    def create_descriptor_gather(self, *args: Any) -> None:
+        raise NotImplementedError("gathers and scatters through a tensor descriptor")
+
+    create_descriptor_scatter = create_descriptor_gather
+
+    def create_dot_scaled(
+        self,
+        left: Value,
+        left_scales: Value | None,
+        left_format: Any,
+        right: Value,
+        right_scales: Value | None,
+        right_format: Any,
+        fast_math: bool,
+        left_along_k: bool,
+        right_along_k: bool,
+        sum_so_far: Value,
+    ) -> Value:
+        rows = scaled(left.data, left_scales, "E2M1" in str(left_format), left_along_k)
+        columns = scaled(
+            right.data.swapaxes(-1, -2), right_scales, "E2M1" in str(right_format), right_along_k
+        )
+        return converted(rows @ columns.swapaxes(-1, -2) + sum_so_far.data, sum_so_far.dtype)

@@ -83,7 +83,8 @@ def _body(function: Callable[..., Any]) -> Callable[..., Any]:
     rewritten = language.Rewriter(function).rewrite_ast()
     # A module may have taken its own name for a function of the language, as in `exp = tl.exp`.
     inside = {id(usual): value for _, _, usual, value in _overrides() if inspect.isfunction(usual)}
-    module = {name: inside.get(id(value), value) for name, value in rewritten.__globals__.items()}
+    visible = rewritten.__globals__ | dict(inspect.getclosurevars(function).nonlocals)
+    module = {name: inside.get(id(value), value) for name, value in visible.items()}
     namespace = language.BUILTINS | {"__While": lambda: _schedules[0].turns()} | module
     body = types.FunctionType(rewritten.__code__, namespace, None, rewritten.__defaults__)
     body.__kwdefaults__ = rewritten.__kwdefaults__

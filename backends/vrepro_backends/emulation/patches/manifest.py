@@ -94,6 +94,7 @@ _NATIVE = "AITER's kernels are built for a GPU when they are first called."
 _NO_DRIVER = "it needs a GPU's driver."
 _NO_RUST = "the Rust frontend is compiled code, so the Python one serves in its place."
 _SHRUNK = "an error that the real model's config does not give is the miniature's, not the build's."
+_SOMETIMES = "it is slow to interpret, so after the first batch of each kind torch computes it."
 _TOO_SLOW = "it is too slow to interpret."
 
 # fmt: off
@@ -223,13 +224,13 @@ MANIFEST = (
     ),
     _section(
         CPU, Stage.WORKER,
-        replace("vllm.v1.attention.ops.chunked_prefill_paged_decode:chunked_prefill_paged_decode",
-                "vllm_ops.attention", "it decodes with a HIP kernel."),
-        replace(f"{_SPARSE_MLA}:rocm_sparse_attn_prefill", "vllm_ops.attention:rocm_sparse_attn", _TOO_SLOW),
-        replace(f"{_SPARSE_MLA}:rocm_sparse_attn_decode_bf16", "vllm_ops.attention:rocm_sparse_attn",
-                _TOO_SLOW, "vllm>=0.35"),
-        replace("vllm.v1.attention.ops.triton_decode_attention:decode_attention_fwd", "vllm_ops.attention",
-                _TOO_SLOW),
+        wrap("vllm.v1.attention.ops.chunked_prefill_paged_decode:chunked_prefill_paged_decode",
+             "vllm_ops.interpreted", _SOMETIMES),
+        wrap(f"{_SPARSE_MLA}:rocm_sparse_attn_prefill", "vllm_ops.interpreted:rocm_sparse_attn", _SOMETIMES),
+        wrap(f"{_SPARSE_MLA}:rocm_sparse_attn_decode_bf16", "vllm_ops.interpreted:rocm_sparse_attn",
+             _SOMETIMES, "vllm>=0.35"),
+        wrap("vllm.v1.attention.ops.triton_decode_attention:decode_attention_fwd", "vllm_ops.interpreted",
+             _SOMETIMES),
         around("vllm.models.deepseek_v32.common.kernels:fused_q", "vllm_ops.queries", _TOO_SLOW),
         replace("vllm.models.glm5next.nvidia.ops.kpool_compress:fwht128_quant_fp8", "vllm_ops.queries",
                 _TOO_SLOW),
@@ -241,9 +242,17 @@ MANIFEST = (
                 "vllm>=0.26"),
         replace("vllm.model_executor.layers.mhc:HAS_AITER_MHC", "patches.models:ABSENT",
                 "AITER's hyper-connection kernels have no stand-in, and vLLM has its own."),
+        replace("vllm.model_executor.layers.mhc:HAS_AITER_MHC_FUSED_POST_PRE_DELAYED_RMS_NORM",
+                "patches.models:ABSENT", "that kernel has no stand-in either.", "vllm>=0.35"),
         around("vllm.model_executor.layers.indexer_topk:SparseIndexerTopk.resolve_backend",
                "patches.models:for_any_top_k",
                "it refuses a miniature's small top-k, for which AITER has no kernel."),
+    ),
+    _section(
+        CPU + CUDA, Stage.WORKER,
+        wrap("vllm._aiter_ops", "miniatures:tuned_as_the_real_layer",
+             "a miniature's layer is to take the kernel that the real model's would."),
+        only_with="aiter_tables",
     ),
     _section(
         CUDA, Stage.TORCH,

@@ -1,6 +1,7 @@
-"""vLLM's attention kernels that are too slow to interpret, or that end in a HIP kernel."""
+"""Quick forms of vLLM's Triton attention kernels, and its HIP kernel for decoding."""
 
 import itertools
+from typing import Any
 
 import torch
 
@@ -14,7 +15,7 @@ from ..aiter.table import FP8
 from ..memory_check import indices as check
 from ..rows import TORCH_STAND_IN, require
 from .cache import is_fp8
-from .table import TRITON
+from .table import OPS, TRITON
 
 
 @TRITON.computes("", hints="key value max_seq_len max_query_len")
@@ -62,6 +63,39 @@ def chunked_prefill_paged_decode(
         v = read(value_cache, blocks, (1, 2, 0, 3), v_scale).flatten(2).permute(2, 0, 1)[:length]
         window = max(sliding_window or 0, 0)
         output[start:stop], _ = with_sinks(*attend(query[start:stop], k, v, sm_scale, causal, window), sinks)
+
+
+@OPS.computes("_rocm_C", writes="out")
+def paged_attention(
+    out: torch.Tensor,
+    exp_sums: torch.Tensor,
+    max_logits: torch.Tensor,
+    tmp_out: torch.Tensor,
+    query: torch.Tensor,
+    key_cache: torch.Tensor,
+    value_cache: torch.Tensor,
+    kv_heads: int,
+    scale: float,
+    block_table: torch.Tensor,
+    seq_lens: torch.Tensor,
+    starts: torch.Tensor | None,
+    block_size: int,
+    max_seq_len: int,
+    alibi_slopes: torch.Tensor | None,
+    kv_cache_dtype: str,
+    k_scale: torch.Tensor,
+    v_scale: torch.Tensor,
+    fp8_out_scale: torch.Tensor | None = None,
+    mfma_type: str = "",
+    use_interleaved_v_cache: bool = False,
+) -> None:
+    """It skips a sequence that has more than one query."""
+    require(alibi_slopes is None and fp8_out_scale is None, "paged_attention with ALiBi or fp8 output")
+    starts = torch.arange(len(seq_lens) + 1, device=query.device) if starts is None else starts
+    for one in (starts.diff() == 1).nonzero()[:, 0].tolist():
+        sequence: Any = (block_table[one : one + 1], starts[one : one + 2], seq_lens[one : one + 1])
+        caches: Any = (kv_cache_dtype, key_cache, value_cache, *sequence, k_scale, v_scale, scale)
+        chunked_prefill_paged_decode(query, out, *caches, use_interleaved_v_cache=use_interleaved_v_cache)
 
 
 @TRITON.computes("", hints="head_dim nope_head_dim rope_head_dim num_splits")

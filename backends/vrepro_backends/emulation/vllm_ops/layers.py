@@ -1,7 +1,6 @@
 """vLLM's compiled ops for activations, norms, rotations and top-k."""
 
 import inspect
-from typing import Any
 
 import torch
 
@@ -13,7 +12,7 @@ from ..aiter import indexer as aiter_indexer
 from ..aiter import quant as aiter_quant
 from ..config import described_gpu
 from ..memory_check import indices as check
-from ..rows import like, require
+from ..rows import require
 from .rotary import rotated
 from .table import OPS
 
@@ -27,8 +26,17 @@ def silu_and_mul(out: torch.Tensor, gate_up: torch.Tensor) -> None:
 def silu_and_mul_with_clamp(
     out: torch.Tensor, gate_up: torch.Tensor, limit: float, alpha: float = 1.0, beta: float = 0.0
 ) -> None:
-    require(alpha == 1 and beta == 0, "silu_and_mul_with_clamp with alpha or beta")
-    out.copy_(aiter_quant.silu_and_mul(gate_up, limit))
+    gate, up = gate_up.float().chunk(2, dim=-1)
+    gate = gate.clamp(max=limit)
+    out.copy_(gate * (alpha * gate).sigmoid() * (up.clamp(-limit, limit) + beta))
+
+
+@OPS.computes("_C", writes="out")
+def situ_and_mul(
+    out: torch.Tensor, gate_up: torch.Tensor, beta: float = 1.0, linear_beta: float = -1.0
+) -> None:
+    gate, up = gate_up.float().chunk(2, dim=-1)
+    out.copy_(aiter_quant.situ(gate, up, beta, linear_beta))
 
 
 @OPS.computes("_C", writes="out")
@@ -177,8 +185,3 @@ OPS.shapes("qr_max_size")(lambda: 2**31)  # and this one for the quick all-reduc
 OPS.shapes("get_max_shared_memory_per_block_device_attribute")(
     lambda device: described_gpu().shared_memory_bytes
 )
-
-
-@OPS.shapes()
-def fused_deepseek_v4_qnorm_rope_kv_rope_quant_insert(q: torch.Tensor, *rest: Any) -> torch.Tensor:
-    return like(q, len(q), rest[5], q.shape[2])

@@ -8,7 +8,7 @@ from vrepro_backends import events
 
 from ..config import config
 from ..rows import Support
-from . import cache, gemm, layers, moe, schemas, views  # noqa: F401 - they add the rows
+from . import attention, cache, fused, gemm, layers, moe, schemas, views  # noqa: F401 - they add the rows
 from .table import OPS
 
 ROWS = {row.name: row for row in OPS}

@@ -3,11 +3,28 @@
 import torch
 
 from vrepro_backends.events import op_ran
-from vrepro_backends.ops.routing import grouped_topk
 
 from ..memory_check import indices as check
 from ..rows import TORCH_STAND_IN, require
 from .table import OPS
+
+
+def _route(
+    weights: torch.Tensor,
+    ids: torch.Tensor,
+    scores: torch.Tensor,
+    renormalize: bool,
+    bias: torch.Tensor | None,
+    scale: float,
+    is_padding: torch.Tensor | None,
+    best: torch.Tensor | None = None,
+) -> None:
+    op_ran("moe_routing", TORCH_STAND_IN)
+    if best is None:
+        best = (scores if bias is None else scores + bias).topk(ids.shape[1]).indices
+    shares = scores.gather(1, best.long())
+    weights[:] = (shares / shares.sum(dim=1, keepdim=True) if renormalize else shares) * scale
+    ids[:] = best if is_padding is None else best.masked_fill(is_padding[: len(best), None].bool(), -1)
 
 
 @OPS.computes("_moe_C", writes="weights ids")
@@ -18,11 +35,49 @@ def topk_softmax(
     logits: torch.Tensor,
     renormalize: bool = False,
     bias: torch.Tensor | None = None,
-    is_padding: torch.Tensor | None = None,  # only graphs pad a batch
+    is_padding: torch.Tensor | None = None,
 ) -> None:
-    op_ran("moe_routing", TORCH_STAND_IN)
-    how = {"bias": bias, "scoring": "softmax", "renormalize": renormalize}
-    weights[:], ids[:] = grouped_topk(logits, ids.shape[1], 1, 1, **how)  # type: ignore[arg-type]
+    _route(weights, ids, logits.float().softmax(dim=1), renormalize, bias, 1.0, is_padding)
+
+
+@OPS.computes("_moe_C", writes="weights ids")
+def topk_sigmoid(
+    weights: torch.Tensor,
+    ids: torch.Tensor,
+    token_expert_indices: torch.Tensor,
+    logits: torch.Tensor,
+    renormalize: bool = False,
+    bias: torch.Tensor | None = None,
+    scale: float = 1.0,
+    is_padding: torch.Tensor | None = None,
+) -> None:
+    _route(weights, ids, logits.float().sigmoid(), renormalize, bias, scale, is_padding)
+
+
+@OPS.computes("_moe_C", writes="weights ids")
+def topk_softplus_sqrt(
+    weights: torch.Tensor,
+    ids: torch.Tensor,
+    token_expert_indices: torch.Tensor,
+    logits: torch.Tensor,
+    renormalize: bool,
+    scale: float,
+    bias: torch.Tensor | None = None,
+    tokens: torch.Tensor | None = None,
+    experts_of_tokens: torch.Tensor | None = None,
+    is_padding: torch.Tensor | None = None,
+    image_bias: torch.Tensor | None = None,  # A miniature takes only text.
+    first_image_token: int = 0,
+) -> None:
+    """DeepSeek-V4's first layers look a token's experts up in a table."""
+    best = None
+    if tokens is not None and experts_of_tokens is not None:
+        tokens = tokens[: len(ids)].long()
+        tokens = tokens if is_padding is None else tokens.masked_fill(is_padding[: len(ids)].bool(), 0)
+        check.inside("topk_softplus_sqrt", "token", tokens, len(experts_of_tokens), experts_of_tokens)
+        best = experts_of_tokens[tokens]
+    scores = torch.nn.functional.softplus(logits.float()).sqrt()
+    _route(weights, ids, scores, renormalize, bias, scale, is_padding, best)
 
 
 @OPS.computes("_moe_C", writes="sorted_choices block_experts padded_count")

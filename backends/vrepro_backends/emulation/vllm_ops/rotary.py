@@ -14,3 +14,9 @@ def rotated(heads: torch.Tensor, cos_sin: torch.Tensor, interleaved: bool) -> to
         first, second = result[..., :width].chunk(2, dim=-1)
         result[..., :width] = torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
     return result
+
+
+def with_rotated_end(heads: torch.Tensor, cos_sin: torch.Tensor) -> torch.Tensor:
+    """As `rotated`, but for neighbouring pairs in the last R dims."""
+    plain = heads.shape[-1] - cos_sin.shape[-1]
+    return torch.cat([heads[..., :plain].float(), rotated(heads[..., plain:], cos_sin, True)], dim=-1)
