@@ -56,10 +56,14 @@ class Plot:
     def width(self) -> float:
         return self.right + _AXIS
 
+    @property
+    def is_of_nights(self) -> bool:
+        return self.positions[0].square.is_of_a_night
+
 
 def _label(value: float) -> str:
     return (
-        f"{value:,.0f}" if 1000 <= value < 1e7 else f"{value / 1e6:.4g}M" if value >= 1e7 else f"{value:.4g}"
+        f"{value:,.0f}" if 1000 <= value < 1e7 else f"{value / 1e6:,.1f}M" if value >= 1e7 else f"{value:.4g}"
     )
 
 
