@@ -1,6 +1,7 @@
 """`vrepro gate` and `vrepro serve` on a checkout of the pinned release, with slips planted in it."""
 
 import json
+import re
 import signal
 import subprocess
 
@@ -78,10 +79,9 @@ def test_a_sweep_against_the_base_lists_the_changed_line_that_it_missed(root, co
 
 
 def test_serve_prints_its_address_and_a_breakpoint_in_the_worker_gives_a_prompt(root, tmp_path):
-    file, start = "vllm/v1/worker/gpu_worker.py", "    def compile_or_warm_up_model("
-    text = (root / file).read_text()
-    signature = text[text.index(start) :].partition("\n")[0]
-    edit(root, file, signature, f"{signature}\n        breakpoint()")
+    file, start = "vllm/v1/worker/gpu_worker.py", "    def sample_tokens("
+    signature = re.search(rf"{re.escape(start)}.*?:\n", (root / file).read_text(), re.DOTALL)[0]
+    edit(root, file, signature, f"{signature}        breakpoint()\n")
     (tmp_path / "served.yaml").write_text("{name: served, model: mini/llama, describe: MI355X}")
     with (tmp_path / "log").open("w") as log:
         server = subprocess.Popen(
@@ -93,15 +93,14 @@ def test_serve_prints_its_address_and_a_breakpoint_in_the_worker_gives_a_prompt(
             env=users_env(),
         )
     try:
-        server.stdin.write("p f'rank {self.rank} answers'\ncontinue\n")
+        server.stdin.write("p f'rank {self.rank} answers'\n" + "continue\n" * 20)
         server.stdin.flush()
-        url, said = server.stdout.readline().strip(), (tmp_path / "log").read_text()
-        assert "rank 0 answers" in said, said
-        assert f"> {root}/{file}(" in said
-        reply = httpx.post(
-            f"{url}/v1/completions", json={"prompt": "Hi", "max_tokens": 2}, timeout=120, trust_env=False
-        )
+        url, body = server.stdout.readline().strip(), {"prompt": "Hi", "max_tokens": 2}
+        reply = httpx.post(f"{url}/v1/completions", json=body, timeout=120, trust_env=False)
         assert reply.json()["usage"]["completion_tokens"] == 2
+        said = (tmp_path / "log").read_text()
+        assert "rank 0 answers" in said
+        assert f"> {root}/{file}(" in said
         started = psutil.Process(server.pid).children(recursive=True)
     finally:
         server.send_signal(signal.SIGINT)

@@ -1,6 +1,7 @@
 """Chooses the next set-up: from the index if that knows one, and else from the conditions above a line."""
 
 import ast
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, reduce
@@ -20,6 +21,7 @@ from vrepro.search.gate.needs import Need
 from vrepro.search.gate.routes import Route, Routes, nearest, reaches
 from vrepro.search.gate.setups import COMPILE, DRY, MINI, SHIPPED, Model, Setup, fetch_config
 from vrepro.search.gate.traits import OWN_CODE, Traits, fitted
+from vrepro.search.lines.changed import Line
 from vrepro.search.lines.source import words_in
 from vrepro.syntax.flags import as_mapping
 from vrepro_backends.gpus import DEFAULT_GPU
@@ -105,18 +107,27 @@ class Chooser:
                 best = (rank, setup, met) if not best or rank > best[0] else best
         return best and best[1:]
 
-    def _find_ways(self, route: Route, reached: int) -> list[Way]:
+    def _backend_for(self, route: Route, entry: Entry | None) -> str | None:
+        """The attention backend that the route leads through, unless that run used it already."""
+        for source in (stage.source for stage in route):
+            if backend := self._conditions.backends.get(source.file):
+                return None if entry and entry.count(self._routes.in_forward(source)) else backend
+        return None
+
+    def _find_ways(self, route: Route, reached: int, backend: str | None) -> list[Way]:
         """The ways through the stages that a set-up has yet to get to."""
-        stages, conditions = route[:reached], self._conditions
-        choices = [conditions.ways(stage.source, *guard) for stage in stages for guard in stage.guards]
-        if reached == len(route):
-            files = [stage.source.file for stage in route]
-            backend = next(filter(None, map(conditions.backends.get, files)), None)
-            named = effects_named_in(" ".join(f"{one.source.file} {one.scope}" for one in route[:1]))
-            named |= effects_named_in("aiter") if any("aiter" in file for file in files) else {}
-            choices.append([named | {BACKEND: backend}, named] if backend else [named])
-            choices.insert(0, [*conditions.switches_named_in(f"{files[0]} {route[0].scope}"), {}])
-        return all_of(choices)
+        conditions, own = self._conditions, route[0]
+        choices = [
+            conditions.ways(stage.source, *guard) for stage in route[:reached] for guard in stage.guards
+        ]
+        named = {BACKEND: backend} if backend else {}
+        if reached and own.scope not in (stage.scope for stage in route[reached:]):
+            choices.insert(0, [*conditions.switches_named_in(own.scope), {}])
+            named |= effects_named_in(f"{own.source.file} {own.scope}")
+            named |= effects_named_in("aiter") if any("aiter" in one.source.file for one in route) else {}
+        ways = all_of([*choices, [named]])
+        # A condition can be misread, so the last way rests on the names alone.
+        return [*ways, named] if ways and named not in ways else ways
 
     def _value_in(self, model: Model, key: str) -> str | None:
         if key == "describe":
@@ -134,40 +145,48 @@ class Chooser:
         kept = [f"{key}={value}" for key, value in changes.items() if self._value_in(model, key) != value]
         return replace(start, settings=tuple(sorted(kept))) if len(kept) <= _MOST_SETTINGS else None
 
-    def _guesses(self, need: Need, route: Route, missed: Sequence[Setup]) -> Iterator[tuple[float, Setup]]:
-        entries, words = self._entries(), _words(self._routes.whole(need.line))
-        whole_file = set(marks_of(need.line.file, need.line.source.text))
-        most = max((entry.count(whole_file) for entry in entries), default=0)
-        starts = [(Setup(key, DRY), len(route), 0.0) for key in self._models]
-        for entry in entries:
+    def _starts(self, line: Line, route: Route) -> Iterator[tuple[Setup, Entry | None, int, float]]:
+        """Each model as it is, and each set-up of the index: with the stage that it got to, and a score."""
+        yield from ((Setup(key, DRY), None, len(route), 0) for key in self._models)
+        entries, whole_file = self._entries(), set(marks_of(line.file, line.source.text))
+        counts = [entry.count(whole_file) for entry in entries]
+        for entry, count in zip(entries, counts, strict=True):
             reached = nearest(route, entry)
             # One that ran more of the file than others did is likely to use the line's class.
-            near = _NEAR * 0.85**reached if reached < len(route) else entry.count(whole_file) / (most or 1)
-            starts.append((entry.setup, reached, near if entry.passed else -1))
-        families = [architecture(self._models[setup.model].config) for setup in missed]
-        for start, reached, near in starts:
+            near = (_NEAR * 0.85**reached if reached < len(route) else 0) + count / (max(counts) or 1)
+            yield entry.setup, entry, reached, near if entry.passed else -1
+
+    def _doubt(self, setup: Setup, route: Route, missed: Sequence[Setup]) -> float:
+        """What speaks against a set-up: its own last run, and its likeness to those that missed."""
+        entry, family = self._index.entries.get(setup), architecture(self._models[setup.model].config)
+        is_miss = bool(entry and (not entry.passed or reaches(route, entry) is False))
+        is_new = set(setup.settings).difference(*(other.settings for other in missed))
+        relatives = sum(architecture(self._models[other.model].config) == family for other in missed)
+        twins = sum(bool(setup.settings) and other.settings == setup.settings for other in missed)
+        return 2 * _NEAR * is_miss + (0.5 if is_new else 2) * relatives + 0.75 * twins
+
+    def _guesses(self, need: Need, route: Route, missed: Sequence[Setup]) -> Iterator[tuple[float, Setup]]:
+        words, files = _words(self._routes.whole(need.line)), [stage.source.file for stage in route]
+        for start, entry, reached, near in self._starts(need.line, route):
             model, start = self._models[start.model], self.in_profile(start, need.profile)
-            fit = self._traits.score(model, need.line.file, words)
-            if not model.config and not self._may_fetch(model):
+            if not (model.config or self._may_fetch(model)) or (
+                model.is_miniature and need.profile == COMPILE
+            ):
                 continue
-            if model.is_miniature and need.profile == COMPILE:
-                continue
+            fit = self._traits.score(model, files, words) + near
             fit -= 0.3 * model.rank + (0 if model.config else OWN_CODE / 2) + 3 * model.is_miniature
-            for place, way in enumerate(self._ways(route, reached)):
-                if not (setup := self._with(start, way)):
-                    continue
-                score = fit + near - 0.25 * len(setup.settings) - 0.5 * place
-                score += 2 * (BACKEND in way and self._value_in(model, BACKEND) == way[BACKEND])
-                if entry_there := self._index.entries.get(setup):
-                    is_miss = reaches(route, entry_there) is False or not entry_there.passed
-                    score -= 2 * _NEAR * is_miss
-                is_new_setting = set(setup.settings) - {one for other in missed for one in other.settings}
-                score -= (0.5 if is_new_setting else 2) * families.count(architecture(model.config))
-                yield score, setup
+            for place, way in enumerate(self._ways(route, reached, self._backend_for(route, entry))):
+                if setup := self._with(start, way):
+                    yield (
+                        fit - 0.25 * len(setup.settings) - 0.5 * place - self._doubt(setup, route, missed),
+                        setup,
+                    )
 
     def guess(self, need: Need, tried: Collection[Setup], missed: Sequence[Setup]) -> Setup | None:
         """`missed` are those that were run for this need in vain."""
         module = self._traits.module_in(need.line.file)
+        if missed and re.search("rdna|gfx1", need.line.file):  # No such GPU can be described.
+            return None
         while True:
             guesses = (
                 one for route in self._routes.whole(need.line) for one in self._guesses(need, route, missed)

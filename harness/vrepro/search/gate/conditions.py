@@ -110,7 +110,8 @@ class Conditions:
         found: dict[str, str] = {}
         for node in self._checkout.source("vllm/v1/attention/backends/registry.py").tree.body:
             for one in node.body if isinstance(node, ast.ClassDef) and "Attention" in node.name else ():
-                if isinstance(one, ast.Assign) and isinstance(path := _literal(one.value), str):
+                # A model's own backend comes with the model, and no flag chooses it.
+                if isinstance(one, ast.Assign) and (path := str(_literal(one.value))).startswith("vllm.v1."):
                     found.setdefault(
                         path.rpartition(".")[0].replace(".", "/") + ".py", name_of(one.targets[0])
                     )

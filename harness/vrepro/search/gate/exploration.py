@@ -112,6 +112,14 @@ class Exploration(Strategy):
     def has_entered(self, line: Line) -> bool:
         return any(one.vouches and line.was_entered_in(one.lines) for one in self.comparisons.values())
 
+    def why_replaced(self, line: Line) -> str | None:
+        """Set if the described GPU has put its own code in the place of the line's function."""
+        if not line.function or self.has_entered(line):
+            return None
+        name = f"{line.file.removesuffix('.py').replace('/', '.')}.{line.source.scope_of(line.function)}"
+        reasons = (one.head.patched.get(name) for one in self.comparisons.values() if one.head)
+        return next(filter(None, reasons), None)
+
     @property
     def found_failure(self) -> bool:
         """Of the checkout alone. The user has a bug to fix then, so nothing more is run."""
@@ -124,7 +132,7 @@ class Exploration(Strategy):
         return len(list(in_vain)) >= self._most_in_vain
 
     def _tries_for(self, need: Need) -> int:
-        if handles_an_error(need.line):
+        if handles_an_error(need.line) or self.why_replaced(need.line):
             return 0
         if need.profile == MINI and not self.has_run(need.line):
             return 0

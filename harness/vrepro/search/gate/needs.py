@@ -31,7 +31,7 @@ class Need:
 def _needs_compiler(line: Line) -> bool:
     """A compiler pass, or the shape rule that torch.compile traces in place of an op."""
     is_pass = line.file.startswith("vllm/compilation/") and "graph" not in line.file.rpartition("/")[2]
-    return bool(line.function and (is_pass or line.function.name.endswith("_fake")))
+    return is_pass or bool(line.function and line.function.name.endswith("_fake"))
 
 
 def may_change_values(line: Line) -> bool:

@@ -55,7 +55,13 @@ class Routes:
     def __init__(self, checkout: Checkout) -> None:
         self._checkout = checkout
         self.within, self.whole = cache(self._within), cache(self._whole)
-        self._callers = cache(self._find_callers)
+        self._callers, self.in_forward = cache(self._find_callers), cache(self._in_forward)
+
+    def _in_forward(self, source: Source) -> set[int]:
+        """The marks of the lines that only a forward pass through this file runs."""
+        marks = marks_of(source.file, source.text)
+        functions = (one for one in source.parents if isinstance(one, Function) and "forward" in one.name)
+        return {marks[statement.lineno] for function in functions for statement in function.body}
 
     def _stages(self, source: Source, node: ast.AST) -> Iterator[Stage]:
         """As far as the top of its function."""

@@ -4,7 +4,7 @@ import ast
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 
 from vrepro.search.gate.checkout import Checkout
@@ -31,6 +31,7 @@ _TRAITS = {
 }
 _SCHEMES = {"fp8", "mxfp4", "mxfp8", "quark", "awq", "gptq", "modelopt", "compressed", "int8", "int4"}
 _OF_A_MODEL = re.compile(r"vllm/(?:model_executor/)?models/(\w+)")
+_UNNAMED = -0.03  # Of two models that fit, the plainer one is quicker.
 OWN_CODE = 12.0
 """The score of a model for the code of its own architecture."""
 
@@ -52,7 +53,8 @@ def traits_of(model: Model) -> set[str]:
         word for pattern, words in _TRAITS.items() if re.search(pattern, text) for word in words.split()
     }
     scheme = str(quantization_of(model.config)).replace("'fp4'", "mxfp4")
-    return traits | (_SCHEMES & words_in(f"{scheme} {model.name}"))
+    traits |= _SCHEMES & words_in(f"{scheme} {model.name}")
+    return traits | ({"tensor", "token", "channel"} if "fp8" in traits and "block" not in traits else set())
 
 
 def fitted(way: Way, model: Model, profile: str) -> Way | None:
@@ -110,8 +112,11 @@ class Traits:
         letters = [re.sub(r"[^a-z\d]", "", text.lower()) for text in (module, model.name)]
         return letters[0] in letters[1]
 
-    def score(self, model: Model, file: str, words: Mapping[str, float]) -> float:
-        """`words` are those of the code, each with a weight. Any other trait costs a little."""
-        traits, module = self._traits[model.key], self.module_in(file)
-        fit = sum(self._weights.get(word, 1) * words.get(word, -0.03) for word in traits)
-        return fit + (OWN_CODE if module and self.runs_module(model, module) else 0)
+    def score(self, model: Model, files: Sequence[str], words: Mapping[str, float]) -> float:
+        """`files` hold the line, and then its callers. `words` are those of that code, each with a weight."""
+        fit = sum(self._weights.get(word, 1) * words.get(word, _UNNAMED) for word in self._traits[model.key])
+        if module := self.module_in(files[0]):
+            return fit + OWN_CODE * self.runs_module(model, module)
+        if module := next(filter(None, map(self.module_in, files)), None):
+            return fit + (OWN_CODE / 6 if self.runs_module(model, module) else -OWN_CODE / 3)
+        return fit

@@ -66,7 +66,9 @@ def _never_entered(exploration: Exploration, chooser: Chooser, lines: Sequence[L
     for line in {(line.file, line.function): line for line in reversed(missed)}.values():
         scope = line.function and line.source.scope_of(line.function)
         title = f"no set-up entered {scope}" if scope else "no set-up imported this file"
-        if chooser.lacks_model_for(line.file):
+        if why := exploration.why_replaced(line):
+            title += f", which the described GPU replaces: {why}"
+        elif chooser.lacks_model_for(line.file):
             title += "; give a config of this architecture with --hf-config"
         yield about_diff(title, line.file, line.number)
 
