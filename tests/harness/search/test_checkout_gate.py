@@ -18,6 +18,7 @@ from vrepro.node.job.executed import LINES_FILE
 from vrepro.process.tools import git
 from vrepro.report.gate import gate_annotations, gate_markdown
 from vrepro.report.junit import junit_xml
+from vrepro.report.site.pages import write_site
 from vrepro.search.driver import Watcher
 from vrepro.search.gate.checkout import Checkout
 from vrepro.search.gate.run import Diff, Gate
@@ -187,6 +188,7 @@ def test_a_function_of_rocms_that_nothing_enters_is_not_a_pass(root, gate, toy):
     found = gate()
     assert (found.outcome, found.not_executed) == ("untested", {OPS: [16]})
     assert "no set-up entered only\\_on\\_paper" in gate_markdown(found)
+    assert "only_on_paper" in write_site(toy.store)[0].with_name("junit.xml").read_text()
     assert ElementTree.fromstring(junit_xml(toy.store, found))[0].get("errors") == "1"
 
 
@@ -204,6 +206,18 @@ def test_a_set_up_that_fails_on_the_base_too_is_left_out_and_vouches_for_nothing
     found = gate()
     assert (found.outcome, found.executed) == ("untested", {})
     assert any("does no better on the base: ValueError" in note for note in found.skipped)
+
+
+def test_a_reworded_refusal_is_not_a_new_failure(root, gate, monkeypatch):
+    monkeypatch.setitem(CONFIGS, "moe", {"num_experts": 8, "broken": True})
+    edit(root, "never worked", "is not supported")
+    edit(root, "value * 2", "2 * value")
+    assert gate().changes == []
+
+
+def test_a_call_that_a_rename_left_behind_is_run(root, gate):
+    edit(root, "def is_fused():\n    return FUSES\n", "")
+    assert [change.title for change in gate().changes] == ["NameError: name 'is_fused' is not defined"]
 
 
 def test_a_constant_is_run_where_it_is_read(root, gate):
@@ -228,6 +242,8 @@ def test_an_edit_during_the_gate_is_not_a_pass(root, gate, toy):
 
 def test_real_gpus_are_used_where_asked_and_then_native_code_is_tested(root, gate, toy):
     edit(root, "a kernel", "another kernel", "csrc/rocm/attention.cu")
+    assert any("needs 8×MI300X" in gap.title for gap in gate(profile="full").untestable)
+    toy.cluster.lacks = lambda needs: None
     assert gate(profile="full").outcome == "no_worse"
     assert [plan.scenario.needs.gpus for plan in toy.plans if plan.profile == "full"] == [8, 8]
 

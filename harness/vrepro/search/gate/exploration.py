@@ -1,5 +1,7 @@
 """The strategy of a gate: run the checkout until its changed lines have run, and then its base."""
 
+import ast
+import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -15,9 +17,11 @@ from vrepro.search.gate.needs import Need, handles_an_error
 from vrepro.search.gate.platforms import is_rocms_own
 from vrepro.search.gate.setups import COMPILE, DRY, MINI, Setup
 from vrepro.search.lines.changed import Line
+from vrepro.search.lines.source import own_lines
 
 _TRIES_FOR_ROCM_FUNCTION, _TRIES_FOR_ROCM_BRANCH, _TRIES_OTHERWISE = 5, 3, 2
 _ON_THE_BASE = " (base)"
+_FRAME = re.compile(r'File "[^"\n]*/(vllm/[^"\n]+)", line (\d+)')
 
 
 @dataclass
@@ -32,6 +36,14 @@ class Comparison:
     base: Result | None = None
     lines: Lines = field(default_factory=dict)
     is_useful: bool = False
+    crashed_in_diff: bool = False
+    """The traceback passes through a changed line, and not one that is meant to raise."""
+
+    @property
+    def frames(self) -> list[tuple[str, int]]:
+        """The files and lines of the checkout's failure, innermost first."""
+        excerpt = self.head.failure.excerpt if self.head and self.head.failure else ""
+        return [(file, int(number)) for file, number in reversed(_FRAME.findall(excerpt))]
 
     @property
     def passed(self) -> bool:
@@ -42,7 +54,8 @@ class Comparison:
         """The base does no better, so the set-up says nothing about the diff."""
         if not (self.head and self.base) or self.passed or self.base.verdict == "pass" or self.is_asked_for:
             return False
-        return all(has_same(self.base, failure) for failure in failures_of(self.head))
+        is_same = all(has_same(self.base, failure) for failure in failures_of(self.head))
+        return is_same or not self.crashed_in_diff
 
     @property
     def counts(self) -> bool:
@@ -75,13 +88,13 @@ class Exploration(Strategy):
         learn: Callable[[Setup, Result, Lines, bool], object],
         store: Path,
         *,
-        also_in: str | None,
+        twin: Callable[[Setup], Setup | None],
         most_in_vain: float,
     ) -> None:
-        """`plan` and `learn` are told whether a run is the base's. `also_in` is one more profile to run."""
+        """`plan` and `learn` are told whether a run is the base's. `twin` gives a set-up to run as well."""
         self.comparisons: dict[str, Comparison] = {}
         self._needs, self._chooser, self._plan, self._learn, self._store = needs, chooser, plan, learn, store
-        self._also_in, self._most_in_vain = also_in, most_in_vain
+        self._twin, self._most_in_vain = twin, most_in_vain
         self._missed: dict[Need, list[Setup]] = defaultdict(list)
         self._hopeless: set[Need] = set()
         self._is_done = False
@@ -100,6 +113,11 @@ class Exploration(Strategy):
         wanted = [*comparison.aims, *self._open()]
         comparison.head, comparison.lines = result, lines
         comparison.is_useful = not comparison.aims or any(map(comparison.meets, wanted))
+        changed = (
+            need.line for need in self._needs if not isinstance(need.line.statement, ast.Raise | ast.Assert)
+        )
+        places = {(line.file, number) for line in changed for number in own_lines(line.statement)}
+        comparison.crashed_in_diff = not places.isdisjoint(comparison.frames)
         for need in comparison.aims:
             self._missed[need].append(comparison.setup)  # It is looked at only while the need is open.
 
@@ -112,8 +130,8 @@ class Exploration(Strategy):
     def has_entered(self, line: Line) -> bool:
         return any(one.vouches and line.was_entered_in(one.lines) for one in self.comparisons.values())
 
-    def why_replaced(self, line: Line) -> str | None:
-        """Set if the described GPU has put its own code in the place of the line's function."""
+    def why_patched(self, line: Line) -> str | None:
+        """Set if the described GPU may have put its own code in the place of the line's function."""
         if not line.function or self.has_entered(line):
             return None
         name = f"{line.file.removesuffix('.py').replace('/', '.')}.{line.source.scope_of(line.function)}"
@@ -132,11 +150,11 @@ class Exploration(Strategy):
         return len(list(in_vain)) >= self._most_in_vain
 
     def _tries_for(self, need: Need) -> int:
-        if handles_an_error(need.line) or self.why_replaced(need.line):
+        if need.is_optional or handles_an_error(need.line):
             return 0
         if need.profile == MINI and not self.has_run(need.line):
             return 0
-        if need.profile == MINI or not is_rocms_own(need.line):
+        if need.profile == MINI or not is_rocms_own(need.line) or self.why_patched(need.line):
             return _TRIES_OTHERWISE
         return _TRIES_FOR_ROCM_BRANCH if self.has_entered(need.line) else _TRIES_FOR_ROCM_FUNCTION
 
@@ -172,9 +190,9 @@ class Exploration(Strategy):
             counting.append(passed.setup)
         if not counting and not self.gave_up and (setup := self._chooser.any_setup(tried)):
             yield Comparison(setup, [])
-        for setup in counting if self._also_in else ():
-            if (other := self._chooser.in_profile(setup, self._also_in or "")) not in tried:
-                yield Comparison(other, [], is_asked_for=True)
+        for twin in filter(None, map(self._twin, counting)):
+            if twin not in tried:
+                yield Comparison(twin, [], is_asked_for=True)
 
     def _next(self) -> Comparison | None:
         under_way = [one for one in self.comparisons.values() if not one.head or not (one.passed or one.base)]

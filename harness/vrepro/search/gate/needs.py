@@ -26,6 +26,8 @@ class Need:
     profile: str
     is_fallback: bool = False
     """It asks only to enter a function, in case no set-up gets to the changed line there."""
+    is_optional: bool = False
+    """It is met if the index knows a set-up for it, and is worth no guess."""
 
 
 def _needs_compiler(line: Line) -> bool:
@@ -68,6 +70,8 @@ def _needs_of(line: Line, routes: Routes) -> Iterator[Need]:
         yield Need(entry, COMPILE if _needs_compiler(line) else DRY, is_fallback=True)
     if may_change_values(line):
         yield Need(line, MINI)
+    if line.statement is line.function:  # A caller may not fit the new signature.
+        yield from (Need(call, DRY, is_optional=True) for call in routes.calls(line))
     if not line.function:  # Every import runs a constant's line, which tests nothing.
         for reader in islice(routes.readers(line), _MOST_STAND_INS):
             yield from _needs_of(reader, routes)

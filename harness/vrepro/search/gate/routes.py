@@ -1,10 +1,11 @@
 """The ways to a line: the blocks around it, the calls of its function, and the calls of those callers."""
 
 import ast
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import islice, takewhile
+from itertools import filterfalse, islice, takewhile
 
 from vrepro.search.gate.checkout import Checkout
 from vrepro.search.gate.index import Entry, marks_of
@@ -49,6 +50,10 @@ def reaches(route: Route, entry: Entry) -> bool | None:
 
 def _goes_on(statement: ast.stmt) -> bool:
     return not any(isinstance(node, ast.Return | ast.Continue | ast.Break) for node in ast.walk(statement))
+
+
+def _defined(text: str) -> set[str]:
+    return set(re.findall(r"(?m)^ *(?:async )?(?:def|class) (\w+)", text))
 
 
 class Routes:
@@ -143,3 +148,32 @@ class Routes:
                 for user, node in self._checkout.uses(name, line.file, 0):
                     if user.function_of(node) and not is_shut_off(user, node) and not user.is_in_kernel(node):
                         yield from filter(None, [line_at(user, node.lineno)])
+
+    def calls(self, line: Line) -> Iterator[Line]:
+        """Lines that call the function of this one."""
+        for user, node in self._callers(line.source, line.function)[:_MOST_CALLERS] if line.function else ():
+            yield from filter(None, [line_at(user, getattr(node, "lineno", 0))])
+
+    def stale_uses(self) -> Iterator[Line]:
+        """Lines that still name a function, class or module which the diff took away."""
+        checkout = self._checkout
+        names = {
+            name for before, after in checkout.texts.values() for name in _defined(before) - _defined(after)
+        }
+        gone = (
+            file for file in checkout.changed if file.endswith(".py") and not (checkout.root / file).exists()
+        )
+        names |= {file.removesuffix(".py").replace("/", ".") for file in gone if file.startswith("vllm/")}
+        for name in sorted(names):
+            files = checkout.mentioning(name)
+            if len(files) > _MOST_FILES or any(name in _defined(checkout.text(file)) for file in files):
+                continue
+            word = re.compile(rf"(?<![\w'\"]){re.escape(name)}\b")
+            for source in map(checkout.source, filterfalse(is_named_for_others, files)):
+                numbers = (
+                    at
+                    for at, text in enumerate(source.text.split("\n"), 1)
+                    if word.search(text.partition("#")[0])
+                )
+                lines = filter(None, (line_at(source, number) for number in numbers))
+                yield from islice((one for one in lines if not is_shut_off(source, one.statement)), 2)

@@ -121,6 +121,7 @@ class Gate:
         self._index, self._routes = LineIndex(self.cache, fresh=self.policy.fresh), Routes(checkout)
         self._chooser = Chooser(checkout, self._models, self._index, self._routes)
         self._plan: Callable[[Setup, bool], Plan] = cache(self._make_plan)
+        self._without_gpus: dict[Setup, str] = {}
         # Its miniatures have one rank or two, and take about as much as a dry run does.
         any_dry = self._plan(Setup(next(iter(self._models)), DRY), False)
         self._width = self.policy.width or search_width(self.runner.cluster, any_dry)
@@ -135,6 +136,15 @@ class Gate:
         options["settings"] = [*settings, *self.options.get("settings", ())]
         plan = pinned(plan_run(file, self.runner.cluster, **options))
         return replace(plan, failure_stands=True).with_hints(records_lines=True)
+
+    def _twin(self, setup: Setup) -> Setup | None:
+        """The same in the profile that the user asked for, if some node can run that."""
+        if not (profile := self.options.get("profile")):
+            return None
+        twin = self._chooser.in_profile(setup, profile)
+        if lacking := self.runner.cluster.lacks(self._plan(twin, False).scenario.needs):
+            self._without_gpus[twin] = lacking
+        return None if lacking else twin
 
     def _learn(self, setup: Setup, result: Result, lines: Lines, is_base: bool) -> None:
         text = self._checkout.text_in_base if is_base else self._checkout.text
@@ -175,12 +185,12 @@ class Gate:
     def run(self) -> tuple[Sweep, list[Result]]:
         diff, store = self.diff, self.runner.store
         exploration = Exploration(
-            needs_of(diff.open_to_rocm, self._routes),
+            needs_of([*diff.open_to_rocm, *self._routes.stale_uses()], self._routes),
             self._chooser,
             self._plan,
             self._learn,
             store,
-            also_in=self.options.get("profile"),
+            twin=self._twin,
             most_in_vain=math.inf if self.policy.seconds else _MOST_RUNS_IN_VAIN,
         )
         with open_journal(store, "gate", {}, fresh=True) as journal:
@@ -216,9 +226,12 @@ class Gate:
         point_at_causes(sweep, counting, self.diff.lines, self.runner.store)
 
     def _add_gaps(self, sweep: Sweep, *, ran_out: bool) -> None:
-        if self.options.get("profile") != FULL or not any(cell.profile == FULL for cell in sweep.cells):
+        has_hardware = any(cell.profile == FULL for cell in sweep.cells)
+        if not has_hardware:
             self.diff.add_native(sweep)
-        sweep.skipped += (f"the lines of {file}, which are not traced" for file in self.diff.untraced)
+        untraced = [*self.diff.untraced, *(self.diff.native if has_hardware else ())]
+        sweep.skipped += (f"the lines of {file}, which no trace shows" for file in untraced)
+        sweep.untestable += (about_diff(f"{setup} {why}") for setup, why in self._without_gpus.items())
         reasons = {
             "the time was up before all set-ups had run; raise --max-time": ran_out,
             "no set-up could be run; give a model's config with --hf-config": not (sweep.cells or ran_out),

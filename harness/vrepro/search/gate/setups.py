@@ -22,9 +22,10 @@ from vrepro.importer.recipe_scenarios import (
 from vrepro.paths import shipped_models, shipped_scenarios
 from vrepro.scenario import ScenarioFile, dump_yaml, load_scenario, parse_scenario
 from vrepro.scenario.configs import by_model, config_for
+from vrepro.scenario.load import FULL
 from vrepro.scenario.schema import AUTO
 from vrepro.syntax.flags import as_mapping, world_size
-from vrepro_backends.gpus import DEFAULT_GPU, GPUS_IN_NODE
+from vrepro_backends.gpus import DEFAULT_GPU, GPUS, GPUS_IN_NODE
 from vrepro_backends.miniature.config import Config, first_of, towers
 
 DRY, COMPILE, MINI = "dry", "dry-compile", "mini"
@@ -98,6 +99,9 @@ class Model:
         document = self.document | {"name": setup.name, "about": str(setup), "flags": flags}
         document["steps"] = [*_TRAFFIC, *([_IMAGE] if f"{WITH_IMAGE}=true" in setup.settings else [])]
         document["profiles"] = {MINI: mini}
+        if setup.profile == FULL:
+            named = [gpu for gpu in GPUS if f"describe={gpu}" in setup.settings]
+            document["needs"] = document["needs"] | {"accelerator": named or list(GPUS)}
         settings = [setting for setting in setup.settings if not setting.startswith(WITH_IMAGE)]
         return parse_scenario(dump_yaml(document), self.key), settings
 

@@ -1,6 +1,5 @@
 """Adds to a gate's document what the diff itself calls for: lines that never ran, and where to look."""
 
-import re
 import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -13,8 +12,6 @@ from vrepro.search.gate.platforms import is_rocms_own
 from vrepro.search.gate.setups import COMPILE, DRY
 from vrepro.search.lines.changed import Line, by_file
 from vrepro.store.folders import SCENARIO_FILE
-
-_FRAME = re.compile(r'File "[^"\n]*/(vllm/[^"\n]+)", line (\d+)')
 
 
 def about_diff(title: str, file: str | None = None, line: int | None = None) -> Remark:
@@ -31,11 +28,13 @@ def syntax_failure(error: SyntaxError) -> Change:
 
 def _place(comparison: Comparison, lines: Sequence[Line]) -> tuple[str | None, int | None]:
     """The innermost frame in a changed file; else the first changed line that ran."""
-    failure, files = comparison.head and comparison.head.failure, {line.file for line in lines}
-    frames = [(file, int(number)) for file, number in _FRAME.findall(failure.excerpt if failure else "")]
+    files = {line.file for line in lines}
     ran = [line for line in lines if line.ran_in(comparison.lines, passed=False)]
     ran.sort(key=lambda line: not line.function)
-    places = [*(one for one in reversed(frames) if one[0] in files), *((one.file, one.number) for one in ran)]
+    places = [
+        *(one for one in comparison.frames if one[0] in files),
+        *((one.file, one.number) for one in ran),
+    ]
     return places[0] if places else (None, None)
 
 
@@ -66,8 +65,8 @@ def _never_entered(exploration: Exploration, chooser: Chooser, lines: Sequence[L
     for line in {(line.file, line.function): line for line in reversed(missed)}.values():
         scope = line.function and line.source.scope_of(line.function)
         title = f"no set-up entered {scope}" if scope else "no set-up imported this file"
-        if why := exploration.why_replaced(line):
-            title += f", which the described GPU replaces: {why}"
+        if why := exploration.why_patched(line):
+            title += f", which the described GPU patches: {why}"
         elif chooser.lacks_model_for(line.file):
             title += "; give a config of this architecture with --hf-config"
         yield about_diff(title, line.file, line.number)
