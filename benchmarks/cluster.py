@@ -1,4 +1,4 @@
-"""A three-node Ray on this machine: faults under load, a long queue, and what more nodes gain.
+"""A three-node Ray on this machine: faults, runs on two nodes, a long queue, and what more nodes gain.
 
 Run as root, from the checkout: `python -m benchmarks.cluster`. Prints one JSON row a line, and exits 1 if a
 result was lost or wrong, or something was left behind.
@@ -18,6 +18,7 @@ from typing import Any
 
 import psutil
 
+from tests.support import spanning
 from tests.support.command import ROOT, VREPRO, users_env, wait_until
 from tests.support.lab import Lab, why_not_here
 from tests.support.repositories import STAND_IN_SERVER, commit
@@ -171,6 +172,51 @@ def faults(lab: Lab, names: list[str]) -> Iterator[Row]:
     yield from (one_fault(lab, name) for name in FAULTS if "faults" in names or name in names)
 
 
+# Of real vLLM: the set-up, what happens, and to which node.
+SPANNING_FAULTS = {
+    f"{set_up}-{kind}-{node}": (set_up, kind, node)
+    for set_up in spanning.SET_UPS
+    for kind in ("killed", "cut")
+    for node in spanning.NODES
+}
+
+
+def spanning_fault(lab: Lab, name: str) -> Row:
+    """A server that was killed must be the first cause, and a link that was cut must blame no build."""
+    set_up, kind, node = SPANNING_FAULTS[name]
+    struck = []
+
+    def fault() -> None:
+        spanning.kill_server(lab, node) if kind == "killed" else lab.set_link(node, "down")
+        struck.append(time.monotonic())
+
+    run = spanning.under_load(lab, name, set_up, fault)
+    seconds, left = round(time.monotonic() - struck[0], 1), spanning.left_behind(lab)
+    verdict, failure = run.result["verdict"], run.failure or {}
+    is_right = verdict == "untestable"
+    if kind == "killed":
+        is_right = (verdict, failure.get("node")) == ("fail", f"node-{node}")
+    else:
+        lab.stop_nodes([node])
+        lab.set_link(node, "up")
+        lab.start_nodes([node])
+    row = {"name": name, "verdict": verdict, "title": failure.get("title"), "ended_after": seconds}
+    return row | {"left": left, "ok": is_right and not left}
+
+
+def two_clients(lab: Lab) -> Iterator[Row]:
+    """Each wants two whole nodes of the three."""
+    needs, steps = {"gpus": 8, "nodes": 2}, [{"requests": {"output_tokens": 4}}]
+    clients = [spanning.start(lab, f"client-{number}", "tp2", steps, needs=needs) for number in (1, 2)]
+    verdicts, left = [client.finish().result["verdict"] for client in clients], spanning.left_behind(lab)
+    yield {
+        "name": "two-clients",
+        "verdicts": verdicts,
+        "left": left,
+        "ok": verdicts == ["pass"] * 2 and not left,
+    }
+
+
 def waiting_runs(seconds: float, needs: Row) -> Row:
     return {"describe": "MI355X", "needs": needs, "steps": [{"idle": seconds}]}
 
@@ -210,8 +256,9 @@ def scaling(lab: Lab) -> Iterator[Row]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", action="append", choices=["faults", "queue", "scaling", *FAULTS])
-    names = parser.parse_args().only or ["faults", "queue", "scaling"]
+    groups = ["faults", "spanning", "two-clients", "queue", "scaling"]
+    parser.add_argument("--only", action="append", choices=[*groups, *FAULTS, *SPANNING_FAULTS])
+    names = parser.parse_args().only or groups
     if reason := why_not_here():
         parser.error(reason)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the namespaces are removed
@@ -220,6 +267,8 @@ def main() -> int:
         commit(lab.folder / "vllm", STAND_IN_SERVER)
         parts = [
             faults(lab, names),
+            (spanning_fault(lab, name) for name in SPANNING_FAULTS if {"spanning", name} & set(names)),
+            *[two_clients(lab)] * ("two-clients" in names),
             *[scaling(lab)] * ("scaling" in names),
             *[long_queue(lab)] * ("queue" in names),
         ]

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 GIB = 1 << 30
 GPUS_IN_NODE = 8
+GPUS_VARIABLE = "VREPRO_GPUS_IN_NODE"  # set for a server that spans nodes, to the ranks that it has on each
 DEFAULT_GPU = "MI355X"
 
 

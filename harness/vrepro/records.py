@@ -77,6 +77,11 @@ class Failure(Record):
         return self.model_copy(update=both) if place else self
 
     @property
+    def place(self) -> str:
+        """How the title ends, in a run of several servers or nodes."""
+        return f" [{self.server} on {self.node}]" if self.server else ""
+
+    @property
     def signatures(self) -> set[str]:
         return {self.signature, self.broad_signature or self.signature}
 
@@ -362,6 +367,12 @@ class Result(Evidence):
     def is_infra_failure(self) -> bool:
         """The run was lost or stopped, which says nothing about the build."""
         return bool(self.failure and self.failure.origin in (Origin.NODE, Origin.CLUSTER, Origin.CANCELLED))
+
+    @property
+    def metrics_by_server(self) -> dict[str, Metrics]:
+        """Empty for a run of one server."""
+        heads = {server.name: server.metrics for server in self.servers if server.node_rank == 0}
+        return heads if len(heads) > 1 else {}
 
     @property
     def is_dry(self) -> bool:

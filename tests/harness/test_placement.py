@@ -37,7 +37,7 @@ def place(queue, job, gpus, on_wait=lambda _: None, **needs):
 def test_the_tightest_node_of_the_right_kind_that_is_not_marked():
     nodes = [node("empty"), node("half", theirs=4), node("other", "MI350X", theirs=6), node("bad", theirs=6)]
     queue = Queue(lambda: nodes, lambda name: name == "bad")
-    with place(queue, "a", 2, accelerator="MI355X") as first, place(queue, "b", 4) as second:
+    with place(queue, "a", 2, accelerator="MI355X") as [first], place(queue, "b", 4) as [second]:
         assert (first.name, second.name) == ("half", "empty")
     with pytest.raises(UntestableError, match="no live node"), place(queue, "c", 1, accelerator="MI300X"):
         pass

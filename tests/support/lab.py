@@ -13,13 +13,16 @@ from pathlib import Path
 import psutil
 
 from tests.support.command import still_alive, wait_until
-from vrepro.builds import PINNED_RELEASE
+from vrepro.builds import PINNED_RELEASE, prepare_build
 from vrepro.builds.cache import Cache
 from vrepro.builds.environments import pinned_python
+from vrepro.builds.releases import release_tree
 from vrepro.builds.sources import release_sources
 from vrepro.cluster.api import RayApi, RayError
 from vrepro.cluster.embedded import ray_environment
 from vrepro.gpus import ACCELERATORS
+from vrepro.node.job.spec import OPEN_LABEL
+from vrepro.node.parts.connectors import nixl_folder, router_folder
 from vrepro.process.scratch import LONGEST_FOR_RAY, short_temp_folder
 from vrepro.process.tree import ProcessTree
 
@@ -27,9 +30,9 @@ MODELS = ("MI350X", "MI355X", "MI355X")
 _ENTER = """\
 set -e
 hostname "$1"; mount -t tmpfs -o size=400m none "$2"; mount -t tmpfs none /dev/shm; mount -t tmpfs none "$3"
-echo {} >"$2/ray_bootstrap_config.yaml"; cd "$2"; mkdir -p cache/trees
-ln -s "$4" cache/environments; ln -s "$5" cache/trees/
-shift 5; exec "$@"
+echo {} >"$2/ray_bootstrap_config.yaml"; cd "$2"; mkdir -p cache/trees cache/jit
+ln -s "$4" cache/environments; ln -s "$5" "$6" cache/trees/; ln -s "$7" cache/jit/
+shift 7; exec "$@"
 """
 
 
@@ -65,7 +68,13 @@ class Lab:
     def __enter__(self):
         with Cache() as cache:  # the nodes cannot download vLLM's dependencies, so they borrow ours
             self._environments = pinned_python(cache).parents[2]
-            self._sources = release_sources(PINNED_RELEASE, cache)
+            router_folder(cache)
+            nixl_folder(prepare_build(PINNED_RELEASE, [], cache), cache)
+            self._borrowed = [
+                release_sources(PINNED_RELEASE, cache),
+                release_tree(PINNED_RELEASE, cache),
+                cache.entry("jit", f"bytecode-{PINNED_RELEASE}"),
+            ]
         with self._undo:
             self._undo.callback(shutil.rmtree, self.folder, ignore_errors=True)
             for name in ("client", "n"):
@@ -105,7 +114,8 @@ class Lab:
             env |= {"HOME": str(home), "TMPDIR": str(home), "VREPRO_CACHE": str(home / "cache")}
             options = [f"--node-ip-address={self._subnet}.{number + 1}", f"--node-name=node-{number}"]
             options += [f"--num-cpus={self._cpus}", "--num-gpus=8", "--object-store-memory=80000000"]
-            options += [f"--labels=ray.io/accelerator-type={ACCELERATORS[MODELS[number]].ray_type}"]
+            labels = f"ray.io/accelerator-type={ACCELERATORS[MODELS[number]].ray_type},{OPEN_LABEL}=true"
+            options += [f"--labels={labels}"]
             head = ["--head", "--dashboard-host=0.0.0.0", "--no-monitor", f"--temp-dir={home}/r"]
             options += [f"--address={self._subnet}.1:6379"] if number else head
             inside = [
@@ -126,7 +136,7 @@ class Lab:
                 str(home),
                 str(self.client_folder),
                 str(self._environments),
-                str(self._sources),
+                *map(str, self._borrowed),
             ]
             ray = [sys.executable, "-P", "-m", "ray.scripts.scripts", "start", "--disable-usage-stats"]
             output = bytearray()

@@ -7,7 +7,7 @@ import torch
 from vllm.platforms.rocm import RocmPlatform
 
 from vrepro_backends import events
-from vrepro_backends.gpus import GPUS_IN_NODE
+from vrepro_backends.gpus import GPUS_IN_NODE, GPUS_VARIABLE
 from vrepro_backends.ops.quantization import MX_GROUP
 
 from .config import config, described_gpu
@@ -70,7 +70,7 @@ class WithoutGpu(DescribedPlatform):
 
     @classmethod
     def device_count(cls) -> int:
-        return GPUS_IN_NODE
+        return int(os.environ.get(GPUS_VARIABLE, GPUS_IN_NODE))
 
     @classmethod
     def get_device_total_memory(cls, device_id: int = 0) -> int:

@@ -10,6 +10,7 @@ from pathlib import Path
 from vrepro_backends import events
 
 from .check import Report, Request, check
+from .protocol import ROUTER_VARIABLE
 from .traffic import Client, RequestError
 
 
@@ -28,7 +29,12 @@ def main() -> None:
     try:
         client = Client(arguments.url, os.environ.get("VLLM_API_KEY", ""))
         asked = Request(
-            arguments.reference, arguments.flags, arguments.texts, arguments.seed, arguments.python
+            arguments.reference,
+            arguments.flags,
+            arguments.texts,
+            arguments.seed,
+            arguments.python,
+            os.environ.get(ROUTER_VARIABLE),
         )
         report = check(client, asked, arguments.report.touch)
     except RequestError as error:

@@ -28,7 +28,7 @@ from vrepro_backends.miniature.config import (
     text_part,
 )
 
-from . import traffic
+from . import routed, traffic
 from .protocol import CHUNK_TOKENS, PlainJob, trace_folder
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ _OF_THE_MODEL = (
 )
 # Variables that choose kernels, and those by which a process would report to the server's run.
 _NOT_FOR_PLAIN = re.compile(
-    r"VLLM_(ROCM|USE|MLA|ATTENTION|DP)_|AITER_|VLLM_RPC_BASE_PATH$|VREPRO_(EVENTS|EXECUTED)"
+    r"VLLM_(ROCM|USE|MLA|ATTENTION|DP)_|AITER_|VLLM_RPC_BASE_PATH$|VREPRO_(EVENTS|EXECUTED|TRACE$)"
 )
 _SHARED_CODE = (
     "The reference was the same build on its plain paths, so a mistake in code that both sides share, "
@@ -70,6 +70,8 @@ class Request:
     seed: int = 0
     python: str = sys.executable
     """The build's own."""
+    router: str | None = None
+    """The address of a router before prefill and decode servers. The client is then a decode server's."""
 
 
 @dataclass
@@ -229,10 +231,14 @@ def check(client: traffic.Client, asked: Request, on_answered: Callable[[], obje
     length = traffic.prompt_length(client, span, chunk)
     counters = ("prefix_cache_hits", "spec_decode_num_draft_tokens", "spec_decode_num_accepted_tokens")
     before = [client.counter(name) for name in counters]
+    transferred = client.counter("external_prefix_cache_hits")
     with _tracing() as traced:
-        sequences = traffic.send(
-            client, first_of(config, "vocab_size"), length, span, asked.texts, asked.seed
-        )
+        vocabulary = first_of(config, "vocab_size")
+        if asked.router:
+            sequences = routed.send(client, asked.router, vocabulary, length, asked.texts, asked.seed)
+        else:
+            sequences = traffic.send(client, vocabulary, length, span, asked.texts, asked.seed)
+    transferred = client.counter("external_prefix_cache_hits") - transferred
     cached, drafts, accepted = (
         client.counter(name) - old for name, old in zip(counters, before, strict=True)
     )
@@ -260,6 +266,7 @@ def check(client: traffic.Client, asked: Request, on_answered: Callable[[], obje
     paths |= {"a padded graph": bool(trace and trace.has_padded_graph)} if _is_on_cpu() else {}
     paths |= {"a context past the window": span < length} if span else {}
     paths |= {"accepted drafts": accepted > 0} if drafts else {}
+    paths |= {routed.AFTER_A_TRANSFER: transferred > 0} if asked.router else {}
     report.accepted_drafts = accepted if drafts else None
     report.covered = [name for name, was_taken in paths.items() if was_taken]
     if missed := [name for name, was_taken in paths.items() if not was_taken]:

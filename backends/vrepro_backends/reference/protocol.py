@@ -12,6 +12,13 @@ Block = tuple[int, str]
 CHUNK_TOKENS = 96
 """While it traces, the scheduler takes no more in a step, so that a short prompt comes in chunks."""
 
+TRACE_VARIABLE = "VREPRO_TRACE"
+"""Names the folder where a run has several servers."""
+SERVER_VARIABLE = "VREPRO_SERVER"
+"""Tells their files apart."""
+ROUTER_VARIABLE = "VREPRO_ROUTER_URL"
+"""Set where the server is a decode server behind a router."""
+
 _BLOCK = re.compile(r"(?:^|\.)layers\.(\d+)\.(\w+)$")
 _PARTS = {
     **dict.fromkeys(("self_attn", "attn", "attention", "linear_attn", "self_attention"), "attention"),
@@ -33,6 +40,8 @@ class PlainJob:
 
 
 def trace_folder() -> Path | None:
+    if TRACE_VARIABLE in os.environ:
+        return Path(os.environ[TRACE_VARIABLE])
     run_folder = os.environ.get("VLLM_RPC_BASE_PATH")
     return Path(run_folder, "trace") if run_folder else None
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -12,7 +13,7 @@ import torch
 
 from vrepro_backends.emulation.device import graphs
 
-from .protocol import Block, block_of, is_tracing, trace_folder
+from .protocol import SERVER_VARIABLE, Block, block_of, is_tracing, trace_folder
 from .trace import block_input, block_output
 
 
@@ -50,6 +51,9 @@ def watch_routing(block: torch.nn.Module, listener: Callable[[torch.Tensor], obj
     for router in {getattr(module, "router", None) for module in block.modules()}:
         if router and (usual := getattr(router, "_compute_routing", None)):
             router._compute_routing = functools.partial(route, usual)
+
+
+_SERVER = os.environ.get(SERVER_VARIABLE, "server")
 
 
 class Tracer:
@@ -104,7 +108,7 @@ class Tracer:
         finally:
             self._step = None
         bits = {block: bits_of(self._blocks[block]) for block in step["outputs"]}
-        path = Path(trace_folder() or "", f"{replica}-{next(self._numbers)}.{rank}.partial")
+        path = Path(trace_folder() or "", f"{_SERVER}-{replica}-{next(self._numbers)}.{rank}.partial")
         if len(step["batch"]) == 2:
             # The check removes the folder when it has its answers, which can be before a last step ends.
             with contextlib.suppress(OSError), path.open("wb") as file:

@@ -1,5 +1,6 @@
 """Requests that take a server through chunked prefill, a window's end, a cached prefix and batched decode."""
 
+import functools
 import json
 import random
 import re
@@ -27,7 +28,7 @@ class RequestError(Exception):
 
 class Client:
     def __init__(self, url: str, api_key: str) -> None:
-        self._url = url
+        self.url = url
         self._headers = {"Content-Type": "application/json", "Authorization": f"Bearer {api_key}"}
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         self.model = json.loads(self._ask("/v1/models"))["data"][0]
@@ -35,7 +36,7 @@ class Client:
         self._salt = uuid.uuid4().hex
 
     def _ask(self, path: str, body: dict[str, Any] | None = None) -> str:
-        request = urllib.request.Request(self._url + path, body and json.dumps(body).encode(), self._headers)  # type: ignore[arg-type]
+        request = urllib.request.Request(self.url + path, body and json.dumps(body).encode(), self._headers)  # type: ignore[arg-type]
         try:
             with self._opener.open(request) as response:
                 return response.read().decode()
@@ -80,7 +81,7 @@ class Sequence:
         return self.phases.get(max((first for first in self.phases if first <= position), default=-1))
 
 
-def _sequence(choice: dict[str, Any], phases: dict[int, str], decode: str) -> Sequence:
+def sequence_of(choice: dict[str, Any], phases: dict[int, str], decode: str) -> Sequence:
     prompt = choice["prompt_token_ids"]
     logprobs = {
         position: {int(token): said["logprob"] for token, said in tokens.items()}
@@ -101,25 +102,28 @@ def prompt_length(client: Client, span: int, chunk: int) -> int:
     return max((need for need in needs if need <= most), default=min(most, 200))
 
 
+def draw(generator: random.Random, vocabulary: int, count: int) -> list[int]:
+    return [generator.randrange(2, min(vocabulary - _SPECIAL_TOKENS, 20_000)) for _ in range(count)]
+
+
 def send(
     client: Client, vocabulary: int, length: int, span: int, texts: list[str], seed: int
 ) -> list[Sequence]:
-    generator = random.Random(seed)
-
-    def draw(count: int) -> list[int]:
-        return [generator.randrange(2, min(vocabulary - _SPECIAL_TOKENS, 20_000)) for _ in range(count)]
-
-    long, shared = draw(length), max(length - _TAIL_TOKENS, 0)
+    drawn = functools.partial(draw, random.Random(seed), vocabulary)
+    long, shared = drawn(length), max(length - _TAIL_TOKENS, 0)
     later = max(CHUNK_TOKENS, client.block_size())
     phases = {0: "prefill", later: "later in a prompt"} | ({span: "past the window"} if span else {})
-    sequences = [_sequence(client.complete([long], prompt_logprobs=2)[0], phases, "decode")]
+    sequences = [sequence_of(client.complete([long], prompt_logprobs=2)[0], phases, "decode")]
     for choice in client.complete(texts, prompt_logprobs=2) if texts else ():
-        sequences.append(_sequence(choice, {0: "prefill"}, "batched decode"))
+        sequences.append(sequence_of(choice, {0: "prefill"}, "batched decode"))
     # vLLM reads no cached prefix for a request that asks for its prompt's logprobs.
-    prompts = [long[:shared] + draw(length - shared), *(draw(min(count, length)) for count in _SHORT_PROMPTS)]
+    prompts = [
+        long[:shared] + drawn(length - shared),
+        *(drawn(min(count, length)) for count in _SHORT_PROMPTS),
+    ]
     cached, *short = client.complete(prompts)
-    sequences.append(_sequence(cached, {shared: "after a cached prefix"}, "batched decode"))
-    return sequences + [_sequence(choice, {0: "prefill"}, "batched decode") for choice in short]
+    sequences.append(sequence_of(cached, {shared: "after a cached prefix"}, "batched decode"))
+    return sequences + [sequence_of(choice, {0: "prefill"}, "batched decode") for choice in short]
 
 
 def shortfalls_without_speculation(client: Client, sequences: list[Sequence]) -> list[float]:

@@ -36,7 +36,7 @@ def locate(
     require_fault_on_real_gpus(result)
     plan = Plan(read_scenario(folder), result.profile)
     with Cluster(address) as cluster:
-        if lacking := cluster.lacks(plan.scenario.needs):
+        if lacking := cluster.lacks(plan.needs):
             raise UntestableError(f"{result.id} {lacking}; give a cluster that has them with --address")
         location = runs.locate(cluster, folder, result, plan, progress=True)
     print_summary(console(stderr=as_json), result, folder)

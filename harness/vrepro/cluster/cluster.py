@@ -17,9 +17,17 @@ from vrepro.cluster.lease import Lease, lease_grace
 from vrepro.cluster.nodes import ACCELERATOR_LABEL, NODE_LABEL, Node, has_gpus_for, in_words, read_nodes
 from vrepro.cluster.queue import Queue
 from vrepro.gpus import ACCELERATORS, BEFORE_GRANT, CUDA, HIP, Gpus, local_gpus
-from vrepro.node.job.spec import LEASE_VARIABLE, ORDER_FILE, SECRETS_VARIABLE, THREADS_VARIABLE, JobSpec
+from vrepro.node.job.spec import (
+    LEASE_VARIABLE,
+    OPEN_LABEL,
+    ORDER_FILE,
+    SECRETS_VARIABLE,
+    THREADS_VARIABLE,
+    JobSpec,
+)
 from vrepro.process.scratch import LONGEST_FOR_VLLM, temp_root
 from vrepro.scenario import Scenario
+from vrepro.scenario.parts import needs_by_job
 from vrepro.scenario.schema import Needs
 from vrepro.scenario.secrets import split_secrets
 
@@ -76,6 +84,8 @@ class Cluster:
 
     def lacks(self, needs: Needs) -> str | None:
         """What keeps every node from meeting `needs`; None if one meets them."""
+        if needs.nodes > 1:
+            return self._lacks_nodes(needs)
         if not needs.gpus or any(has_gpus_for(gpus, needs) for gpus in self.nodes()):
             return None
         wanted = in_words(needs)
@@ -84,8 +94,24 @@ class Cluster:
         present = ", ".join(sorted(set(map(str, self.nodes()))))
         return f"needs {wanted}, and the cluster's live nodes have: {present}"
 
+    def _lacks_nodes(self, needs: Needs) -> str | None:
+        wanted = f"needs {in_words(needs)}"
+        if self.is_embedded:
+            return f"{wanted}, and this is one machine"
+        fitting = [node for node in self.workers() if has_gpus_for(node.gpus, needs)]
+        if len(fitting) < needs.nodes:
+            return f"{wanted}, and the cluster has {len(fitting)}; add nodes, or lower 'needs.nodes'"
+        if (count := sum(node.is_open for node in fitting)) < needs.nodes:
+            return (
+                f"{wanted}, whose servers listen on the network with no password, and {count} allow that; "
+                f"the cluster's owner allows it with `ray start --labels {OPEN_LABEL}=true`"
+            )
+        return None
+
     def room_for(self, needs: Needs) -> int:
         """How many such runs fit at once. One without GPUs takes a node, whose cores it will fill."""
+        if needs.nodes > 1:
+            return 0 if self.is_embedded else sum(node.fits(needs) for node in self.workers()) // needs.nodes
         fitting = [gpus for gpus in self.nodes() if has_gpus_for(gpus, needs)]
         return sum(gpus.count // needs.gpus if needs.gpus else 1 for gpus in fitting)
 
@@ -97,7 +123,9 @@ class Cluster:
         scenario, secrets = split_secrets(scenario)
         bundle = self.api.upload(pack(scenario, job_spec, shares_disk=self.is_embedded))
         variables = self._job_variables(secrets) | ({LEASE_VARIABLE: str(lease)} if lease else {})
-        request = job_request(job_id, scenario, bundle, variables, node.id)
+        request = job_request(
+            job_id, scenario, bundle, variables, node.id, job_spec.team.job if job_spec.team else 0
+        )
         if job_spec.task != "run":  # it must get onto a node that is full
             request |= {"entrypoint_num_cpus": 0, "entrypoint_num_gpus": 0}
             request["entrypoint_label_selector"] = {NODE_LABEL: node.id}
@@ -127,10 +155,10 @@ class Cluster:
 
 
 def job_request(
-    job_id: str, scenario: Scenario, bundle_uri: str, variables: dict[str, str], node_id: str
+    job_id: str, scenario: Scenario, bundle_uri: str, variables: dict[str, str], node_id: str, job: int = 0
 ) -> dict[str, Any]:
     # Ray runs an entry point through a shell, so nothing from the scenario is in it.
-    ours = shlex.quote(sys.executable)
+    ours, needs = shlex.quote(sys.executable), needs_by_job(scenario)[job]
     python = f'"$(command -v {ours} || command -v python3 || command -v python)"'
     request: dict[str, Any] = {
         "submission_id": job_id,
@@ -138,10 +166,10 @@ def job_request(
         "runtime_env": {"working_dir": bundle_uri, "env_vars": variables},
         "metadata": {"scenario": scenario.name},
         "entrypoint_num_cpus": 1,
-        "entrypoint_num_gpus": scenario.needs.gpus,
+        "entrypoint_num_gpus": needs.gpus,
         "entrypoint_label_selector": {NODE_LABEL: node_id},
     }
-    if scenario.needs.gpus and scenario.needs.accelerator:
-        types = ",".join(ACCELERATORS[name].ray_type for name in scenario.needs.accelerator)
+    if needs.gpus and needs.accelerator:
+        types = ",".join(ACCELERATORS[name].ray_type for name in needs.accelerator)
         request["entrypoint_label_selector"][ACCELERATOR_LABEL] = f"in({types})"
     return request

@@ -12,6 +12,7 @@ from vrepro.cluster.api import RayApi, RayError
 from vrepro.cluster.nodes import ACCELERATOR_LABEL
 from vrepro.errors import RunCancelledError
 from vrepro.gpus import ACCELERATORS, CUDA, HIP, ROCR, Gpus, visible_gpus
+from vrepro.node.job.spec import OPEN_LABEL, OPEN_VARIABLE
 from vrepro.process.ports import free_ports
 from vrepro.process.scratch import LONGEST_FOR_RAY, short_temp_folder
 from vrepro.process.tree import ProcessTree
@@ -87,8 +88,11 @@ def _start_command(folder: Path, dashboard_port: int, client_port: int, gpus: Gp
         "num-cpus": len(os.sched_getaffinity(0)),
         "num-gpus": gpus.count,
     }
+    labels = [f"{OPEN_LABEL}=true"] if os.environ.get(OPEN_VARIABLE) == "1" else []
     if gpus.name in ACCELERATORS:
-        options["labels"] = f"{ACCELERATOR_LABEL}={ACCELERATORS[gpus.name].ray_type}"
+        labels.append(f"{ACCELERATOR_LABEL}={ACCELERATORS[gpus.name].ray_type}")
+    if labels:
+        options["labels"] = ",".join(labels)
     switches = ["--head", "--disable-usage-stats", "--no-monitor"]
     arguments = [f"--{name}={value}" for name, value in options.items()]
     return [sys.executable, "-P", "-c", _RAY_COMMAND, "start", *switches, *arguments]

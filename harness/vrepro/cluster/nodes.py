@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vrepro.gpus import ACCELERATORS, Gpus
+from vrepro.node.job.spec import INTERFACE_LABEL, OPEN_LABEL
 from vrepro.scenario.schema import Needs
 
 ACCELERATOR_LABEL = "ray.io/accelerator-type"
@@ -29,9 +30,21 @@ class Node:
     """By job id; other actors go by their own."""
     memory: float = 0
     """In bytes."""
+    address: str = ""
+    labels: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def is_open(self) -> bool:
+        """Whether its owner lets servers listen beyond loopback, which a run on several nodes must."""
+        return self.labels.get(OPEN_LABEL) == "true"
+
+    @property
+    def interface(self) -> str | None:
+        return self.labels.get(INTERFACE_LABEL)
 
     def fits(self, needs: Needs) -> bool:
-        return self.cpus >= 1 and has_gpus_for(self.gpus, needs)
+        """As one of the nodes that are needed."""
+        return self.cpus >= 1 and has_gpus_for(self.gpus, needs) and (needs.nodes == 1 or self.is_open)
 
     @property
     def free(self) -> Use:
@@ -46,7 +59,8 @@ def has_gpus_for(gpus: Gpus, needs: Needs) -> bool:
 
 
 def in_words(needs: Needs) -> str:
-    return f"{needs.gpus}×{' or '.join(needs.accelerator) or 'GPU'}" if needs.gpus else "a CPU"
+    each = f"{needs.gpus}×{' or '.join(needs.accelerator) or 'GPU'}" if needs.gpus else "a CPU"
+    return each if needs.nodes == 1 else f"{needs.nodes} nodes with {each} each"
 
 
 def read_nodes(nodes: list[dict[str, Any]], actors: list[dict[str, Any]]) -> list[Node]:
@@ -60,7 +74,13 @@ def read_nodes(nodes: list[dict[str, Any]], actors: list[dict[str, Any]]) -> lis
         name = f"{name}-{node['node_id'][:6]}" if names[name] > 1 else name
         gpus = Gpus(int(total.get("GPU", 0)), name=models.get(ray_type, ray_type))
         found[node["node_id"]] = Node(
-            node["node_id"], name, gpus, total.get("CPU", 0), memory=total.get("memory", 0)
+            node["node_id"],
+            name,
+            gpus,
+            total.get("CPU", 0),
+            memory=total.get("memory", 0),
+            address=node.get("node_ip", ""),
+            labels=node.get("labels") or {},
         )
     for actor in actors:
         if (held := actor.get("required_resources")) and actor["node_id"] in found:

@@ -4,6 +4,7 @@ import contextlib
 import math
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 
@@ -26,6 +27,11 @@ class PlacementRequest:
 
     def allows(self, node: Node) -> bool:
         return node.fits(self.needs) and (self.among is None or node.name in self.among)
+
+
+def member_id(job_id: str, number: int) -> str:
+    """A run on several nodes has a job on each."""
+    return f"{job_id}-node{number}" if number else job_id
 
 
 class Queue:
@@ -59,15 +65,19 @@ class Queue:
 
     def _candidates(self, request: PlacementRequest, nodes: list[Node]) -> list[Node]:
         allowed = list(filter(request.allows, nodes))
-        return [node for node in allowed if not self._is_marked(node.name)] or allowed
+        unmarked, count = [node for node in allowed if not self._is_marked(node.name)], request.needs.nodes
+        found = unmarked if len(unmarked) >= count else allowed
+        models = Counter(node.gpus.name for node in found)
+        # Nodes with different GPUs work together only where there is no other way.
+        return [node for node in found if models[node.gpus.name] >= count or not request.needs.gpus] or found
 
-    def _pick(self, job_id: str) -> tuple[Node | None, int]:
-        """A node if it is this job's turn, and how many wait before it for the same nodes."""
+    def _pick(self, job_id: str) -> tuple[list[Node], int]:
+        """All its nodes if it is this job's turn, and how many wait before it for the same nodes."""
         request, nodes = self._waiting[job_id], self._nodes()
-        if not (open_to_it := {node.id: node for node in self._candidates(request, nodes)}):
-            raise ClusterError(
-                f"no live node is left that has {in_words(request.needs)}; see `vrepro doctor`"
-            )
+        open_to_it, count = {node.id: node for node in self._candidates(request, nodes)}, request.needs.nodes
+        if len(open_to_it) < count:
+            lack = "no live node is left that has" if count == 1 else "the cluster no longer has"
+            raise ClusterError(f"{lack} {in_words(request.needs)}; see `vrepro doctor`")
         wanted, ahead = set(open_to_it), 0
         for other_id, other in self._waiting.items():
             if other_id == job_id:
@@ -82,8 +92,15 @@ class Queue:
             if node.free.gpus >= request.needs.gpus and node.free.cpus >= 1
         ]
         if request.needs.gpus:  # the tightest fit keeps whole nodes free for large runs
-            return min(free, key=lambda node: node.free.gpus, default=None), ahead
-        return min(free, key=lambda node: (len(node.used_by), node.gpus.count), default=None), ahead
+            free.sort(key=lambda node: node.free.gpus)
+            if max(Counter(node.gpus.name for node in nodes if node.id in wanted).values()) >= count:
+                models = Counter(node.gpus.name for node in free)
+                model = next((node.gpus.name for node in free if models[node.gpus.name] >= count), None)
+                free = [node for node in free if node.gpus.name == model and models[model] >= count]
+        else:
+            free.sort(key=lambda node: (len(node.used_by), node.gpus.count))
+        # Every client takes its nodes in one order, so that no two wait for each other.
+        return sorted(free[:count], key=lambda node: node.name) if len(free) >= count else [], ahead
 
     @contextlib.contextmanager
     def place(
@@ -92,8 +109,8 @@ class Queue:
         request: PlacementRequest,
         on_wait: Callable[[str], object],
         cancel: threading.Event,
-    ) -> Iterator[Node]:
-        """Waits for a node, and counts the job's share of it as taken until the block ends."""
+    ) -> Iterator[list[Node]]:
+        """Waits for all its nodes at once, and counts its share of them as taken until the block ends."""
         said = ""
         with self._changed:
             self._waiting[job_id] = request
@@ -102,17 +119,20 @@ class Queue:
                     if said != (said := f"for {in_words(request.needs)}; {picked[1]} ahead"):
                         on_wait(said)
                     self._changed.wait(_SURVEY_SECONDS)
-                if cancel.is_set() or not (node := picked[0]):
+                if cancel.is_set() or not (nodes := picked[0]):
                     raise RunCancelledError("the job was stopped while it waited for a node")
-                self._placed[job_id] = (node.id, Use(request.needs.gpus, 1))
+                ids = [member_id(job_id, number) for number in range(len(nodes))]
+                for key, node in zip(ids, nodes, strict=True):
+                    self._placed[key] = (node.id, Use(request.needs.gpus, 1))
             finally:
                 del self._waiting[job_id]
                 self._changed.notify_all()
         try:
-            yield node
+            yield nodes
         finally:
             with self._changed:
-                del self._placed[job_id]
-                for seen in self._seen:
-                    seen.used_by.pop(job_id, None)
+                for key in ids:
+                    del self._placed[key]
+                    for seen in self._seen:
+                        seen.used_by.pop(key, None)
                 self._changed.notify_all()

@@ -165,6 +165,14 @@ LINE_ROWS = [
         severity=Severity.UNCAUGHT,
     ),
     LineRow(
+        "python_exception",
+        r"^Failing \d+ request\(s\) due to KV load failure",
+        "A KV load failed, so the decode server refused the request",
+        tier=Tier.VICTIM,
+        severity=Severity.FAILED_REQUEST,
+        logged=True,
+    ),
+    LineRow(
         "environment",
         r"(?:vllm|python3?): (?:command )?not found$|Error response from daemon: .{1,200}",
         severity=Severity.UNCAUGHT,

@@ -24,6 +24,17 @@ Kind = Literal[
 ]
 
 
+class Tier(IntEnum):
+    """How far from the root a finding lies. A lower tier wins wherever it stands, in whichever log."""
+
+    ROOT = 0  # says what went wrong
+    RELAYED = 1  # a root, repeated by another process without its traceback
+    SYMPTOM = 2  # a collective's error or an abort: the cause, unless something explains it
+    SILENCE = 3  # a death or a time-out that gives no reason
+    VICTIM = 4  # a peer went away
+    ECHO = 5  # "see above"
+
+
 @dataclass(frozen=True)
 class Cause:
     kind: Kind
@@ -34,6 +45,7 @@ class Cause:
     files: list[str] = field(default_factory=list)  # of its traceback, innermost first: vllm/v1/x.py
     frames: tuple[Frame, ...] = ()  # whose lines tell it from others with its signature
     test: str | None = None  # pytest's id
+    tier: Tier = field(default=Tier.ROOT, compare=False)
 
     @property
     def statements(self) -> str:
@@ -59,17 +71,6 @@ class Diagnosis:
     cause: Cause | None
     facts: Facts
     unplaced: list[str] = field(default_factory=list)  # the last error lines of a log that has no cause
-
-
-class Tier(IntEnum):
-    """How far from the root a finding lies. A lower tier wins wherever it stands in the log."""
-
-    ROOT = 0  # says what went wrong
-    RELAYED = 1  # a root, repeated by another process without its traceback
-    SYMPTOM = 2  # a collective's error or an abort: the cause, unless something explains it
-    SILENCE = 3  # a death or a time-out that gives no reason
-    VICTIM = 4  # a peer went away
-    ECHO = 5  # "see above"
 
 
 @dataclass(frozen=True)

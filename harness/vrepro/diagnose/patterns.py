@@ -348,6 +348,14 @@ _OTHERS = [
     ),
     Row(
         "python_exception",
+        r"nixlRemoteDisconnectError|NIXL_ERR_REMOTE_DISCONNECT|the remote engine is gone"
+        r"|MoRIIO READ (?:barrier )?failed|RDMA transfer (?:failed|timed out)",
+        "A KV transfer lost its peer: {line}",
+        "a KV transfer lost its peer",
+        tier=Tier.VICTIM,
+    ),
+    Row(
+        "python_exception",
         r"^(?:BrokenPipeError|EOFError|ConnectionResetError|ConnectionRefusedError|zmq\.error\.ContextTerminated)",
         tier=Tier.VICTIM,
         located=True,

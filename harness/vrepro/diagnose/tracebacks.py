@@ -14,7 +14,7 @@ _GROUP_RULE = re.compile(r" *\+(?P<first>-\+)?-{16}")
 FRAME = re.compile(r'\s*File "([^"]{1,400})", line \d+(?:,? in (.{1,200}))?')
 # A dotted name, or a class name that no ordinary word could be taken for.
 _RAISED = re.compile(
-    r"((?:[A-Za-z_][\w<>]{0,60}\.){1,12}(?:_?[A-Z]\w{1,80}|\w{0,20}(?:error|timeout))"
+    r"((?:[A-Za-z_][\w<>]{0,60}\.){1,12}(?:_?[A-Z]\w{1,80}|\w{0,40}(?:error|Error|timeout))"
     r"|_?[A-Z]\w{0,60}[A-Z][a-z]\w{0,40}|Exception|Error|Failed)(?:\([\w.]{1,80}\))?(?::\s*(.*)|$)"
 )
 _LONE = re.compile(r"[\w.]{0,120}(?:Error|Exception|OutOfResources): \S")

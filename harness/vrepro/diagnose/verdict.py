@@ -18,6 +18,7 @@ _RUNTIME_FRAME = re.compile(
     r"_?Py|_|0x|ffi_|\W|(?:raise|abort|signal|kill|mem|str|pthread_|c?function_)[a-z_]*$"
 )
 _BUILD_HASH = re.compile(r"_[0-9a-f]{16,}$")  # AITER names a kernel that it compiles after its arguments
+_LINES_TO_A_REASON = 200
 _GRAVE = (*_HARDWARE, "gpu_error", "collective_failure")
 
 
@@ -36,7 +37,7 @@ def first_cause(scan: LogScan, failed: bool) -> Cause | None:
     chosen = _or_failed_test(_choose(candidates, scan, failed), scan)
     stall = scan.liveness.stall()
     if stall and (chosen is None or chosen.occurrence.severity is Severity.FAILED_REQUEST):
-        return make_cause("stall", f"No progress while waiting for {stall}")
+        return replace(make_cause("stall", f"No progress while waiting for {stall}"), tier=Tier.VICTIM)
     if chosen is None:
         return _cut_short(scan)
     finding = _with_note(chosen.finding, scan)
@@ -52,7 +53,12 @@ def first_cause(scan: LogScan, failed: bool) -> Cause | None:
         ranks=_ranks(chosen, candidates, scan),
         files=finding.files,
     )
-    return replace(cause, frames=finding.frames)
+    # Beside another server's log, a death that follows the loss of a peer is a victim's too.
+    is_victims = finding.tier is Tier.SILENCE and any(
+        c.finding.tier is Tier.VICTIM and not c.row and c.occurrence.line < chosen.occurrence.line
+        for c in candidates
+    )
+    return replace(cause, frames=finding.frames, tier=Tier.VICTIM if is_victims else finding.tier)
 
 
 def last_words(text: str) -> Cause | None:
@@ -81,7 +87,8 @@ def _cut_short(scan: LogScan) -> Cause | None:
         return None
     place = f" (the last frame is {errors.last_frame})" if errors.last_frame else ""
     title = f"{errors.death.rstrip('.')}, and the log ends before the exception{place}"
-    return make_cause("python_exception", title, identity=errors.death, excerpt=errors.death)
+    cause = make_cause("python_exception", title, identity=errors.death, excerpt=errors.death)
+    return replace(cause, tier=Tier.SILENCE)
 
 
 def _candidates(scan: LogScan) -> list[Candidate]:
@@ -121,7 +128,12 @@ def _choose(candidates: list[Candidate], scan: LogScan, failed: bool) -> Candida
             chosen = _best([chosen, *(c for c in logged if _may_explain_silence(c, chosen))])
         return _explained(chosen, clues)
     if requests := of_severity(Severity.FAILED_REQUEST, since=0):
-        return _best(requests)
+        if (chosen := _best(requests)).row and chosen.finding.tier is Tier.VICTIM:
+            # The connector logs why a KV load failed shortly before the scheduler gives the request up.
+            line = chosen.occurrence.line
+            before = of_severity(Severity.DOUBTFUL, Severity.BACKGROUND, since=line - _LINES_TO_A_REASON)
+            return _best([chosen, *(c for c in before if not c.row and c.occurrence.line < line)])
+        return chosen
     # A client that shares the log is not the server.
     if scan.liveness.is_server and scan.liveness.serving and not failed:
         uncaught = [c for c in uncaught if c.row or _OF_THE_SERVER.search(b"".join(c.occurrence.writers))]

@@ -1,11 +1,13 @@
 """A run as a Markdown bug report, ready to paste."""
 
 from vrepro.export.script import bash_script, exports, serve_line
+from vrepro.export.servers import Servers
 from vrepro.export.setup import uses_our_backends
 from vrepro.records import Result
 from vrepro.report import figures, markdown
 from vrepro.scenario import Scenario, dump_yaml
 from vrepro.scenario.files import gather_inputs
+from vrepro.scenario.parts import has_parts
 
 _LONGEST_SCRIPT = 40_000  # GitHub takes 65,536 characters in all
 
@@ -35,7 +37,10 @@ def bug_report(result: Result, scenario: Scenario) -> str:
         parts.append(markdown.code_block(failure.excerpt, "text") if failure.excerpt else "")
     parts += ["### Environment", markdown.table(["", ""], _facts(result))]
     parts += [markdown.plain(" ".join(result.hardware.unchecked)), "### To reproduce"]
-    if scenario.needs_server:
+    if has_parts(scenario):
+        commands = [*exports(scenario), *Servers(result, scenario).commands()]
+        parts.append(markdown.code_block("\n".join(commands), "sh"))
+    elif scenario.needs_server:
         parts.append(markdown.code_block("\n".join([*exports(scenario), serve_line(scenario)]), "sh"))
     document = gather_inputs(scenario)[0].to_document()
     parts.append(_folded("The steps, as a vrepro scenario", markdown.code_block(dump_yaml(document), "yaml")))

@@ -30,10 +30,11 @@ def served_model(url: str) -> str:
     return json.loads(call(f"{url}/v1/models"))["data"][0]["id"]
 
 
-def wait(url: str, pid: str) -> None:
+def wait(url: str, *pids: str) -> None:
     while True:
         try:
-            os.kill(int(pid), 0)
+            for pid in pids:
+                os.kill(int(pid), 0)
             print(served_model(url))
             return
         except ProcessLookupError:
@@ -74,11 +75,37 @@ def require(name: str, value: float, bound_json: str) -> None:
         sys.exit(1)
 
 
-def kv_cache(log: str, name: str, bound_json: str) -> None:
-    text = Path(log).read_text(errors="replace")
+def kv_cache(logs: str, name: str, bound_json: str) -> None:
+    """Of several servers, the smallest."""
     unit = "tokens" if name == "kv_cache_tokens" else "GiB"
-    sizes = re.findall(rf"KV cache (?:size:|memory:|to) [^\n]*?([\d,.]+) {unit}", text)
-    require(name, float(sizes[-1].replace(",", "")), bound_json)
+    texts = (Path(log).read_text(errors="replace") for log in logs.split())
+    sizes = (
+        re.findall(rf"KV cache (?:size:|memory:|to) [^\n]*?([\d,.]+) {unit}", text)[-1] for text in texts
+    )
+    require(name, min(float(size.replace(",", "")) for size in sizes), bound_json)
+
+
+def _prompt_counts(urls: tuple[str, ...]) -> list[float]:
+    """The tokens that decode servers were sent and that they computed, and their requests."""
+    text = "".join(call(f"{url}/metrics").decode() for url in urls)
+    by_source = 'prompt_tokens_by_source_total.*source="{}"'
+    names = (
+        by_source.format("external_kv_transfer"),
+        by_source.format("local_compute"),
+        "request_success_total",
+    )
+    return [sum(map(float, re.findall(rf"(?m)^vllm:{name}.* (\S+)$", text))) for name in names]
+
+
+def prompt_counts(*urls: str) -> None:
+    print(json.dumps(_prompt_counts(urls)))
+
+
+def transferred(before_json: str, bound_json: str, *urls: str) -> None:
+    before, now = json.loads(before_json), _prompt_counts(urls)
+    sent, computed, answered = (now[at] - before[at] for at in range(3))
+    total = sent + max(computed - answered, 0)  # A decode server must compute each prompt's last token.
+    require("transferred_share", sent / total if total else 0, bound_json)
 
 
 def accuracy(output: str, filter_name: str, bound_json: str) -> None:

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 
+from vrepro.export.servers import Servers, alone
 from vrepro.export.setup import carried_files, wrappers
 from vrepro.records import Result
 from vrepro.report import figures
 from vrepro.scenario import Scenario
 from vrepro.scenario.files import gather_inputs
 from vrepro.scenario.miniature import fitted
+from vrepro.scenario.parts import has_parts, widest
 from vrepro.scenario.secrets import PLACEHOLDER
 from vrepro.steps.base import ExportContext, client_call
 from vrepro.syntax import shell
@@ -28,10 +30,10 @@ cd "$FOLDER"
 finish() {
   status=$?
   if [ -n "$SERVER" ]; then
-    kill -- "-$SERVER" 2>/dev/null || true
+    for group in $SERVER; do kill -- "-$group" 2>/dev/null || true; done
     sleep 2
-    kill -KILL -- "-$SERVER" 2>/dev/null || true
-    if [ "$status" != 0 ]; then cat server.log; fi
+    for group in $SERVER; do kill -KILL -- "-$group" 2>/dev/null || true; done
+    if [ "$status" != 0 ]; then tail -n +1 ./*.log; fi
   fi
   echo "exit status $status; the files of this run are in $PWD"
 }
@@ -76,19 +78,27 @@ set -m  # a process group of its own, so that its workers end with it
 SERVER=$!
 set +m
 MODEL=$({client_call("wait", '"$URL"', '"$SERVER"')})"""
+
+
+def _kv_checks(scenario: Scenario, logs: str) -> Iterator[str]:
     for name in ("kv_cache_tokens", "kv_cache_gib"):
         if bound := getattr(scenario.expect, name):
             yield client_call(
-                "kv_cache server.log", name, shell.quote(bound.model_dump_json(exclude_none=True))
+                "kv_cache", shell.quote(logs), name, shell.quote(bound.model_dump_json(exclude_none=True))
             )
 
 
 def bash_script(result: Result, scenario: Scenario) -> str:
-    scenario, inputs = gather_inputs(fitted(scenario)[0])
+    scenario, inputs = gather_inputs(
+        alone(result, scenario) if scenario.dry and scenario.servers else scenario
+    )
+    whole, scenario = scenario, fitted(scenario)[0]
     if result.flags.get("language-model-only"):  # A miniature has no weights for its vision tower.
         scenario = scenario.model_copy(update={"flags": scenario.flags | {"language-model-only": True}})
+        whole = whole.model_copy(update={"flags": whole.flags | {"language-model-only": True}})
+    servers = Servers(result, whole) if has_parts(whole) else None
     parts = [_heading(result), _START, "\n".join(exports(scenario)), "\n".join(wrappers(result, scenario))]
-    parts += carried_files(result, scenario, inputs)
+    parts += carried_files(result, fitted(widest(whole))[0] if servers else scenario, inputs)
     if scenario.patches:
         parts.append(shell.comment(f"TREE has these patches applied: {', '.join(scenario.patches)}"))
     started, served = False, scenario.flags.get("served-model-name", scenario.model)
@@ -96,11 +106,17 @@ def bash_script(result: Result, scenario: Scenario) -> str:
     has_stalled = result.failure and result.failure.kind == "stall"
     timeout = scenario.timeouts.stall if has_stalled else scenario.timeouts.step
     for step, record in zip(scenario.named_steps.values(), result.steps, strict=True):
-        if step.action.needs_server and not started:
-            parts += _start_server(scenario)
+        if (step.action.needs_server or servers) and not started:
+            parts += servers.start() if servers else _start_server(scenario)
+            parts += _kv_checks(scenario, servers.logs if servers else "server.log")
             started = True
         context = ExportContext(record, inputs, served_model, timeout, scenario.expect.accuracy)
-        parts.append("\n".join([shell.comment(record.name), *step.action.export(context)]))
+        lines = list(step.action.export(context))
+        parts.append(
+            "\n".join(
+                [shell.comment(record.name), *(servers.around(step, record, lines) if servers else lines)]
+            )
+        )
     if started:
-        parts.append('kill -0 "$SERVER"')
+        parts.append('for group in $SERVER; do kill -0 "$group"; done')
     return "\n\n".join(filter(None, parts)) + "\n"

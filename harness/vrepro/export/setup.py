@@ -37,7 +37,10 @@ def _settings(result: Result, scenario: Scenario) -> Iterator[str]:
         if emulation.op_sources:
             yield "# In the next line, op_sources is the folder that holds vLLM's `csrc`."
         yield from (f"export {name}={shell.quote(value)}" for name, value in emulation.as_env().items())
-        yield "export VLLM_HOST_IP=127.0.0.1"
+        if not result.servers or result.is_dry:
+            yield "export VLLM_HOST_IP=127.0.0.1"
+        elif scenario.transfer and scenario.transfer.connector == "nixl":
+            path.append("$HERE/vrepro_backends/emulation/transfer/site")
         path.append("$HERE/vrepro_backends/emulation/site")
     if result.backend == "bundled":
         path.append("$HERE/vrepro_backends/bundled/site")

@@ -1,4 +1,4 @@
-"""Write the scenario of the one server that a paste starts or describes."""
+"""Write the scenario of the server, or the servers, that a paste starts or describes."""
 
 import json
 import re
@@ -20,6 +20,7 @@ from vrepro.importer.guesses import (
 )
 from vrepro.importer.known import Known
 from vrepro.importer.launchers import Invocations
+from vrepro.importer.layout import Command, Layout, fold, nodes_of, sized, transfer_of
 from vrepro.importer.machine import Machine, collected_variables, read_machine
 from vrepro.importer.page import page_text
 from vrepro.importer.programs import Reading
@@ -32,7 +33,7 @@ from vrepro.importer.prose import (
 )
 from vrepro.importer.recipe import Recipe, is_recipe
 from vrepro.importer.recipe_scenarios import recipe_document
-from vrepro.importer.servers import is_split, its_own, role_of, spans_nodes, the_server
+from vrepro.importer.servers import is_split, its_own, role_of, the_server
 from vrepro.importer.settings import (
     Evidence,
     Settings,
@@ -42,6 +43,7 @@ from vrepro.importer.settings import (
     settings_of,
     variables_of,
 )
+from vrepro.importer.together import layout_of, partners
 from vrepro.importer.words import Word
 from vrepro.redaction import is_secret_name, redact
 from vrepro.scenario import dump_yaml, parse_scenario
@@ -54,7 +56,6 @@ _LINK = re.compile(r"https://github\.com/[\w.-]{1,100}/[\w.-]{1,100}/(?:issues|p
 _OF_THE_MACHINE = re.compile(r".*(?:PATH|HOME|DIR|CACHE|ROOT|PRELOAD|PROXY|proxy|VISIBLE_DEVICES)")
 _OF_VLLM = re.compile(r"(?:VLLM|AITER)_\w+")
 _SLURM_NODES = re.compile(r"^#SBATCH +(?:--nodes[= ]|-N ?)(?!1\b)\d", re.MULTILINE)
-_ONE_NODE = "a run uses one node and one server"
 
 
 @dataclass(frozen=True)
@@ -111,12 +112,35 @@ def _import(text: str, choices: Choices, launches: Invocations) -> Imported:
     if added := [name for name in collected if name not in server.launch.environment]:
         notes.append(f"taken from the output of collect_env: {', '.join(added)}")
         server.launch.environment = collected | server.launch.environment
-    if choices.guesses:
-        drop_gaps(server, notes)
-    flags = _flags(server, launches.secrets, notes)
-    env, unknown = _environment(server, launches.secrets, notes)
-    _check_gaps(server, found, unknown, notes if choices.guesses else None)
-    commanded = settings_of({"env": env, "flags": flags})
+    failing = [
+        one for one in everything if one.model == server.model and role_of(one, clauses) is Role.FAILING
+    ]
+    # A server that was picked runs alone, with its own connector.
+    together = (
+        [] if choices.pick and is_split(server.flags) else partners(server, [] if choices.pick else failing)
+    )
+
+    def settings(one: Reading) -> tuple[dict[str, Any], dict[str, str]]:
+        if choices.guesses:
+            drop_gaps(one, notes)
+        flags, (env, unknown) = (
+            _flags(one, launches.secrets, notes),
+            _environment(one, launches.secrets, notes),
+        )
+        _check_gaps(
+            one,
+            [one, *(other for other in found if other is not server)],
+            unknown,
+            notes if choices.guesses else None,
+        )
+        return flags, env
+
+    for one in together:
+        launches.secrets |= {
+            v for name, v in one.flags.items() if is_secret_name(name) and isinstance(v, str)
+        }
+    layout = layout_of(together, page.lines, settings) if together else Layout(*settings(server))
+    commanded = settings_of({"env": layout.env, "flags": layout.flags})
     prose = with_prose(commanded, server, everything if has_engine else [], clauses, known)
     if not has_command:
         add_aiter_from_log(prose, page.lines, clauses)
@@ -127,19 +151,26 @@ def _import(text: str, choices: Choices, launches: Invocations) -> Imported:
         notes.append(f"the model's folder starts with ~; write {server.model} out in full")
     notes += _machine_notes(machine, has_image=bool(image_name))
     gpus = _gpus(flags) if server.model else server.launch.gpus
-    notes += _node_notes(flags, launches.needs_nodes or bool(_SLURM_NODES.search(text)))
+    if not together and server.model and nodes_of(flags) > 1:  # The sentences give its size.
+        layout = fold([Command(flags, env)])
+        flags, env = layout.flags, layout.env
+    notes += [*layout.notes, *_node_notes(layout, launches.needs_nodes or bool(_SLURM_NODES.search(text)))]
     scenario = {
         "version": 1,
         "name": _name(server),
         "links": list(dict.fromkeys(_LINK.findall(text)))[:10],
         "model": server.model,
         "needs": {"gpus": gpus}
-        | ({"accelerator": list(machine.accelerators)} if machine.accelerators else {}),
+        | ({"accelerator": list(machine.accelerators)} if machine.accelerators else {})
+        | layout.keys.get("needs", {}),
         "build": f"image:{image_name}" if image_name else machine.build,
         "env": env,
         "flags": flags,
+        **{key: layout.keys.get(key) for key in ("servers", "transfer")},
         "steps": _steps(found) or guessed_steps(clauses, flags, notes),
     }
+    scenario = {key: value for key, value in scenario.items() if value}
+    scenario = sized(scenario) if layout.keys else scenario
     scenario = {key: value for key, value in scenario.items() if value}
     # A flag or variable can be left out, but not these.
     rest = json.dumps([scenario.get(key) for key in ("model", "build", "steps")])
@@ -221,11 +252,16 @@ def _machine_notes(machine: Machine, has_image: bool) -> Iterator[str]:
         yield f"{machine.gpu} cannot be described; a run with no GPU describes an {machine.described}"
 
 
-def _node_notes(flags: dict[str, Any], needs_nodes: bool) -> Iterator[str]:
-    if needs_nodes or spans_nodes(flags):
-        yield f"the paste needs several nodes, but {_ONE_NODE}"
-    if is_split(flags):
-        yield f"the paste needs a prefill and a decode server, but {_ONE_NODE}"
+def _node_notes(layout: Layout, needs_nodes: bool) -> Iterator[str]:
+    if needs_nodes and not layout.keys:
+        yield "the paste needs several nodes, but its flags fit on one; 'needs.nodes' spreads the server"
+    if is_split(layout.flags):
+        why = (
+            "it was picked"
+            if transfer_of(layout.flags)
+            else "vrepro cannot put its connector behind a router"
+        )
+        yield f"the paste needs a prefill and a decode server, but this one runs alone, since {why}"
 
 
 def _holds_a_secret(name: str, value: Any, secrets: set[str]) -> bool:

@@ -3,9 +3,11 @@
 from typing import Any
 
 from vrepro.errors import InputError
+from vrepro.importer.layout import on_a_cpu
 from vrepro.scenario.deviations import config_at, shipped_miniature_lacks
 from vrepro.scenario.files import MINIATURE_PREFIX, miniature_names
 from vrepro.scenario.miniature import LEFT_OUT, fitted
+from vrepro.scenario.parts import LOCAL_SIZE
 from vrepro.scenario.schema import AUTO, Scenario
 from vrepro.syntax.flags import whole_number
 from vrepro.text import suggestion
@@ -43,8 +45,13 @@ def with_mini_profile(scenario: dict[str, Any], name: str) -> dict[str, Any]:
         raise InputError(f"--mini: there is no miniature '{model}'; {suggestion(model, known)}")
     if model == AUTO and not (scenario.get("model") or scenario.get("hf_config")):
         raise InputError("--mini auto: the paste names no model to shrink; add its `vllm serve` line")
-    flags = {} if model == AUTO else _changed_flags(scenario.get("flags", {}), model)
-    mini = {"model": model, "needs": {"gpus": 0}, "describe": "MI355X"} | ({"flags": flags} if flags else {})
+    mini = {"model": model, **on_a_cpu(scenario), "describe": "MI355X"}
+    holders = [(mini["servers"][key], server) for key, server in scenario.get("servers", {}).items()]
+    for holder, written in [(mini, scenario), *holders]:
+        own = written.get("flags", {})
+        # On one machine, all ranks of data parallelism are local.
+        flags = dict.fromkeys(own.keys() & {LOCAL_SIZE}) if model == AUTO else _changed_flags(own, model)
+        holder |= {"flags": flags} if flags else {}
     is_image = str(scenario.get("build")).startswith("image:")  # a ROCm image is no use without the GPU
     return scenario | {"profiles": {"mini": mini | ({"build": None} if is_image else {})}}
 

@@ -4,13 +4,14 @@ The layers and their order are those of the site that renders the recipes, recip
 """
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
 from pydantic import BaseModel, ValidationError, model_validator
 
 from vrepro.errors import InputError
+from vrepro.importer.layout import ROLES, Command, Layout, fold
 from vrepro.importer.options import read_options
 from vrepro.importer.words import Word
 from vrepro.syntax.yaml_text import as_typed, parse_yaml
@@ -28,6 +29,14 @@ _STRATEGIES = {
     TEP: ("--tensor-parallel-size", ["--enable-expert-parallel"]),
     DEP: ("--data-parallel-size", ["--enable-expert-parallel"]),
 }
+_NODES = 2
+# On several nodes: the flag that takes the number of GPUs, of how many nodes, and more arguments.
+_WIDE_STRATEGIES = {
+    **{name.replace("single", "multi"): (flag, _NODES, more) for name, (flag, more) in _STRATEGIES.items()},
+    "multi_node_tp_pp": ("--tensor-parallel-size", 1, ["--pipeline-parallel-size", str(_NODES)]),
+    "multi_node_tp_dp": ("--tensor-parallel-size", 1, ["--data-parallel-size", str(_NODES)]),
+}
+PD_CLUSTER = "pd_cluster"
 _LOOKS_LIKE_A_RECIPE = re.compile(r"(?m)^model:[ \t]*(?:#.*)?\n(?:[ \t#].*\n|\n)*?[ \t]+model_id:")
 
 
@@ -57,11 +66,25 @@ class _Variant(_Layer):
     hardware_overrides: dict[str, _Layer] = {}
 
 
-class _Strategy(_Layer):
+class _Settings(_Layer):
     tp: int | dict[str, int] = {}
     vllm_args: list[str] = []
     env: dict[str, str] = {}
     hardware_overrides: dict[str, _Layer] = {}
+
+    @property
+    def layer(self) -> _Layer:
+        return _Layer(extra_args=[*self.extra_args, *self.vllm_args], extra_env=self.env | self.extra_env)
+
+
+class _Pool(_Settings):
+    nodes: int | dict[str, int] = {}
+    parallelism: str | dict[str, str] = {}
+
+
+class _Strategy(_Settings):
+    prefill: _Pool = _Pool()
+    decode: _Pool = _Pool()
 
 
 class _Switch(_Part):
@@ -101,6 +124,8 @@ class Server:
     env: dict[str, str]
     choices: list[str]
     """What else the recipe offers on this GPU."""
+    keys: dict[str, Any]
+    """A scenario's `servers`, `transfer` and `needs`, where the strategy has several servers or nodes."""
 
 
 def _keys(gpu: Gpu) -> tuple[str, ...]:
@@ -110,6 +135,28 @@ def _keys(gpu: Gpu) -> tuple[str, ...]:
 
 def _for(gpu: Gpu, by_hardware: Mapping[str, T]) -> T | None:
     return next((by_hardware[key] for key in _keys(gpu) if key in by_hardware), None)
+
+
+def _value_for(gpu: Gpu, value: T | Mapping[str, T]) -> T | None:
+    return _for(gpu, value) if isinstance(value, Mapping) else value
+
+
+def _pool_layers(gpu: Gpu, pool: _Pool) -> list[_Layer]:
+    """One node of tensor parallelism, unless the recipe says otherwise."""
+    flag, more = _STRATEGIES.get(f"single_node_{_value_for(gpu, pool.parallelism)}", _STRATEGIES[TP])
+    gpus, tensor_ranks = GPUS_IN_NODE * (_value_for(gpu, pool.nodes) or 1), _value_for(gpu, pool.tp)
+    sizes = [flag, str(gpus)]
+    if tensor_ranks:
+        replicas = [flag, str(max(gpus // tensor_ranks, 1))] if flag != _STRATEGIES[TP][0] else []
+        sizes = [_STRATEGIES[TP][0], str(tensor_ranks), *replicas]
+    return [_Layer(extra_args=[*more, *sizes]), pool.layer, *_layers(gpu, pool.hardware_overrides)]
+
+
+def _command(layers: Sequence[_Layer], role: str | None = None) -> Command:
+    words = [Word(word) for layer in layers for word in layer.extra_args]
+    # A value such as $NCCL_IB_HCA only passes the host's own on.
+    env = {name: text for layer in layers for name, text in layer.extra_env.items() if "$" not in text}
+    return Command(read_options(words, strict=False).flags, env, role)
 
 
 def _layers(gpu: Gpu, overrides: Mapping[str, _Layer]) -> list[_Layer]:
@@ -159,14 +206,14 @@ class Recipe(_Part):
         names = dict.fromkeys([*self._variants(GPUS[gpu]), *self.variants])
         return next((name for name in names if self._model_of(name).lower() == model.lower()), None)
 
-    def strategies(self, gpu: str) -> list[str]:
-        """Those for one node, the default first."""
+    def strategies(self, gpu: str, among: Iterable[str] = _STRATEGIES) -> list[str]:
+        """By default those for one node. The recipe's choice comes first."""
 
         def is_offered(name: str) -> bool:
             state = _for(GPUS[gpu], self.strategy_hardware.get(name, {}))
             return state != _UNSUPPORTED if state else name in self.compatible_strategies
 
-        return sorted(filter(is_offered, _STRATEGIES), key=lambda name: name != self.default_strategy)
+        return sorted(filter(is_offered, among), key=lambda name: name != self.default_strategy)
 
     def _model_of(self, variant: str) -> str:
         return self.variants[variant].model_id or self.model.model_id
@@ -208,19 +255,23 @@ class Recipe(_Part):
         if strategy != TP:
             return GPUS_IN_NODE
         for declared in (variant.tp, self.strategy_overrides.get(TP, _Strategy()).tp):
-            if size := declared if isinstance(declared, int) else _for(gpu, declared):
+            if size := _value_for(gpu, declared):
                 return min(size, GPUS_IN_NODE)
         return 1 if 0 < variant.vram_minimum_gb <= gpu.memory_bytes / GIB else GPUS_IN_NODE
 
     def _base_layers(self, gpu: Gpu, variant: _Variant, strategy: str) -> Iterator[_Layer]:
-        size_flag, arguments = _STRATEGIES[strategy]
         own = self.strategy_overrides.get(strategy, _Strategy())
         exact = gpu.name.lower()
         base_args = self.model.base_args if variant.base_args is None else variant.base_args
         yield _Layer(extra_args=base_args, extra_env=self.model.base_env)
         yield variant
-        yield _Layer(extra_args=[*arguments, size_flag, str(self._gpu_count(gpu, variant, strategy))])
-        yield _Layer(extra_args=[*own.extra_args, *own.vllm_args], extra_env=own.env | own.extra_env)
+        if strategy in _STRATEGIES:
+            size_flag, arguments = _STRATEGIES[strategy]
+            yield _Layer(extra_args=[*arguments, size_flag, str(self._gpu_count(gpu, variant, strategy))])
+        elif strategy in _WIDE_STRATEGIES:
+            size_flag, nodes, arguments = _WIDE_STRATEGIES[strategy]
+            yield _Layer(extra_args=[*arguments, size_flag, str(nodes * GPUS_IN_NODE)])
+        yield own.layer
         # A strategy's layer for AMD replaces those of the recipe and of the variant.
         if _AMD not in own.hardware_overrides:
             yield from _layers(gpu, self.hardware_overrides)
@@ -231,10 +282,12 @@ class Recipe(_Part):
 
     def server(self, gpu_name: str, chosen: Sequence[str] = ()) -> Server:
         """Each of `chosen` is a variant, a strategy, a feature, a feature's mode, or `no-` and a feature."""
-        if gpu_name not in self.gpus:
+        wide = self.strategies(gpu_name, [*_WIDE_STRATEGIES, PD_CLUSTER]) if gpu_name in GPUS else []
+        if gpu_name not in self.gpus and not (set(wide) & set(chosen) and self._variants(GPUS[gpu_name])):
             fix = f"it has {', '.join(self.gpus)}" if self.gpus else "it has none for one node of AMD's"
+            fix += f", or add +{wide[0]}" if wide and self._variants(GPUS[gpu_name]) else ""
             raise InputError(f"the recipe for {self.model.model_id} has no set-up for {gpu_name}; {fix}")
-        gpu, strategies = GPUS[gpu_name], self.strategies(gpu_name)
+        gpu, strategies = GPUS[gpu_name], [*self.strategies(gpu_name), *wide]
         variant = next((name for name in reversed(chosen) if name in self.variants), self._variants(gpu)[0])
         strategy = next((name for name in reversed(chosen) if name in strategies), strategies[0])
         features = self._modes(gpu, variant, strategy)
@@ -259,11 +312,16 @@ class Recipe(_Part):
                 f"{suggestion(unknown[0], known)}"
             )
         others = [one for one in (*self._variants(gpu), *strategies) if one not in (variant, strategy)]
-        words = [Word(word) for layer in layers for word in layer.extra_args]
-        # A value such as $NCCL_IB_HCA only passes the host's own on.
-        env = {name: text for layer in layers for name, text in layer.extra_env.items() if "$" not in text}
-        flags = read_options(words, strict=False).flags
-        return Server(self._model_of(variant), gpu_name, flags, env, [*others, *choices])
+        command, own = _command(layers), self.strategy_overrides.get(strategy, _Strategy())
+        if strategy == PD_CLUSTER:
+            layout = fold(
+                [_command([*layers, *_pool_layers(gpu, getattr(own, role))], role) for role in ROLES]
+            )
+        else:
+            layout = fold([command]) if strategy in wide else Layout(command.flags, command.env)
+        return Server(
+            self._model_of(variant), gpu_name, layout.flags, layout.env, [*others, *choices], layout.keys
+        )
 
 
 def is_recipe(text: str) -> bool:

@@ -13,12 +13,12 @@ from vrepro.builds.releases import LATEST, newest_release
 from vrepro.builds.source_files import source_files
 from vrepro.builds.spec import PINNED_RELEASE, BuildSpec, Current, Image, Release, parse_spec
 from vrepro.errors import InputError
+from vrepro.importer.layout import on_a_cpu, sized
 from vrepro.importer.recipe import Recipe
 from vrepro.paths import shipped_scenarios
 from vrepro.scenario import ScenarioFile, dump_yaml, load_scenario, parse_scenario
 from vrepro.scenario.dry import DRY_PROFILES
 from vrepro.scenario.schema import AUTO
-from vrepro.syntax.flags import world_size
 from vrepro.text import read_text, suggestion
 from vrepro_backends.gpus import GPUS
 
@@ -98,13 +98,13 @@ def _needing_files(flags: dict[str, Any]) -> set[str]:
 def recipe_document(recipe: Recipe, gpu: str | None = None, chosen: Sequence[str] = ()) -> dict[str, Any]:
     server = recipe.server(gpu or next(iter(recipe.gpus), "an AMD GPU"), chosen)
     words = [recipe.model.model_id.partition("/")[2], *dict.fromkeys(chosen), server.gpu]
-    on_a_cpu = {"needs": {"gpus": 0}, "describe": server.gpu}
-    profiles: dict[str, Any] = {"mini": {"model": AUTO, **on_a_cpu}}
+    described = on_a_cpu(server.keys) | {"describe": server.gpu}
+    profiles: dict[str, Any] = {"mini": {"model": AUTO, **described}}
     if "embedding" not in recipe.meta.tasks:
         profiles["mini"]["steps"] = MINIATURE_STEPS
     if REMOTE_CODE in server.flags:  # A laptop runs a model's own code only where the user sets the flag.
         for name in DRY_PROFILES:
-            profiles[name] = on_a_cpu | {"dry": {"compile": name != "dry"}, "flags": {REMOTE_CODE: None}}
+            profiles[name] = described | {"dry": {"compile": name != "dry"}, "flags": {REMOTE_CODE: None}}
     flags = {name: value for name, value in server.flags.items() if name not in _needing_files(server.flags)}
     about = f"vLLM's recipe for {server.model} on {server.gpu}."
     if left_out := [f"--{name}" for name in server.flags if name not in flags]:
@@ -116,13 +116,14 @@ def recipe_document(recipe: Recipe, gpu: str | None = None, chosen: Sequence[str
         "about": about + choices,
         "tags": [TAG],
         "model": server.model,
-        "needs": {"gpus": world_size(server.flags), "accelerator": [server.gpu]},
+        "needs": server.keys.get("needs", {}) | {"accelerator": [server.gpu]},
         "env": server.env,
         "flags": flags,
+        **{key: server.keys.get(key) for key in ("servers", "transfer")},
         "steps": _steps(recipe.meta.tasks),
         "profiles": profiles,
     }
-    return {key: value for key, value in document.items() if value}
+    return sized({key: value for key, value in document.items() if value})
 
 
 def named_recipe(name: str, build: str | None) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Choose the one server of a paste, and the clients that belong to it."""
+"""Choose the server of a paste, and the clients that belong to it."""
 
 import json
 import re
@@ -7,9 +7,8 @@ from typing import Any
 from vrepro.errors import InputError
 from vrepro.importer.choices import Choices
 from vrepro.importer.clauses import Clause, Role
+from vrepro.importer.layout import is_follower, nodes_of, transfer_of
 from vrepro.importer.programs import Reading
-from vrepro.syntax.flags import whole_number, world_size
-from vrepro_backends.gpus import GPUS_IN_NODE
 
 
 def is_split(flags: dict[str, Any]) -> bool:
@@ -19,11 +18,7 @@ def is_split(flags: dict[str, Any]) -> bool:
 
 
 def spans_nodes(flags: dict[str, Any]) -> bool:
-    def size(name: str) -> int:
-        return whole_number(flags.get(name)) or 0
-
-    is_part = 0 < size("data-parallel-size-local") < size("data-parallel-size") or "headless" in flags
-    return is_part or size("nnodes") > 1 or world_size(flags) > GPUS_IN_NODE
+    return is_follower(flags) or nodes_of(flags) > 1
 
 
 def role_of(reading: Reading, clauses: list[Clause]) -> Role:
@@ -41,7 +36,7 @@ def the_server(found: list[Reading], clauses: list[Clause], choices: Choices) ->
     failing = [one for one in servers if role_of(one, clauses) is not Role.WORKING] or servers
     failing.sort(key=lambda one: role_of(one, clauses) is Role.ASIDE)
     chosen = servers[choices.pick - 1] if choices.pick else failing[0]
-    work_together = all(is_split(one.flags) or spans_nodes(one.flags) for one in servers)
+    work_together = all(is_split(one.flags) or spans_nodes(one.flags) for one in failing)
     if failing[1:] and not (choices.pick or choices.guesses or work_together):
         first, other = failing[:2]
         ours, theirs = _settings(first), _settings(other)
@@ -53,7 +48,10 @@ def the_server(found: list[Reading], clauses: list[Clause], choices: Choices) ->
             f"the paste has more than one server command: {where} two different servers, which differ in "
             f"{', '.join(differing[:8])}{models}. Choose one with --pick N, from 1 to {len(servers)}"
         )
-    if servers[1:]:
+    is_folded = transfer_of(chosen.flags) or spans_nodes(chosen.flags)
+    if servers[1:] and not (
+        is_folded and work_together and len(failing) == len(servers) and not choices.pick
+    ):
         number = servers.index(chosen) + 1
         chosen.notes.append(f"this is server {number} of {len(servers)}; --pick N takes another")
     if not engines and chosen.model:

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
+from vrepro.importer.layout import sized
 from vrepro.importer.options import merged
 from vrepro.importer.vocabulary import opposites
-from vrepro.syntax.flags import world_size
 
 Settings = dict[str, Any]
 
@@ -91,7 +91,8 @@ def variables_of(settings: Settings) -> dict[str, Any]:
 def with_settings(scenario: dict[str, Any], settings: Settings) -> dict[str, Any]:
     """In place of the scenario's own, and with the number of GPUs that they ask for."""
     flags, env = flags_of(settings), variables_of(settings)
-    needs = scenario.get("needs", {}) | ({"gpus": world_size(flags)} if scenario.get("model") else {})
-    head = {key: value for key, value in scenario.items() if key not in ("env", "flags", "steps")}
-    whole = head | {"needs": needs, "env": env, "flags": flags, "steps": scenario.get("steps")}
+    last = {key: scenario[key] for key in ("servers", "transfer", "steps") if key in scenario}
+    head = {key: value for key, value in scenario.items() if key not in ("env", "flags", *last)}
+    whole = head | {"needs": scenario.get("needs", {}), "env": env, "flags": flags} | last
+    whole = sized(whole) if scenario.get("model") else whole
     return {key: value for key, value in whole.items() if value}

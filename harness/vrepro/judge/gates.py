@@ -8,7 +8,7 @@ from typing import Any
 
 from vrepro.judge.intervals import timing_noise
 from vrepro.judge.verdict import format_number
-from vrepro.records import ACCEPTED_FILE, LOGPROBS_FILE, QUESTIONS_FILE, TESTS_FILE, Record, Result
+from vrepro.records import ACCEPTED_FILE, LOGPROBS_FILE, QUESTIONS_FILE, TESTS_FILE, Metrics, Record, Result
 from vrepro.scenario.identity import SERVER, WHOLE
 from vrepro.scenario.schema import Gates
 from vrepro.steps.flips import flips_between
@@ -101,18 +101,23 @@ def _moved(metric: str, name: str, unit: str, before: float, after: float, *, is
     return Shift(metric=metric, before=before, after=after, is_worse=is_worse, title=title)
 
 
-def _kv_cache(tolerance: float, part: str) -> Gate:
+def _kv_cache(tolerance: float, part: str, server: str) -> Gate:
+    name, prefix = (f"KV cache of {server}", f"{server}.") if server else ("KV cache", "")
+
+    def sizes(run: StoredRun) -> Metrics:
+        return run.result.metrics_by_server.get(server, Metrics()) if server else run.result.metrics
+
     def shift(old: StoredRun, new: StoredRun) -> Shift | None:
         for metric, unit, least in (("kv_cache_gib", "GiB", _GIB_ROUNDING), ("kv_cache_tokens", "tokens", 0)):
-            before, after = (getattr(run.result.metrics, metric) for run in (old, new))
+            before, after = (getattr(sizes(run), metric) for run in (old, new))
             if None not in (before, after) and abs(after - before) > max(tolerance * before, least):
-                return _moved(metric, "KV cache", unit, before, after, is_worse=after < before)
+                return _moved(prefix + metric, name, unit, before, after, is_worse=after < before)
         return None
 
     def is_measured(run: StoredRun) -> bool:
-        return bool(run.result.metrics.kv_cache_gib or run.result.metrics.kv_cache_tokens)
+        return bool(sizes(run).kv_cache_gib or sizes(run).kv_cache_tokens)
 
-    return Gate("the KV cache", is_measured, shift, needs_same_fixtures=False, part=part)
+    return Gate(f"the {name}", is_measured, shift, needs_same_fixtures=False, part=part)
 
 
 def _aiter_kernels(job: str) -> Gate:
@@ -268,7 +273,8 @@ def gates_of(
     tonight: StoredRun, limits: Gates, nights: Sequence[StoredRun], baselines: Sequence[StoredRun]
 ) -> Iterator[Gate]:
     """`nights` are the earlier runs of its series, which show how much timings wander."""
-    yield _kv_cache(limits.kv_cache, SERVER if tonight.result.command else WHOLE)
+    for server in tonight.result.metrics_by_server or [""]:
+        yield _kv_cache(limits.kv_cache, SERVER if tonight.result.command else WHOLE, server)
     yield from kernel_gates(tonight, *baselines)
     for step in tonight.result.steps:  # A gate applies only to the steps that measured its metric.
         yield _accuracy(step.name)

@@ -23,10 +23,12 @@ from vrepro.node.job.spec import (
     blank_evidence,
 )
 from vrepro.node.models.downloads import download
+from vrepro.node.parts.job import PartsJob, check_ahead
 from vrepro.node.run import NodeRun
 from vrepro.records import Failure, Phase
 from vrepro.scenario import Scenario
 from vrepro.scenario.files import gather_inputs, with_paths
+from vrepro.scenario.parts import has_parts
 from vrepro.scenario.secrets import join_secrets, secret_values, secrets_of_inputs
 
 _SECONDS_TO_END = 6
@@ -65,7 +67,10 @@ def _end_at_once() -> None:
 
 
 async def _run(scenario: Scenario, job_spec: JobSpec, channel: Channel) -> None:
-    node_run, loop = NodeRun(scenario, job_spec, channel), asyncio.get_running_loop()
+    node_run = (
+        PartsJob(scenario, job_spec, channel) if has_parts(scenario) else NodeRun(scenario, job_spec, channel)
+    )
+    loop = asyncio.get_running_loop()
     run = asyncio.ensure_future(node_run.run())
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, run.cancel)
@@ -99,7 +104,12 @@ def main(order: Path) -> None:
         channel.finish(examine(scenario).model_dump(mode="json"))
     elif job_spec.task == "download":
         _watch_lease(_end_at_once)
-        channel.finish(download(scenario, channel).model_dump(mode="json"))
+        # What is quick to refuse comes before hours of weights.
+        evidence = (
+            check_ahead(scenario, job_spec, channel) if has_parts(scenario) else blank_evidence(scenario)
+        )
+        evidence.failure = evidence.failure or download(scenario, channel).failure
+        channel.finish(evidence.model_dump(mode="json"))
     else:
         asyncio.run(_run(scenario, job_spec, channel))
 

@@ -5,7 +5,7 @@ import contextlib
 import time
 from collections.abc import Coroutine
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from vrepro.builds import Build, prepare_build
 from vrepro.builds.cache import Cache
@@ -31,10 +31,21 @@ from vrepro.records import Evidence, Failure, Phase, StepRecord
 from vrepro.scenario import Scenario
 from vrepro.scenario.secrets import masked
 from vrepro.steps import Step
+from vrepro.steps.base import ServerHandle
 from vrepro.steps.failures import FailedError
 
 
+class Target(ServerHandle, Protocol):
+    """What a step talks to."""
+
+    async def cached_tokens(self) -> int | None: ...
+
+    def take_batches(self) -> list[tuple[int, int]]: ...
+
+
 class NodeRun:
+    """Of one server on one node. `node/parts/` builds on it for several."""
+
     def __init__(self, scenario: Scenario, job_spec: JobSpec, channel: Channel) -> None:
         self.why_stopped: UntestableError = RunCancelledError("the job was stopped before it finished")
         self._scenario = scenario
@@ -88,7 +99,7 @@ class NodeRun:
             raise EmulationError(
                 "a dry run skips the kernels that make up the bundled backend; use --backend upstream"
             )
-        allocation = self._allocation = allocate_gpus(self._scenario)
+        allocation = self._allocation = self._allocate()
         self._evidence.hardware = hardware_of(allocation, memory_check=self._scenario.memory_check)
         scratch = cleanup.enter_context(scratch_folder())
         await check_node(self._scenario, allocation, scratch, self._channel)
@@ -99,7 +110,16 @@ class NodeRun:
         model = self._model(launch.build, cache) if self._scenario.needs_server else ""
         cleanup.callback(apply_events, launch.events, self._evidence)
         launch = self._following_hints(launch, allocation, cleanup)
-        cleanup.enter_context(Monitors(allocation, self._channel))
+        cleanup.enter_context(self._monitors(allocation))
+        await self._serve(model, launch, cleanup)
+
+    def _allocate(self) -> GpuAllocation:
+        return allocate_gpus(self._scenario)
+
+    def _monitors(self, allocation: GpuAllocation) -> contextlib.AbstractContextManager[object]:
+        return Monitors(allocation, self._channel)
+
+    async def _serve(self, model: str, launch: Launch, cleanup: contextlib.ExitStack) -> None:
         for record, step in zip(self._evidence.steps, self._scenario.named_steps.values(), strict=True):
             if step.action.needs_server and not self._server:
                 await self._boot(model, launch, cleanup)
@@ -120,7 +140,7 @@ class NodeRun:
             packages=scenario.packages,
         )
         self._channel.aliases = build.aliases
-        scenario = self._scenario = self._adapted_to(build)
+        scenario = self._scenario = self._adapted_to(build, cache)
         launch = plan_launch(scenario, build, allocation, cache, scratch)
         evidence.build = verify_build(launch)
         evidence.env, evidence.emulation = launch.recorded_env(scenario), launch.emulation
@@ -146,7 +166,7 @@ class NodeRun:
             cleanup.enter_context(preparing(hints.next_builds))
         return launch
 
-    def _adapted_to(self, build: Build) -> Scenario:
+    def _adapted_to(self, build: Build, cache: Cache) -> Scenario:
         evidence = self._evidence
         for when in dict.fromkeys(rule.when for rule in self._scenario.by_version):
             if holds := meets(build, when):
@@ -165,13 +185,22 @@ class NodeRun:
         self._evidence.fixtures = model.weights
         return model.path
 
+    def _start_server(self, model: str, launch: Launch) -> Server:
+        return Server(self._scenario, model, launch, self._channel)
+
+    async def _ready(self, server: Server) -> None:
+        await server.ready()
+
+    def _target(self, step: Step) -> Target | None:
+        return self._server
+
     async def _boot(self, model: str, launch: Launch, cleanup: contextlib.ExitStack) -> None:
         self._enter(Phase.BOOT, f"vLLM {self._evidence.build.version}")
-        server = self._server = Server(self._scenario, model, launch, self._channel)
+        server = self._server = self._start_server(model, launch)
         started = time.monotonic()
         cleanup.callback(self._stop, server)
         self._evidence.command = server.command
-        await server.watchdog.guard(_within(server.ready(), self._scenario.timeouts.boot, "boot"))
+        await server.watchdog.guard(within(self._ready(server), self._scenario.timeouts.boot, "boot"))
         self._evidence.metrics.boot_seconds = round(time.monotonic() - started, 2)
         engines = await server.watchdog.guard(server.cache_settings())
         sizes = [engine.get("kv_cache_size_tokens", "") for engine in engines]
@@ -181,23 +210,23 @@ class NodeRun:
 
     async def _run_step(self, step: Step, record: StepRecord, launch: Launch) -> None:
         self._enter(record.name)
-        server = self._server
+        server, target = self._server, self._target(step)
         baseline = self._job_spec.baselines.get(self._evidence.hardware.key, {}).get(record.name, {})
         context = NodeStepContext(
             record.name,
             self._scenario,
             launch,
             self._channel,
-            server,
+            target,
             baseline,
             self._evidence.build.python or "",
         )
         work, sends_traffic = step.action.run(context), step.action.sends_traffic
         started = time.monotonic()
         try:
-            if server and sends_traffic:
-                work = _within(
-                    _with_engine_metrics(work, server, record), self._scenario.timeouts.step, "step"
+            if target and sends_traffic:
+                work = within(
+                    _with_engine_metrics(work, target, record), self._scenario.timeouts.step, "step"
                 )
             await (server.watchdog.guard(work, expect_progress=sends_traffic) if server else work)
             if fault := memory_fault(read_events(launch.events)):  # whose error was swallowed
@@ -223,7 +252,7 @@ class NodeRun:
         self._evidence.backends = facts.backends
 
 
-async def _within(work: Coroutine[Any, Any, None], seconds: float, key: str) -> None:
+async def within(work: Coroutine[Any, Any, None], seconds: float, key: str) -> None:
     """Running out of time is untestable and not a failure, since stalls have their own detector."""
     try:
         await asyncio.wait_for(work, seconds)
@@ -233,16 +262,16 @@ async def _within(work: Coroutine[Any, Any, None], seconds: float, key: str) -> 
         ) from None
 
 
-async def _with_engine_metrics(work: Coroutine[Any, Any, None], server: Server, record: StepRecord) -> None:
+async def _with_engine_metrics(work: Coroutine[Any, Any, None], server: Target, record: StepRecord) -> None:
     """Adds what the engine itself says that it did during `work`."""
     with contextlib.closing(work):
         before = await server.cached_tokens()
-        server.log.take_batches()
+        server.take_batches()
         await work
     after = await server.cached_tokens()
     if before is not None and after is not None:
         record.metrics["cached_tokens"] = after - before
-    if batches := server.log.take_batches():
+    if batches := server.take_batches():
         chunks = [prompt_tokens for prompt_tokens, _ in batches if prompt_tokens]
         record.metrics["chunks"] = chunks[:100]
         record.metrics["largest_chunk"] = max(chunks, default=0)

@@ -1,7 +1,7 @@
 """A result's facts in words, shared by every kind of report."""
 
 from vrepro.judge.verdict import format_number
-from vrepro.records import BuildRecord, Check, Metrics, Result
+from vrepro.records import BuildRecord, Check, Metrics, Result, ServerRecord
 
 DRY_RUN = "real shapes and no values, so wrong output and speed go unseen"
 
@@ -65,8 +65,17 @@ def check_line(check: Check) -> str:
     return f"{f'{check.step}: ' if check.step else ''}{check.name} {actual} (expected {check.expected})"
 
 
+def server_name(server: ServerRecord) -> str:
+    return f"{server.name} on {server.node}" + (f", node rank {server.node_rank}" if server.node_rank else "")
+
+
+def servers(result: Result) -> str | None:
+    lines = ((server_name(one), kv_cache(one.metrics)) for one in result.servers)
+    return "\n".join(f"{name}: KV cache {size}" if size else name for name, size in lines) or None
+
+
 def measured(result: Result) -> dict[str, str | None]:
-    metrics = result.metrics
+    metrics, share = result.metrics, result.metrics.transferred_share
     return {
         "KV cache": kv_cache(metrics),
         "weights": None
@@ -74,6 +83,7 @@ def measured(result: Result) -> dict[str, str | None]:
         else f"{format_number(metrics.weights_gib)} GiB a rank",
         "fusions": ", ".join(f"{name}: {count}" for name, count in metrics.fusions.items() if count) or None,
         "accuracy": accuracy(metrics),
+        **({} if share is None else {"transferred": f"{share:.1%} of the prompt tokens that decode lacked"}),
         "throughput": None if metrics.throughput is None else f"{metrics.throughput:,.0f} tokens/s",
         "boot": boot(metrics),
         "memory faults": memory_faults(metrics),

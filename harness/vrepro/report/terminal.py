@@ -55,7 +55,7 @@ def _fault_rows(result: Result, folder: Path, whole: bool) -> dict[str, str | No
 
 def result_rows(result: Result, *, whole: bool) -> dict[str, str | None]:
     """What was measured and what ran. A run's page shows the same."""
-    rows = figures.measured(result)
+    rows = {"servers": figures.servers(result)} | figures.measured(result)
     held = sum(check.passed is True for check in result.checks)
     shown = [check for check in result.checks if whole or check.passed is False]
     lines = [f"{_MARKS[check.passed]}  {figures.check_line(check)}" for check in shown]

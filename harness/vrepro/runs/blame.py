@@ -51,7 +51,7 @@ class Blame:
             if (
                 is_build_fault
                 or len(tries) == _MOST_NODES_TRIED
-                or not left
+                or len(left) < needs.nodes
                 or last.failure.origin is Origin.CANCELLED
             ):
                 return last
@@ -87,6 +87,7 @@ class Blame:
             result.verdict == "fail"
             and result.failure
             and (there := result.ray_node)
+            and needs.nodes == 1  # A second set of nodes is more than most clusters have.
             and self._is_in_doubt(result)
         ):
             return None

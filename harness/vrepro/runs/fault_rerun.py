@@ -7,8 +7,9 @@ from vrepro.cluster.cluster import Cluster
 from vrepro.diagnose.fault_site import FaultSite, find_fault_site
 from vrepro.errors import InputError
 from vrepro.records import FaultLocation, Result
-from vrepro.runs.job import Job, Progress
+from vrepro.runs.job import Progress
 from vrepro.runs.plan import Plan
+from vrepro.runs.team import job_for
 from vrepro.store.folders import RunFolder, write_result
 
 _LOG_KERNELS, _LOG_LOCATION = 0x80, 0x10000
@@ -38,7 +39,7 @@ def locate_fault(
     """Reruns `plan` once, and stores what that showed in `result`, whose folder is `folder`."""
     scenario = plan.scenario.model_copy(update={"env": plan.scenario.env | SERIALIZED_LAUNCHES})
     # Inside the first run's folder, no history, baseline or search finds the rerun.
-    job = Job(cluster, Plan(scenario, plan.profile), RunFolder(folder, scenario, plan.profile), progress)
+    job = job_for(cluster, Plan(scenario, plan.profile), RunFolder(folder, scenario, plan.profile), progress)
     rerun = job.settle(lambda: job.run(_same_node(cluster, result), threading.Event()))
     result.fault_location = _location(result, rerun, job.folder.path)
     write_result(folder, result)
@@ -49,7 +50,9 @@ def _same_node(cluster: Cluster, result: Result) -> list[str] | None:
     """The node that faulted, while the cluster still has it: the fault may be that node's own."""
     if cluster.is_embedded:
         return None
-    return [node.name for node in cluster.workers() if node.name == result.ray_node] or None
+    names = {server.node for server in result.servers} or {result.ray_node or ""}
+    live = [node.name for node in cluster.workers() if node.name in names]
+    return live if len(live) == len(names) else None
 
 
 def _location(first: Result, rerun: Result, rerun_folder: Path) -> FaultLocation:

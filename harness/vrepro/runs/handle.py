@@ -20,6 +20,8 @@ class JobHandle(Record):
     address: str
     job_id: str
     node: str
+    other_nodes: list[str] = []
+    """Of a run on several nodes."""
     profile: str
     content: str
     started: datetime

@@ -36,13 +36,13 @@ Progress = Callable[[str, str, float], object]
 
 QUEUED = "queued"
 # Placement groups and tasks hold GPUs that we cannot see, and a node can die under a pending job.
-_PENDING_SECONDS = 60
+PENDING_SECONDS = 60
 
 
 T = TypeVar("T")
 
 
-def _wait(until: Callable[[Callable[[], bool]], Awaitable[T]], should_stop: Callable[[], bool]) -> T:
+def wait_for(until: Callable[[Callable[[], bool]], Awaitable[T]], should_stop: Callable[[], bool]) -> T:
     """In a thread of its own, since the caller's may run an event loop already, as a notebook's does."""
     with start_blocking_portal() as portal:
         return portal.call(until, should_stop)
@@ -89,7 +89,7 @@ class Job:
 
     def _reach_cluster(self, cancel: threading.Event) -> None:
         plan, cluster = self._plan, self._cluster
-        if lacking := cluster.lacks(plan.scenario.needs):
+        if lacking := cluster.lacks(plan.needs):
             fix = "; use --address for a cluster that has them, or another --profile"
             raise ClusterError(f"profile '{plan.profile}' {lacking}{fix if cluster.is_embedded else ''}")
         if cluster.is_embedded:
@@ -103,8 +103,8 @@ class Job:
             # Ray takes each id only once.
             job_id = f"vrepro-{self.folder.id}-{tries}" if tries else f"vrepro-{self.folder.id}"
             with cluster.queue.place(
-                job_id, PlacementRequest(plan.scenario.needs, among), self._note_wait, cancel
-            ) as node:
+                job_id, PlacementRequest(plan.needs, among), self._note_wait, cancel
+            ) as [node]:
                 if not files or (node.id, files) in cluster.downloaded:
                     self._submit(job_id, node, None if detach else cluster.grace)
                     if self._starts(cancel):
@@ -135,13 +135,21 @@ class Job:
     def _submit(self, job_id: str, node: Node, grace: float | None) -> None:
         cluster, plan = self._cluster, self._plan
         lease = Lease(cluster.api, job_id, grace) if grace else None
+        self._note_placement(job_id, [node], grace)
+        self._id, self._follower = job_id, Follower(cluster.api, job_id, self._take, lease)
+        job_spec = JobSpec(baselines=plan.baselines, hints=plan.hints, stands_in=plan.stands_in)
+        cluster.submit(job_id, plan.scenario, job_spec, node, lease)
+
+    def _note_placement(self, job_id: str, nodes: list[Node], grace: float | None) -> None:
+        cluster, plan, names = self._cluster, self._plan, [node.name for node in nodes]
         if cluster.address:
-            self._progress("ray", f"node {node.name}", time.time())
-            self._node = node.name
+            self._progress("ray", f"{'nodes' if names[1:] else 'node'} {', '.join(names)}", time.time())
+            self._node = names[0]
             handle = JobHandle(
                 address=redact(cluster.address),
                 job_id=job_id,
-                node=node.name,
+                node=names[0],
+                other_nodes=names[1:],
                 grace=grace,
                 profile=plan.profile,
                 content=self._content,
@@ -150,24 +158,21 @@ class Job:
                 deviations=list(plan.deviations),
             )
             write_whole(self.folder.path / HANDLE_FILE, handle.model_dump_json(indent=1))
-        self._id, self._follower = job_id, Follower(cluster.api, job_id, self._take, lease)
-        job_spec = JobSpec(baselines=plan.baselines, hints=plan.hints, stands_in=plan.stands_in)
-        cluster.submit(job_id, plan.scenario, job_spec, node, lease)
 
     def _starts(self, cancel: threading.Event) -> bool:
         """False, with the job withdrawn, if its node does not take it."""
         assert self._follower
-        deadline = time.monotonic() + _PENDING_SECONDS
-        _wait(self._follower.until_started, lambda: cancel.is_set() or time.monotonic() > deadline)
+        deadline = time.monotonic() + PENDING_SECONDS
+        wait_for(self._follower.until_started, lambda: cancel.is_set() or time.monotonic() > deadline)
         if self._follower.status != "PENDING" or cancel.is_set() or self._cluster.is_embedded:
             return True
         self._cluster.api.stop(self._id or "")
-        self._cluster.bad_nodes.add(self._node or "", "it did not start a job", _PENDING_SECONDS)
+        self._cluster.bad_nodes.add(self._node or "", "it did not start a job", PENDING_SECONDS)
         return False
 
     def follow(self, cancel: threading.Event) -> None:
         assert self._follower
-        job = _wait(self._follower.until_ended, cancel.is_set)
+        job = wait_for(self._follower.until_ended, cancel.is_set)
         self._follower.catch_up()
         if job.get("start_time") and job.get("end_time"):  # without the time in our queue, or uncollected
             self._seconds = (job["end_time"] - job["start_time"]) / 1000
@@ -180,7 +185,7 @@ class Job:
 
     def stop(self) -> None:
         if self._follower:
-            _wait(self._follower.until_ended, lambda: True)
+            wait_for(self._follower.until_ended, lambda: True)
             self._follower.catch_up()
 
     def give_up(self, error: UntestableError) -> None:

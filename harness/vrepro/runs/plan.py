@@ -27,8 +27,8 @@ from vrepro.scenario.dry import check_dry_run, without_values
 from vrepro.scenario.files import gather_inputs, miniature_folder
 from vrepro.scenario.layers import Varied
 from vrepro.scenario.load import FULL
-from vrepro.scenario.parts import has_parts
-from vrepro.scenario.schema import AUTO
+from vrepro.scenario.parts import total_needs
+from vrepro.scenario.schema import AUTO, Needs
 
 LARGEST_FIRST = (FULL, "mini-gpu", "mini")
 
@@ -53,16 +53,23 @@ class Plan:
     """A failure counts even if the run is stopped before another node has confirmed it."""
     hints: SearchHints = field(default_factory=SearchHints)
 
+    @property
+    def needs(self) -> Needs:
+        """Of the whole run, with all its servers."""
+        return total_needs(self.scenario)
+
     def with_hints(self, **hints: object) -> Self:
         return replace(self, hints=self.hints.model_copy(update=hints))
 
 
 def _choose_profile(file: ScenarioFile, cluster: Cluster, settings: Sequence[str]) -> tuple[str, str | None]:
     # On a cluster always `full`, so that a night with its nodes down cannot go green on a miniature.
-    if cluster.is_embedded and (lacking := cluster.lacks(file.resolve(FULL, _needs_only(settings)).needs)):
+    if cluster.is_embedded and (
+        lacking := cluster.lacks(total_needs(file.resolve(FULL, _needs_only(settings))))
+    ):
         for profile in LARGEST_FIRST:
             if profile in file.profiles and not cluster.lacks(
-                file.resolve(profile, _needs_only(settings)).needs
+                total_needs(file.resolve(profile, _needs_only(settings)))
             ):
                 return profile, f"'{FULL}' {lacking}"
     return FULL, None
@@ -70,7 +77,7 @@ def _choose_profile(file: ScenarioFile, cluster: Cluster, settings: Sequence[str
 
 def _needs_only(settings: Sequence[str]) -> list[str]:
     """Other settings may fit only the profile that is chosen."""
-    return [setting for setting in settings if setting.startswith("needs")]
+    return [setting for setting in settings if re.match(r"(servers\.[^.=]+\.)?needs", setting)]
 
 
 def exact_spec(text: str, folder: Path, cluster: Cluster) -> str:
@@ -151,10 +158,6 @@ def plan_run(file: ScenarioFile, cluster: Cluster, **options: Unpack[Options]) -
     ):  # Its path starts here, and not at the scenario's file.
         settings.append(f"hf_config={json.dumps(config, ensure_ascii=False)}")
     scenario = file.resolve(profile, settings, options.get("backend"))
-    if has_parts(scenario):
-        raise InputError(
-            "runs of several servers or nodes cannot be started yet; remove 'servers' and 'nodes'"
-        )
     gather_inputs(scenario)  # It refuses files that cannot be read.
     reported = file.resolve()
     notes, stands_in = list(deviations(reported, scenario)), reported.model not in (None, scenario.model)

@@ -12,9 +12,10 @@ from vrepro.errors import Origin, UntestableError
 from vrepro.records import Attempt, Failure, Result
 from vrepro.runs.blame import Blame
 from vrepro.runs.handle import JobHandle, only_client_of, read_handle
-from vrepro.runs.job import Job, Progress
+from vrepro.runs.job import Progress
 from vrepro.runs.plan import Plan
-from vrepro.store.folders import HANDLE_FILE, RunFolder, write_result
+from vrepro.runs.team import job_for, kind_of_job
+from vrepro.store.folders import HANDLE_FILE, RunFolder, read_scenario, write_result
 
 
 def _unseen(*_: object) -> None:
@@ -33,10 +34,10 @@ class Runner:
 
     def run(self, plan: Plan, progress: Progress = _unseen, cancel: threading.Event | None = None) -> Result:
         """The result that counts. Every attempt is stored, and that one names the others."""
-        cancel, needs, results = cancel or threading.Event(), plan.scenario.needs, []
+        cancel, needs, results = cancel or threading.Event(), plan.needs, []
 
         def run_on(among: Collection[str] | None) -> Result:
-            job = Job(self.cluster, plan, RunFolder(self.store, plan.scenario, plan.profile), progress)
+            job = job_for(self.cluster, plan, RunFolder(self.store, plan.scenario, plan.profile), progress)
             with only_client_of(job.folder.path):
                 results.append(job.settle(lambda: job.run(among, cancel), cancel))
             return results[-1]
@@ -81,7 +82,7 @@ class Runner:
 
     def detach(self, plan: Plan, progress: Progress = _unseen) -> tuple[str, JobHandle]:
         """Starts a job with no lease, and returns its run's id."""
-        job = Job(self.cluster, plan, RunFolder(self.store, plan.scenario, plan.profile), progress)
+        job = job_for(self.cluster, plan, RunFolder(self.store, plan.scenario, plan.profile), progress)
         try:
             job.run(None, threading.Event(), detach=True)
         except UntestableError:
@@ -99,5 +100,5 @@ class Runner:
             # If Ray cannot be reached, this leaves the job to be collected later.
             with contextlib.suppress(UnknownToRayError):
                 self.cluster.api.job(handle.job_id)
-            job = Job.found_again(self.cluster, folder, handle, progress)
+            job = kind_of_job(read_scenario(folder)).found_again(self.cluster, folder, handle, progress)
             return job.settle(lambda: job.follow(cancel or threading.Event()), cancel)

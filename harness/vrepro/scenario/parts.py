@@ -94,6 +94,12 @@ def parts_of(scenario: Scenario) -> list[Part]:
     return parts
 
 
+def widest(scenario: Scenario) -> Scenario:
+    """The server with the most tensor-parallel ranks. All servers get the miniature that is made for it."""
+    servers = (part.scenario for part in parts_of(scenario))
+    return max(servers, key=lambda one: whole_number(one.flags.get("tensor-parallel-size")) or 1)
+
+
 def _accelerators(parts: list[Part]) -> list[str] | None:
     """The GPU models that suit every part. Empty means any, and None that there is none."""
     named = [part.scenario.needs.accelerator for part in parts if part.scenario.needs.accelerator]

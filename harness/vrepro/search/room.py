@@ -18,7 +18,7 @@ def room_for(cluster: Cluster, plan: Plan) -> int:
     """A dry run takes one core. Any other run on a CPU takes a node: it uses every core, or is timed."""
     scenario = plan.scenario
     if not scenario.dry or scenario.needs.gpus or scenario.is_timed or plan.hints.is_timed:
-        return max(1, cluster.room_for(scenario.needs))
+        return max(1, cluster.room_for(plan.needs))
     sizes: list[tuple[float, float]] = [(usable_cores(), free_bytes())]
     if not cluster.is_embedded:
         sizes = [(node.cpus, node.memory) for node in cluster.workers()]
@@ -39,7 +39,7 @@ class SweepRoom:
 
     def _room_for(self, plan: Plan) -> int:
         """Asked once for each size of run, since the memory that is free falls as runs start."""
-        size = (in_words(plan.scenario.needs), bool(plan.scenario.dry), plan.scenario.is_timed)
+        size = (in_words(plan.needs), bool(plan.scenario.dry), plan.scenario.is_timed)
         if size not in self._rooms:
             try:
                 self._rooms[size] = room_for(self._cluster, plan)
@@ -52,13 +52,13 @@ class SweepRoom:
             return self._width
         widest: dict[str, int] = {}
         for plan in plans:
-            kind = in_words(plan.scenario.needs)
+            kind = in_words(plan.needs)
             widest[kind] = max(widest.get(kind, 1), self._room_for(plan))
         combine = max if self._cluster.is_embedded else sum
         return min(_WIDEST_SWEEP, combine(widest.values()))
 
     def admits(self, plan: Plan, running: Iterable[Plan]) -> bool:
-        if self._width or plan.scenario.needs.gpus:
+        if self._width or plan.needs.gpus:
             return True
-        on_cpus = [one for one in (plan, *running) if not one.scenario.needs.gpus]
+        on_cpus = [one for one in (plan, *running) if not one.needs.gpus]
         return sum(Fraction(1, self._room_for(one)) for one in on_cpus) <= 1

@@ -7,6 +7,7 @@ from tests.harness.diagnose.logs import (
     BECAUSE,
     BOOT,
     CAUGHT,
+    CORE,
     DEAD,
     FAULT,
     NCCL,
@@ -42,7 +43,29 @@ class Failure:
     fatal: bool = True
 
 
+_KV_LOAD_FAILED = logged(CORE, "ERROR", "Failing 1 request(s) due to KV load failure (failure_policy=fail)")
+
+
+def _in_connector(error):
+    frames = ["vllm/distributed/kv_transfer/kv_connector/v1/nixl/worker.py:handshake"]
+    return logged(CORE, "ERROR", f"NIXL transfer failure: handshake_failed\n{traceback(frames, error)}")
+
+
 FAILURES = {
+    "a KV load that failed": Failure(
+        UP + _KV_LOAD_FAILED + reply(500), "python_exception", "KV load failed", fatal=False
+    ),
+    "a KV load that failed for a reason": Failure(
+        UP + _in_connector("AssertionError: block sizes differ") + _KV_LOAD_FAILED + reply(500),
+        "python_exception",
+        "block sizes differ",
+        fatal=False,
+    ),
+    "a transfer whose peer is gone": Failure(
+        UP + in_core("nixl._bindings.nixlRemoteDisconnectError: NIXL_ERR_REMOTE_DISCONNECT"),
+        "python_exception",
+        "lost its peer",
+    ),
     "driver fault after its victim": Failure(
         UP + PEER_GONE + FAULT + died(1), "gpu_memory_fault", "access fault"
     ),

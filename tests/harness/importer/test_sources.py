@@ -233,19 +233,17 @@ def test_picking_a_server():
 @pytest.mark.parametrize(
     "text",
     [
-        "vllm serve org/m -tp 8 -pp 2",
         f"#SBATCH --nodes=2\nsrun {SERVE}",
         f"ray start --address=head:6379\n{SERVE}",
-        f"{SERVE} --nnodes 2 --node-rank 0\n{SERVE} --nnodes 2 --node-rank 1 --headless",
         "\n".join(
             f'{SERVE} --kv-transfer-config \'{{"kv_role": "kv_{role}"}}\''
             for role in ("producer", "consumer")
         ),
     ],
 )
-def test_several_nodes_or_servers_get_a_note(text):
-    assert "a run uses one node and one server" in notes(text)
-    assert "one node" not in notes(SERVE)
+def test_nodes_or_servers_that_cannot_be_folded_get_a_note(text):
+    assert "the paste needs" in notes(text)
+    assert "the paste needs" not in notes(SERVE)
 
 
 def test_a_report_with_no_command_is_read_from_its_sentences():

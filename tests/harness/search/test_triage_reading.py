@@ -35,7 +35,7 @@ FLAGS = [
         "--worker-cls a",
         "--worker-c 1",
     ),
-    *("--download-dir 1", "--chat-template a", "--new-flag 1", "--nnodes 2", "--tokenizer ../a"),
+    *("--download-dir 1", "--chat-template a", "--new-flag 1", "--tokenizer ../a"),
     *("--distributed-executor-backend ray", "--seed=--trust-remote-code", "--reasoning-parser a.b"),
     *("-cc.cache_dir=a", "-cc.new=1", "-cc.inductor_passes.a=b", "--hf-overrides.auto_map.A=b"),
     *("-sc.model=/a", "-sc.model=a.B", "--profiler-config.profiler=torch", "-cc.custom_ops+ b,c/d"),

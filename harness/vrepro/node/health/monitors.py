@@ -18,7 +18,8 @@ _KERNEL_MESSAGE = re.compile(rb"amdgpu|amdkfd|\bkfd\b|NVRM|[Oo]ut of memory|oom-
 
 
 class Monitors:
-    def __init__(self, allocation: GpuAllocation, channel: Channel) -> None:
+    def __init__(self, allocation: GpuAllocation, channel: Channel, suffix: str = "") -> None:
+        self._suffix = suffix  # of the files' names
         self._allocation = allocation
         self._channel = channel
         self._started = time.monotonic()
@@ -53,11 +54,12 @@ class Monitors:
                 "host_rss_mib": resident >> 20,
                 "gpu_mib": {name: memory.used_mib for name, memory in gpus.items()},
             }
-            self._channel.record("memory.jsonl", sample)
+            self._channel.record(f"memory{self._suffix}.jsonl", sample)
             self._copy_kernel_messages()
 
     def _copy_kernel_messages(self) -> None:
         with contextlib.suppress(OSError):  # a read that would block ends the loop
             while self._kernel_log is not None and (entry := os.read(self._kernel_log, 8192)):
                 if _KERNEL_MESSAGE.search(entry):
-                    self._channel.write("kernel.log", entry.partition(b";")[2].decode(errors="replace"))
+                    message = entry.partition(b";")[2].decode(errors="replace")
+                    self._channel.write(f"kernel{self._suffix}.log", message)

@@ -1,7 +1,9 @@
 """What the client hands to the node, and the evidence before anything has run."""
 
+from collections.abc import Mapping
 from typing import Literal
 
+from vrepro.errors import UntestableError
 from vrepro.records import BuildRecord, Evidence, Record, StepRecord
 from vrepro.redaction import redact
 from vrepro.scenario import Scenario
@@ -15,6 +17,11 @@ LEASE_VARIABLE = "VREPRO_LEASE"
 """The lease's key in Ray's store and its grace in seconds, with a space between. Unset means no lease."""
 THREADS_VARIABLE = "VREPRO_OMP_NUM_THREADS"
 """The user's own OMP_NUM_THREADS, which Ray overwrites."""
+OPEN_LABEL = "vrepro/listen-beyond-loopback"
+"""With this Ray label set to `true`, a node's owner lets servers listen on its network."""
+OPEN_VARIABLE = "VREPRO_LISTEN_BEYOND_LOOPBACK"
+"""The same for the embedded Ray, whose owner is the user."""
+INTERFACE_LABEL = "vrepro/interface"
 
 
 class SearchHints(Record):
@@ -28,6 +35,38 @@ class SearchHints(Record):
     """The specs that the search is likely to ask for next."""
 
 
+class TeamNode(Record):
+    name: str
+    address: str = ""
+    """By which Ray knows it."""
+    interface: str | None = None
+    """The network card that its owner chose, in place of the one with that address."""
+    is_open: bool = False
+    """Servers may listen beyond loopback."""
+
+
+class Team(Record):
+    """The jobs of a run that has parts, one on each node."""
+
+    nodes: list[TeamNode]
+    job: int = 0
+    """Which of them this is."""
+    keys: list[str] = []
+    """Where in Ray's store each job keeps its state."""
+    patience: float = 60
+    """How long another job may be silent."""
+
+
+def require_one_build(by_node: Mapping[str, tuple[str | None, str]]) -> None:
+    """Takes the id and the name of each node's build."""
+    if len({build_id for build_id, _ in by_node.values()}) > 1:
+        found = "; ".join(f"{node} has {name} (id {key})" for node, (key, name) in by_node.items())
+        raise UntestableError(
+            "the build differs between the nodes; make it the same on each, or name a release, a commit or "
+            f"an image's digest\n{found}"
+        )
+
+
 class JobSpec(Record):
     """What a job is told besides its scenario."""
 
@@ -37,6 +76,7 @@ class JobSpec(Record):
     hints: SearchHints = SearchHints()
     stands_in: bool = False
     """The scenario's top level names another model."""
+    team: Team | None = None
 
 
 def blank_evidence(scenario: Scenario) -> Evidence:

@@ -18,12 +18,11 @@ from vrepro.diagnose import Cause, make_cause
 from vrepro.node.job.channel import Channel
 from vrepro.node.server.launch import Launch, inherited_env, safe_path_option, shadows_in
 from vrepro.node.server.log import Log
-from vrepro.node.server.server import Server
 from vrepro.node.server.stacks import take_stack
 from vrepro.node.server.stalls import waiting_place
 from vrepro.process.tree import ProcessTree
 from vrepro.scenario import Scenario
-from vrepro.steps.base import ProgramExit
+from vrepro.steps.base import ProgramExit, ServerHandle
 from vrepro.steps.failures import FailedError
 from vrepro.steps.flips import Answers
 
@@ -35,7 +34,7 @@ class NodeStepContext:
         scenario: Scenario,
         launch: Launch,
         channel: Channel,
-        server: Server | None,
+        server: ServerHandle | None,
         baseline: Answers,
         python_version: str,
     ) -> None:
@@ -55,7 +54,7 @@ class NodeStepContext:
         self._timeout = None if action.sends_traffic else scenario.timeouts.step
 
     @property
-    def server(self) -> Server:
+    def server(self) -> ServerHandle:
         assert self._server
         return self._server
 

@@ -33,6 +33,14 @@ def _gpu_options(container: Container, allocation: GpuAllocation, dev: Path = Pa
     ]
 
 
+def _rdma_options(scenario: Scenario, dev: Path = Path("/dev")) -> list[str]:
+    """A network card moves only memory that is locked in place."""
+    if not ((scenario.transfer or scenario.needs.nodes > 1) and (dev / "infiniband").is_dir()):
+        return []
+    devices = sorted(path for path in (dev / "infiniband").iterdir() if not path.is_dir())
+    return [*(f"--device={device}" for device in devices), "--cap-add=IPC_LOCK", "--ulimit=memlock=-1:-1"]
+
+
 def visible_inside(allocation: GpuAllocation) -> dict[str, str]:
     """The container has only the granted GPUs, which it numbers from 0."""
     inside = ",".join(map(str, range(len(allocation.ids))))
@@ -58,6 +66,7 @@ def container_settings(
         folder.mkdir(parents=True, exist_ok=True)
     options = [
         *_gpu_options(container, allocation),
+        *(_rdma_options(scenario) if allocation.ids else ()),
         f"--shm-size={_SHARED_MEMORY}",
         f"--env=HOME={home}",  # AITER builds its templated kernels there
         f"--env=HF_HOME={models}",

@@ -8,6 +8,7 @@ from collections import deque
 from vrepro.diagnose import Diagnosis, LogReader
 from vrepro.node.job.channel import Channel
 
+SERVER_LOG = "server.log"
 KEPT_AT_EACH_END = 32_000_000
 _LONGEST_LINE = 1 << 20
 # What a server prints while it does nothing, our own polling included.
@@ -16,6 +17,7 @@ _IDLE_LINE = re.compile(
     rb"|No available shared memory broadcast block|[Ww]aiting for |^\s*$"
 )
 _SETTINGS_LINE = re.compile(rb"LLM engine \(.*with config:.*|(?:[Ss]etting|[Oo]verriding) cudagraph_mode.*")
+_RECOMPUTED = re.compile(rb"Recovered from KV load failure: .*?\((\d+) tokens affected")
 _ITERATION = re.compile(
     rb"Iteration\(\d+\): \d+ context requests, (\d+) context tokens, (\d+) generation req"
 )
@@ -24,7 +26,7 @@ _ITERATION = re.compile(
 class Log:
     def __init__(self, file: str, channel: Channel, kept_at_each_end: int = KEPT_AT_EACH_END) -> None:
         self.last_output = self.last_news = time.monotonic()
-        self._file = file
+        self.file = file
         self._channel = channel
         self._limit = kept_at_each_end
         self._lock = threading.Lock()
@@ -38,6 +40,7 @@ class Log:
         self._recent = b""
         self.settings_said = ""
         """The lines in which vLLM stated its configuration."""
+        self.recomputed_tokens = 0
 
     def feed(self, chunk: bytes) -> None:
         with self._lock:
@@ -52,6 +55,7 @@ class Log:
             if not all(map(_IDLE_LINE.search, lines.splitlines())):
                 self.last_news = self.last_output
             self._batches += [(int(prompt), int(decoding)) for prompt, decoding in _ITERATION.findall(lines)]
+            self.recomputed_tokens += sum(map(int, _RECOMPUTED.findall(lines)))
             if b"with config:" in lines or b"cudagraph_mode" in lines:
                 said = b"\n".join([*_SETTINGS_LINE.findall(lines), b""]).decode(errors="replace")
                 self.settings_said = (self.settings_said + said)[:_LONGEST_LINE]
@@ -69,7 +73,7 @@ class Log:
         self._total += len(lines)
 
     def _send(self, lines: bytes) -> None:
-        self._channel.write(self._file, lines.decode(errors="surrogateescape"))
+        self._channel.write(self.file, lines.decode(errors="surrogateescape"))
 
     def close(self) -> None:
         with self._lock:

@@ -11,10 +11,11 @@ from collections.abc import Coroutine
 from typing import Any, TypeVar
 
 from vrepro.diagnose import Cause, make_cause
+from vrepro.diagnose.model import Tier
 from vrepro.errors import UntestableError
 from vrepro.node.health.host_memory import require_free_memory
 from vrepro.node.job.channel import Channel
-from vrepro.node.server.log import Log
+from vrepro.node.server.log import SERVER_LOG, Log
 from vrepro.node.server.members import Member, find_members
 from vrepro.node.server.stalls import StallDetector
 from vrepro.process.tree import ProcessTree
@@ -28,6 +29,10 @@ _FROZEN_SECONDS = 5
 T = TypeVar("T")
 
 
+class ServerFailedError(FailedError):
+    """The server's own log or processes show it, as opposed to what a client saw."""
+
+
 class Watchdog:
     def __init__(
         self, tree: ProcessTree, log: Log, channel: Channel, stall_seconds: float, *, is_dry: bool = False
@@ -39,6 +44,7 @@ class Watchdog:
         self._channel = channel
         self._members: list[Member] = []
         self._first_dead: list[Member] = []
+        self._has_recorded = False
 
     def note_members(self) -> None:
         self._members = find_members(self._tree.processes(), self._tree.main_pid)
@@ -49,7 +55,7 @@ class Watchdog:
         task = asyncio.ensure_future(work)
         look: asyncio.Future[Cause | None] | None = None
         try:
-            while not task.done() and not self._is_down():
+            while not task.done() and not self.is_down():
                 before = time.monotonic()
                 await asyncio.wait([task], timeout=_POLL_SECONDS)
                 if time.monotonic() - before > _FROZEN_SECONDS:  # This process was frozen too.
@@ -62,8 +68,9 @@ class Watchdog:
                     look = None
                 elif not look and expect_progress and self.stalls.is_due:
                     look = asyncio.ensure_future(asyncio.to_thread(self._look))
-            if self._is_down() or isinstance(task.exception(), FailedError | UntestableError):
-                await self._fail_with_first_cause()
+            is_in_doubt = self.is_down() or isinstance(task.exception(), FailedError | UntestableError)
+            if is_in_doubt and (cause := await self.first_cause()):
+                raise ServerFailedError(cause)
             return task.result()
         finally:
             task.cancel()
@@ -75,26 +82,44 @@ class Watchdog:
 
     def _fail_if_stalled(self, stall: Cause | None) -> None:
         if stall:
-            self._channel.write("stacks.txt", "\n".join(stack.text for stack in self.stalls.stacks))
+            self._write_stacks()
             # A rank that raised leaves the others waiting.
-            raise FailedError(self._log.diagnosis().cause or stall)
+            raise ServerFailedError(self._log.diagnosis().cause or stall)
 
-    def _is_down(self) -> bool:
+    def _write_stacks(self) -> None:
+        heading = [] if self._log.file == SERVER_LOG else [f"##### {self._log.file.removesuffix('.log')}"]
+        self._channel.write(
+            "stacks.txt", "\n".join([*heading, *(stack.text for stack in self.stalls.stacks)])
+        )
+        self._has_recorded = True
+
+    async def record_stacks(self) -> list[Member]:
+        """Of a server that may be well, when another in its run has failed."""
+        members = find_members(self._tree.processes(), self._tree.main_pid)
+        if members and not self._has_recorded:
+            await asyncio.to_thread(self.stalls.take_stacks, members)
+            self._write_stacks()
+        return members
+
+    async def where_it_waits(self) -> Cause:
+        """When another server in its run has found that none of them makes progress."""
+        return self.stalls.where_it_waits(await self.record_stacks())
+
+    def is_down(self) -> bool:
         self._first_dead = self._first_dead or [member for member in self._members if member.is_dead]
         return bool(self._first_dead) or self._tree.wait() is not None or self._log.fatal
 
-    async def _fail_with_first_cause(self) -> None:
-        """Returns only if the server is well and its log is clean, so that the work's own error stands."""
+    async def first_cause(self, *, waits: bool = True) -> Cause | None:
+        """None if the server is well and its log is clean, so that the work's own error stands."""
         started = time.monotonic()
-        while time.monotonic() - started < _SETTLE_SECONDS:  # a cause can print after its victims
+        # A cause can print after its victims.
+        while (waits or self.is_down()) and time.monotonic() - started < _SETTLE_SECONDS:
             await asyncio.sleep(_POLL_SECONDS)
-            if self._is_down() and time.monotonic() - max(self._log.last_output, started) > _QUIET_SECONDS:
+            if self.is_down() and time.monotonic() - max(self._log.last_output, started) > _QUIET_SECONDS:
                 break
-        is_down = self._is_down()
+        is_down = self.is_down()
         cause = self._log.diagnosis(failed=self._tree.wait() not in (None, 0)).cause
-        if not is_down and not cause:
-            return
-        raise FailedError(self._with_deaths(cause))
+        return self._with_deaths(cause) if is_down or cause else None
 
     def _with_deaths(self, cause: Cause | None) -> Cause:
         dead = sorted(
@@ -110,4 +135,7 @@ class Watchdog:
             title = f"the server {ending(exit_code)} without a word"
         else:
             title = "the server went down without a word"
-        return make_cause("native_crash", title, excerpt=self._log.last_lines, ranks=ranks)
+        # A victim of another server says so or exits, but is not ended by a signal.
+        tier = Tier.ROOT if (exit_code or 0) < 0 else Tier.SILENCE
+        cause = make_cause("native_crash", title, excerpt=self._log.last_lines, ranks=ranks)
+        return dataclasses.replace(cause, tier=tier)

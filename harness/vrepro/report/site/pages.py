@@ -110,7 +110,8 @@ class _Site:
             self._folder.keep(f"runs/{run}")
         logs = (name for name in files if name.endswith((".log", ".txt")) and "/" not in name)
         views = {name: view for name in logs if (view := view_of(copy / name, result.failure))}
-        views = dict(sorted(views.items(), key=lambda pair: not pair[1].marked))
+        at_fault = {one.log for one in result.servers if one.failure and one.failure == result.failure}
+        views = dict(sorted(views.items(), key=lambda pair: (pair[0] not in at_fault, not pair[1].marked)))
         self._page(
             "runs", run, "run.html", result=result, run=run, night=night, sections=sections, files=files,
             logs=views, scenario_file=copy / SCENARIO_FILE,

@@ -114,7 +114,7 @@ def moved_pin(clone: Path | None, change: Revision) -> tuple[str, str] | None:
 
 
 def _devices(plan: Plan, cluster: Cluster) -> frozenset[str]:
-    needs = plan.scenario.needs
+    needs = plan.needs
     if lacking := cluster.lacks(needs):
         raise UntestableError(f"profile '{plan.profile}' {lacking}; use another --profile or --address")
     names = {gpus.name for gpus in cluster.nodes() if gpus.name} if needs.gpus else set()

@@ -54,6 +54,8 @@ def measures(result: Result) -> dict[str, float]:
             figures |= step.metrics
             named |= figures | {f"{step.name}.{name}": value for name, value in figures.items()}
     named |= result.metrics.model_dump(exclude_none=True)
+    for server, metrics in result.metrics_by_server.items():
+        named |= {f"{server}.{name}": value for name, value in metrics.model_dump(exclude_none=True).items()}
     named |= {f"fusions.{name}": count for name, count in result.metrics.fusions.items()}
     if not result.failure:
         named |= {f"aiter.{job}": aiter_kernels(result, job) for job in result.kernels}

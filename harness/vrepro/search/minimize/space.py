@@ -1,11 +1,14 @@
 """What can be taken away from a failing scenario, and the scenario that is left at each point."""
 
 import copy
+import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
 from vrepro.records import Result
 from vrepro.scenario import Scenario
+from vrepro.scenario.parts import LOCAL_SIZE
 from vrepro.search.minimize.shrinker import Axis, Point
 from vrepro.syntax.flags import whole_number, world_size
 
@@ -39,13 +42,12 @@ class Space:
         for number, step in enumerate(self._document["steps"]):
             if step["requests"]:
                 self._add_traffic(step, ("steps", number, "requests"), knobs.get(("steps", number)))
-        for name, value in self._document["flags"].items():
-            halves = name.endswith("-parallel-size")
-            if (halves or name in _SIZES) and (size := whole_number(value) or 0) > 1:
-                axis = Axis(
-                    f"flags.{name}", size, 1, is_number=True, halves=halves, within=knobs["flags", name]
-                )
-                self._add(axis, ("flags", name))
+        for at, holder in _holders(self._document):
+            for name, value in holder["flags"].items():
+                halves, place = name.endswith("-parallel-size"), (*at, "flags", name)
+                if (halves or name in _SIZES) and (size := whole_number(value) or 0) > 1:
+                    axis = Axis(".".join(place), size, 1, is_number=True, halves=halves, within=knobs[place])
+                    self._add(axis, place)
 
     def _add(self, axis: Axis, place: Place) -> int:
         self.axes.append(axis)
@@ -58,12 +60,17 @@ class Space:
             has_failed = self._failure and self._failure.is_in_step(step["name"])
             if not has_failed and not (step["eval"] and "accuracy" in document["expect"]):
                 yield f"steps.{step['name']}", ("steps", number)
-        for name, value in document["flags"].items():
-            if isinstance(value, dict) and value:
-                yield from ((f"flags.{name}.{key}", ("flags", name, key)) for key in value)
-            else:
-                yield f"flags.{name}", ("flags", name)
-        yield from ((f"env.{name}", ("env", name)) for name in document["env"])
+        places: list[tuple[str, ...]] = []
+        for at, holder in _holders(document):
+            for name, value in holder["flags"].items():
+                keys = [(key,) for key in value] if isinstance(value, dict) and value else [()]
+                places += [(*at, "flags", name, *key) for key in keys]
+            places += [(*at, "env", name) for name in holder["env"]]
+        if document["transfer"]:
+            places += [
+                ("transfer", key, name) for key in ("options", "router") for name in document["transfer"][key]
+            ]
+        yield from ((".".join(place), place) for place in places)
         if document["jit_cache"] == "cold":
             yield "jit_cache", ("jit_cache",)
 
@@ -99,11 +106,36 @@ class Space:
                 holder[key] = {"min": value, "max": value} if key in _LENGTHS else value
         document["steps"] = list(filter(None, document["steps"]))
         document["jit_cache"] = document["jit_cache"] or "warm"
-        for key in ("env", "flags"):
-            document[key] = _without_nulls(document[key])
-        if document["needs"]["gpus"] == world_size(self._document["flags"]):
-            document["needs"]["gpus"] = world_size(document["flags"])
+        for (_, holder), key in itertools.product(_holders(document), ("env", "flags")):
+            holder[key] = _without_nulls(holder[key])
+        self._fit_needs(document)
         return Scenario.model_validate(document)
+
+    def _fit_needs(self, document: dict[str, Any]) -> None:
+        """With fewer ranks, a server takes fewer nodes, and fewer GPUs if it had one for each rank."""
+        was, top = self._document, dict(document["needs"])
+        for (_, old), (_, new) in zip(_holders(was), _holders(document), strict=True):
+            before, after = (
+                world_size(was["flags"] | old["flags"]),
+                world_size(document["flags"] | new["flags"]),
+            )
+            if before == after or (new is document and document["servers"]):
+                continue
+            gpus, nodes = (
+                top[key] if new["needs"][key] is None else new["needs"][key] for key in ("gpus", "nodes")
+            )
+            if nodes > 1:
+                new["needs"]["nodes"] = math.gcd(nodes, after)
+            if gpus * nodes == before:
+                new["needs"]["gpus"] = after // math.gcd(nodes, after)
+            if nodes > 1 or document["servers"]:  # vLLM works it out from the number of nodes.
+                for holder in (new, document):
+                    holder["flags"].pop(LOCAL_SIZE, None)
+
+
+def _holders(document: dict[str, Any]) -> list[tuple[tuple[str, ...], dict[str, Any]]]:
+    """All that has flags and variables, each with its place."""
+    return [((), document), *((("servers", name), server) for name, server in document["servers"].items())]
 
 
 def _without_nulls(settings: dict[str, Any]) -> dict[str, Any]:

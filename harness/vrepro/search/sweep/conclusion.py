@@ -103,7 +103,7 @@ class Conclusion:
         plan, cluster = cell.plan, self.runner.cluster
         if self.selection.options.get("profile") or not cluster.is_embedded:
             return False
-        return bool(cluster.lacks(plan.scenario.needs)) and not self.history.tested(plan.scenario)
+        return bool(cluster.lacks(plan.needs)) and not self.history.tested(plan.scenario)
 
     def _label(self, cell: SweepCell, row: Tested, findings: Findings) -> None:
         """Says which gaps are news, and whether the night is on other hardware than those before."""

@@ -8,7 +8,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from vrepro.importer.settings import Settings, settings_of, spelled, with_settings
+from vrepro.importer.settings import Settings, flags_of, settings_of, spelled, variables_of, with_settings
 from vrepro.importer.vocabulary import Values, Vocabulary
 
 _NUMBERS = (
@@ -92,6 +92,9 @@ _POWERS = {
 _OTHER_MACHINES = re.compile(r"(?:.*-(?:transfer|events|manager|share)-config|kv-offloading-backend)\b.*")
 _ON_THIS_MACHINE = ("mp", "uni")
 _CHOSEN_BY_THE_RUN = re.compile(r"--(?:host|port)|(?:HIP|CUDA|ROCR)_VISIBLE_DEVICES")
+_TRANSFER_CHOICES = re.compile(
+    r"True|False|true|false|-?[\d.]{1,20}|fail|recompute|kv_both|cuda|cpu|rdma|xgmi|UCX|pull|push"
+)
 _SAFE_TASKS = ("gsm8k",)
 
 
@@ -174,9 +177,35 @@ def _is_safe_step(step: dict[str, Any]) -> bool:
     return step.keys() <= {"requests", "bench"}
 
 
+def _with_guarded_servers(
+    scenario: dict[str, Any], vocabulary: Vocabulary, guarded: Guarded
+) -> dict[str, Any]:
+    """They hold no address, since a run chooses those, and a router gets only a known policy."""
+    servers = {}
+    for name, server in scenario["servers"].items():
+        own = guarded_settings(settings_of(server), vocabulary)
+        guarded.withheld += own.withheld
+        guarded.unknown += own.unknown
+        kept = server | {"flags": flags_of(own.settings), "env": variables_of(own.settings)}
+        servers[name] = {key: value for key, value in kept.items() if value}
+    options = {}
+    for name, value in scenario["transfer"].get("options", {}).items():
+        is_plain = all(
+            map(_TRANSFER_CHOICES.fullmatch, map(str, value if isinstance(value, list) else [value]))
+        )
+        if is_plain and not (_has_a_power(name, value) or re.search(r"path|dir|module|host|\bip", name)):
+            options[name] = value
+        else:
+            guarded.withheld.append(f"transfer.options.{name}")
+    transfer = {key: value for key, value in (scenario["transfer"] | {"options": options}).items() if value}
+    return scenario | {"servers": servers, "transfer": transfer}
+
+
 def guarded_scenario(scenario: dict[str, Any], vocabulary: Vocabulary) -> tuple[dict[str, Any], Guarded]:
     guarded, steps = guarded_settings(settings_of(scenario), vocabulary), scenario.get("steps", [])
     guarded.withheld += [f"the {next(iter(step))} step" for step in steps if not _is_safe_step(step)]
+    if "servers" in scenario:
+        scenario = _with_guarded_servers(scenario, vocabulary, guarded)
     kept = with_settings(scenario | {"steps": list(filter(_is_safe_step, steps))}, guarded.settings)
     if str(kept.get("build")).startswith("image:"):
         guarded.withheld.append(f"the image {kept.pop('build').removeprefix('image:')}")

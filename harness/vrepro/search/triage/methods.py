@@ -18,6 +18,7 @@ from vrepro.scenario import ScenarioFile, load_scenario
 from vrepro.scenario.dry import dry_overrides
 from vrepro.scenario.files import MINIATURE_PREFIX, miniature_folder, miniature_names
 from vrepro.scenario.load import FULL
+from vrepro.scenario.parts import total_needs
 from vrepro.search.triage.model_config import architectures_of, config_in
 from vrepro.search.triage.reading import Report, scenario_file
 from vrepro.search.triage.starting_point import is_on
@@ -31,6 +32,7 @@ _SHORTEST_CONTEXT = 512
 _MOST = {"count": 4, "concurrency": 4, "output_tokens": 4}
 _LONGEST_PROMPT_FOR_A_MINIATURE = 2000
 _TRIES_ON_REAL_GPUS = 3
+_OPENS_PORTS = "the real GPUs were not used: this set-up listens beyond loopback, which needs --trust"
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ class Method:
 
 def on_real_gpus(report: Report) -> dict[str, Any]:
     """The scenario as it was reported. If the report names no GPU, any of AMD's will do."""
-    needs = {"accelerator": list(ACCELERATORS)} | report.scenario["needs"]
+    needs = {"accelerator": list(ACCELERATORS)} | report.scenario.get("needs", {})
     return report.scenario | {"needs": needs}
 
 
@@ -157,8 +159,14 @@ def methods_for(
         if report.symptom.kind not in set(NEEDS_HARDWARE) - {"gpu_memory_fault"} or not methods:
             methods += _miniatures(report, options, architectures)
     real = scenario_file(on_real_gpus(report))
-    needs = real.resolve(FULL, [one for one in options.get("settings", ()) if one.startswith("needs")]).needs
-    if not cluster.lacks(needs):
+    needs = total_needs(
+        real.resolve(FULL, [one for one in options.get("settings", ()) if one.startswith("needs")])
+    )
+    transfer = report.scenario.get("transfer", {"connector": "nixl"})
+    if (needs.nodes > 1 or transfer["connector"] != "nixl") and not report.is_trusted:
+        if not cluster.lacks(needs) and _OPENS_PORTS not in report.notes:
+            report.notes.append(_OPENS_PORTS)
+    elif not cluster.lacks(needs):
         rules_out = "a failure that comes in most runs of this traffic"
         methods.append(Method("the real GPUs", FULL, real, options, rules_out, tries=_TRIES_ON_REAL_GPUS))
     return [method for method in methods if options.get("profile") in (None, method.profile)]

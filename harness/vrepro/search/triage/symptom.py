@@ -130,7 +130,7 @@ class Symptom:
         if self.is_set_aside(failure):
             return False
         if self.exception:
-            return exception_of(failure.title) == self.exception
+            return exception_of(failure.title.removesuffix(failure.place)) == self.exception
         if self.kind == WRONG_OUTPUT:
             return failure.kind == "expectation" and failure.is_in_step(REFERENCE_STEP)
         return result.hardware.gpu == "real" and failure.kind == self.kind
@@ -239,7 +239,7 @@ def _is_same(reported: Cause, failure: Failure) -> bool:
     # A report's traceback is often cut or relayed by another process, and so is its message.
     (their_name, theirs, their_place), (our_name, ours, our_place) = (
         _parts(reported.title),
-        _parts(failure.title),
+        _parts(failure.title.removesuffix(failure.place)),
     )
     if their_name not in (our_name, "RuntimeError"):
         return False

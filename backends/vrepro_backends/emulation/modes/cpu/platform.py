@@ -37,6 +37,11 @@ class Platform(WithStandIns, WithoutGpu):
         return False
 
     @classmethod
+    def discover_numa_topology(cls) -> list[list[int]]:
+        """On a CPU, vLLM's NIXL connector would pin the worker to one core of each."""
+        return []
+
+    @classmethod
     def current_device(cls) -> torch.device:
         return torch.device("cpu")
 

@@ -1,4 +1,4 @@
-"""Stands in for MoRI's all-to-all between experts. MoRI-IO has no stand-in."""
+"""Stands in for MoRI: its all-to-all between experts here, and MoRI-IO in `io`."""
 
 from vrepro_backends.emulation.device import all_to_all
 

@@ -1,0 +1,38 @@
+"""What lies under vLLM's KV connectors: a stand-in for MoRI-IO, and NIXL's own wheel under its ROCm names."""
+
+import importlib
+import os
+import sys
+from typing import Any
+
+from vrepro_backends import events
+from vrepro_backends.patching import Function
+
+from ..config import config
+
+_WHEEL = "nixl_cu13"
+
+
+def nixl_as(name: str) -> None:
+    """ROCm's build of NIXL has the same Python and the same UCX, under a name of its own."""
+    if config().mode == "cpu":
+        os.environ.setdefault("UCX_TLS", "tcp")
+        events.unchecked("NIXL moved host memory over TCP: RDMA and registering GPU memory are untested.")
+    try:
+        for module in ("._api", "._bindings", "._utils", ".logging", ""):
+            sys.modules[name + module] = importlib.import_module(_WHEEL + module)
+    except ImportError as error:
+        raise events.untestable(f"NIXL's wheel does not load on this machine: {error}") from error
+
+
+def on_own_address(make_socket: Function, *args: Any, **kwargs: Any) -> Any:
+    def narrowed(value: Any) -> Any:
+        is_wildcard = isinstance(value, str) and value.startswith("tcp://*:")
+        return value.replace("*", os.environ.get("VLLM_HOST_IP", "127.0.0.1")) if is_wildcard else value
+
+    return make_socket(*map(narrowed, args), **{name: narrowed(value) for name, value in kwargs.items()})
+
+
+@classmethod  # type: ignore[misc]
+def no_connector(factory: type, *args: Any, **kwargs: Any) -> None:
+    return None

@@ -1,0 +1,126 @@
+"""Joins the evidence of a run's parts, and chooses the first cause among their failures."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from vrepro.diagnose.model import Tier
+from vrepro.diagnose.signature import narrowed
+from vrepro.digests import digest
+from vrepro.errors import Origin
+from vrepro.records import Evidence, Failure, Metrics, ServerRecord
+from vrepro.scenario.parts import Part
+from vrepro.scenario.schema import Scenario
+from vrepro.scenario.secrets import masked
+
+# Around the tiers of a log's findings. Where vrepro, a node or the network fell short, no failure counts.
+_NOT_THE_BUILDS = {Origin.CANCELLED: -4, Origin.NODE: -3, Origin.CLUSTER: -2, Origin.EMULATION: -1}
+_UNTESTABLE = -1
+OF_A_STEP = max(Tier) + 1
+"""What a client saw, such as the router's 500, stands only if no server explains it."""
+
+_HOW_TO_JOIN: dict[str, Callable[[list[Any]], Any]] = {
+    **dict.fromkeys(("kv_cache_gib", "kv_cache_tokens", "graphs_captured"), min),
+    **dict.fromkeys(("weights_gib", "boot_seconds"), max),
+    **dict.fromkeys(("memory_faults", "late_compiles"), sum),
+    **dict.fromkeys(("memory_faults_by_rank", "fusions"), lambda all_: _summed(all_)),
+    "late_kernels": lambda all_: {name: when for one in all_ for name, when in one.items()},
+}
+
+
+def _summed(counts: Iterable[dict[str, int]]) -> dict[str, int]:
+    total = Counter[str]()
+    for one in counts:
+        total.update(one)
+    return dict(total)
+
+
+def precedence(failure: Failure, tier: int, order: int) -> list[int]:
+    """`order` breaks a tie. It counts the parts that had failed before, since the nodes' clocks differ."""
+    if failure.origin in _NOT_THE_BUILDS:
+        return [_NOT_THE_BUILDS[failure.origin], order]
+    is_untestable = failure.kind == "environment" and tier < OF_A_STEP
+    return [_UNTESTABLE if is_untestable else tier, order]
+
+
+def located(failure: Failure, part: Part, node: str) -> Failure:
+    """It names its server and node. Its signature holds only the role, which is the same from run to run."""
+    failure = failure.model_copy(update={"server": part.server, "node": node})
+    update = {"title": failure.title + failure.place}
+    if part.role and failure.kind != "environment":
+        update["signature"] = narrowed(failure.signature, part.role)
+        update["broad_signature"] = failure.broad_signature or failure.signature
+    return failure.model_copy(update=update)
+
+
+def as_part(evidence: Evidence, whole: Scenario, part: Part, node: str, log: str) -> Evidence:
+    """What is the part's own moves to a record of it, and its choices of kernels get its server's name."""
+    own = ("metrics", "flags", "command", "env", "backends", "ops", "kernels")
+    record = ServerRecord(
+        name=part.server,
+        role=part.role,
+        node=node,
+        node_rank=part.node_rank,
+        log=log,
+        gpu_ids=evidence.hardware.gpu_ids,
+        failure=evidence.failure if evidence.failure and evidence.failure.server else None,
+        **{name: getattr(evidence, name) for name in own},
+    )
+    update: dict[str, Any] = {"servers": [record]}
+    if whole.servers:
+        update["flags"] = masked(whole.with_rules(evidence.by_version).flags)
+        for name in ("backends", "kernels"):
+            update[name] = {f"{part.key} {key}": value for key, value in getattr(evidence, name).items()}
+    return evidence.model_copy(update=update)
+
+
+def _union(groups: Iterable[dict[Any, list[str]]]) -> dict[Any, list[str]]:
+    found: dict[Any, list[str]] = {}
+    for group in groups:
+        found |= {key: sorted({*found.get(key, []), *names}) for key, names in group.items()}
+    return found
+
+
+def _metrics(parts: Sequence[Evidence]) -> Metrics:
+    """A field with no rule is the first part's."""
+    update = {}
+    for name, join in _HOW_TO_JOIN.items():
+        values = [getattr(part.metrics, name) for part in parts]
+        # A node that answers no requests does not log all that its server's first node does.
+        if name == "graphs_captured":
+            values = [value for value, part in zip(values, parts, strict=True) if _has_head(part)]
+        if values := [value for value in values if value is not None]:
+            update[name] = join(values)
+    return parts[0].metrics.model_copy(update=update)
+
+
+def _has_head(evidence: Evidence) -> bool:
+    return any(server.node_rank == 0 for server in evidence.servers)
+
+
+def joined(parts: Sequence[Evidence]) -> Evidence:
+    """The first is that of the part that ran the steps. Each may itself be joined from several."""
+    whole = parts[0].model_copy(deep=True)
+    failed = [part for part in parts if part.failure]
+    first = min(failed, key=lambda part: part.failure.precedence if part.failure else [], default=whole)
+    whole.failure, whole.other_failures = first.failure, first.other_failures
+    for step in whole.steps:
+        if whole.failure and whole.failure.is_in_step(step.name):
+            step.verdict = "untestable" if whole.failure.kind == "environment" else "fail"
+    whole.metrics = _metrics(parts)
+    whole.servers = [server for part in parts for server in part.servers]
+    hardware = whole.hardware
+    hardware.gpus = sum(part.hardware.gpus for part in parts)
+    hardware.gpu_ids = [name for part in parts for name in part.hardware.gpu_ids]
+    hardware.unchecked = list(dict.fromkeys(note for part in parts for note in part.hardware.unchecked))
+    if devices := sorted({part.hardware.device for part in parts if part.hardware.device}):
+        hardware.device = "+".join(devices)
+    for name in ("deviations", "replaced"):
+        setattr(whole, name, list(dict.fromkeys(one for part in parts for one in getattr(part, name))))
+    for name in ("ops", "kernels", "skipped"):
+        setattr(whole, name, _union(getattr(part, name) for part in parts))
+    for name in ("backends", "patched", "patches_missed", "ignored"):
+        setattr(whole, name, {key: one for part in parts for key, one in getattr(part, name).items()})
+    if fixtures := sorted({part.fixtures for part in parts if part.fixtures}):
+        whole.fixtures = digest(fixtures) if fixtures[1:] else fixtures[0]
+    return whole
