@@ -23,6 +23,12 @@ profiles: {mini: {needs: {gpus: 0}, describe: MI355X}, mini-gpu: {needs: {gpus: 
 """
 
 
+def test_help_is_grouped_by_job_and_cuts_no_sentence():
+    text = vrepro("--help").stdout
+    jobs = ("Gate a change:\n  gate ", "Triage a report:\n  triage ", "nightly on a cluster:\n  sweep ")
+    assert all(job in text for job in jobs) and "..." not in text.partition("Options:")[2]
+
+
 def test_help_imports_nothing_heavy():
     code = "import sys, vrepro.cli; print(*{'pydantic', 'httpx', 'yaml', 'ray', 'numpy'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import typer
-from typer.core import TyperCommand
+from typer.core import TyperCommand, TyperGroup
 
 from vrepro import __version__
 from vrepro.cli.bisect import bisect
@@ -31,6 +31,49 @@ from vrepro.cli.sweep import sweep
 from vrepro.cli.triage import triage
 from vrepro.errors import ExitCode, InputError, UntestableError
 
+_GROUPS: dict[str, dict[str, Callable[..., None]]] = {
+    "Gate a change": {"gate": gate, "serve": serve, "compare": compare},
+    "Triage a report": {
+        "triage": triage,
+        "explain": explain,
+        "import": import_paste,
+        "bisect": bisect,
+        "matrix": matrix,
+        "minimize": minimize,
+        "locate": locate,
+        "export": export,
+    },
+    "Run the nightly on a cluster": {
+        "sweep": sweep,
+        "report": report,
+        "baseline": baseline,
+        "doctor": doctor,
+        "jobs": jobs,
+        "attach": attach,
+        "prune": prune,
+    },
+    "Scenarios and their runs": {
+        "run": run,
+        "list": list_scenarios,
+        "check": check,
+        "show": show,
+        "history": history,
+        "python": python,
+        "schema": schema,
+        "clean": clean,
+    },
+}
+
+
+class _Group(TyperGroup):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        """By job, and with each first sentence whole. Typer groups them only when it loads rich."""
+        width = max(map(len, self.commands))
+        for title, names in _GROUPS.items():
+            rows = [(name.ljust(width), self.commands[name].get_short_help_str(200)) for name in names]
+            with formatter.section(title):
+                formatter.write_dl(rows)
+
 
 class _Command(TyperCommand):
     def get_help(self, ctx: Any) -> str:
@@ -39,25 +82,21 @@ class _Command(TyperCommand):
 
 
 app = typer.Typer(
-    help="Reproduce vLLM regressions on AMD GPUs, or on one that is only described.",
+    cls=_Group,
+    help="Reproduce vLLM regressions on AMD GPUs.\n\nA scenario is a YAML file that says what to serve, "
+    "what to send and what must hold. Without an AMD GPU, vrepro describes one to vLLM, whose ROCm code then "
+    "runs on the CPU.",
     epilog="Exit codes: 0 passed, 1 failed, 125 could not be tested, 2 bad input, 130 interrupted.",
     no_args_is_help=True,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-command: Callable[..., None]
-for command in (gate, triage, run, serve, compare, sweep, bisect, matrix, minimize, locate, explain):
-    app.command(cls=_Command)(command)
-app.command("import", cls=_Command)(import_paste)
-for command in (export, check):
-    app.command(cls=_Command)(command)
-app.command("list")(list_scenarios)
-for command in (show, history, baseline, report, prune, doctor, jobs, attach, schema, clean):
-    app.command(cls=_Command)(command)
-app.command(
-    cls=_Command, context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True}
-)(python)
+_PASSES_OPTIONS_ON = {"allow_interspersed_args": False, "ignore_unknown_options": True}
+for group in _GROUPS.values():
+    for name, command in group.items():
+        settings = _PASSES_OPTIONS_ON if command is python else None
+        app.command(name, cls=_Command, context_settings=settings)(command)
 
 
 def _print_version(asked: bool) -> None:
@@ -69,7 +108,7 @@ def _print_version(asked: bool) -> None:
 @app.callback()
 def _options(
     version: bool = typer.Option(
-        False, "--version", callback=_print_version, is_eager=True, help="Print it."
+        False, "--version", callback=_print_version, is_eager=True, help="Print vrepro's version."
     ),
 ) -> None:
     pass

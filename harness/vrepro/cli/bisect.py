@@ -22,7 +22,7 @@ EXIT_CODES = {
 def bisect(
     scenario: options.ScenarioArgument,
     good: Annotated[str, typer.Option(metavar="REV", help="A release or revision that passes.")],
-    bad: Annotated[str, typer.Option(metavar="REV", help="One that fails.")],
+    bad: Annotated[str, typer.Option(metavar="REV", help="A release or revision that fails.")],
     repo: Annotated[
         str | None, typer.Option("--repo", metavar="REPO", help="Search this path's or URL's commits.")
     ] = None,
@@ -55,7 +55,7 @@ def bisect(
 ) -> None:
     """Find the release or commit that broke a scenario, or fixed it.
 
-    After a kill, the same command goes on. Exits 0 when it names one, 1 when the ends are not as given,
+    After a kill, the same command resumes. Exits 0 when it names one, 1 when the ends are not as given,
     and 125 for a range or no conclusion.
     """
     from vrepro.report.bisect import print_bisect

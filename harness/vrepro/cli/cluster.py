@@ -53,7 +53,7 @@ def attach(
     results: options.Results = options.DEFAULT_RESULTS,
     as_json: options.Json = False,
 ) -> None:
-    """Collect a detached run, or go on following one whose command was killed."""
+    """Collect a detached run, or follow one whose command was killed."""
     import contextlib
     import json
     import threading

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 OneScenario = Annotated[
     str | None,
-    typer.Argument(metavar="[SCENARIO]", help="Only this one's.", autocompletion=options.scenario_names),
+    typer.Argument(metavar="[SCENARIO]", help="Only this scenario's.", autocompletion=options.scenario_names),
 ]
 
 
@@ -69,7 +69,7 @@ def report(
     results: options.Results = options.DEFAULT_RESULTS,
     as_json: options.Json = False,
 ) -> None:
-    """Write a static site of the store, at report/index.html inside it."""
+    """Write the stored results as a static site, in results/report/."""
     import json
 
     from vrepro.report.documents import Documents
@@ -92,7 +92,7 @@ def report(
 
 def history(
     scenario: OneScenario = None,
-    limit: Annotated[int, typer.Option(min=1, max=10**9, metavar="N", help="The newest so many.")] = 30,
+    limit: Annotated[int, typer.Option(min=1, max=10**9, metavar="N", help="List only the newest N.")] = 30,
     results: options.Results = options.DEFAULT_RESULTS,
     as_json: options.Json = False,
 ) -> None:

@@ -35,7 +35,7 @@ def matrix(
     as_json: options.Json = False,
     **shared: Unpack[Options],
 ) -> None:
-    """Run a scenario with knobs varied, and count the failures of each setting. At most 256 cells.
+    """Run a scenario with settings varied, and count the failures of each combination. At most 256 cells.
 
     Exits 1 if any run failed, else 125 if a cell could not be tested.
     """
@@ -76,7 +76,7 @@ def minimize(
 ) -> None:
     """Shrink a failing scenario, and print the smallest that fails in the same way.
 
-    After a kill, the same command goes on. Exits 1 if it does not fail, and 125 if the budget ran out.
+    After a kill, the same command resumes. Exits 1 if it does not fail, and 125 if the budget ran out.
     """
     import sys
 

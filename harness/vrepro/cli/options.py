@@ -53,7 +53,7 @@ Profile = Annotated[
     str | None,
     typer.Option(
         metavar="NAME",
-        help="By default the largest that can run here.",
+        help="Such as full, mini or dry. By default, the largest that can run here.",
         autocompletion=lambda: ["full", "mini", "mini-gpu", "dry", "dry-compile"],
     ),
 ]
@@ -97,8 +97,10 @@ Results = Annotated[
 Json = Annotated[
     bool, typer.Option("--json", help="Print one JSON document; progress goes to standard error.")
 ]
-MaxRuns = Annotated[int, typer.Option(min=1, metavar="N", help="Over all resumptions.")]
-MaxTime = Annotated[str | None, typer.Option(metavar="TIME", help="Start no run after this: 8h.")]
+MaxRuns = Annotated[int, typer.Option(min=1, metavar="N", help="The most runs, also over resumptions.")]
+MaxTime = Annotated[
+    str | None, typer.Option(metavar="TIME", help="Start no run after this time, such as 8h.")
+]
 Known = Annotated[
     list[Path] | None, typer.Option(metavar="FILE", help="Known bugs. By default ./known-bugs.yaml.")
 ]

@@ -15,7 +15,7 @@ from vrepro.options import Options
 def run(
     scenario: options.ScenarioArgument,
     repeat: Annotated[
-        int, typer.Option(min=1, max=10_000, metavar="N", help="One failure fails them all.")
+        int, typer.Option(min=1, max=10_000, metavar="N", help="Run N times. One failure fails them all.")
     ] = 1,
     detach: Annotated[
         bool, typer.Option("--detach", help="Leave the job on the cluster, for `vrepro attach` to collect.")

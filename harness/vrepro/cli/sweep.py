@@ -20,15 +20,17 @@ def sweep(
         list[str] | None,
         typer.Argument(
             metavar="[SCENARIO]...",
-            help="Names, files or folders. By default, all that `list` shows.",
+            help="Names, files or folders. By default, all that `list` shows except the tag 'models'.",
             autocompletion=options.scenario_names,
         ),
     ] = None,
     tags: Annotated[
-        list[str] | None, typer.Option("--tag", metavar="TAG", help="Only those with any of these.")
+        list[str] | None,
+        typer.Option("--tag", metavar="TAG", help="Only scenarios with this tag. May be repeated."),
     ] = None,
     builds: Annotated[
-        list[str] | None, typer.Option("--build", metavar="SPEC", help="Also 'latest'. May be repeated.")
+        list[str] | None,
+        typer.Option("--build", metavar="SPEC", help="As for `run`, or 'latest'. May be repeated."),
     ] = None,
     against: Annotated[
         str | None,
@@ -51,12 +53,14 @@ def sweep(
     repo: Annotated[
         str | None, typer.Option("--repo", metavar="REPO", help="Where --bisect finds commits.")
     ] = None,
-    max_time: Annotated[str | None, typer.Option(metavar="TIME", help="Stop every run by then: 8h.")] = None,
+    max_time: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Stop every run after this time, such as 8h.")
+    ] = None,
     parallel: options.Parallel = None,
     fresh: Annotated[bool, typer.Option("--fresh", help="Do not resume a sweep that was killed.")] = False,
     webhook: Annotated[
         str | None,
-        typer.Option(envvar="VREPRO_WEBHOOK", metavar="URL", help="Post to it when there is news."),
+        typer.Option(envvar="VREPRO_WEBHOOK", metavar="URL", help="Post here when something has changed."),
     ] = None,
     junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write JUnit XML here.")] = None,
     as_json: options.Json = False,
@@ -64,7 +68,7 @@ def sweep(
 ) -> None:
     """Run many scenarios, and say what changed since the last sweep.
 
-    Exits 1 for a failure or loss that known-bugs.yaml does not list, and 125 if something could not run.
+    Exits 1 for a failure or regression that is not in known-bugs.yaml, and 125 if something could not run.
     """
     from vrepro.report.gate import gate_markdown
     from vrepro.report.sweep import print_sweep

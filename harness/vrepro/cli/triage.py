@@ -44,14 +44,16 @@ def triage(
         Literal["read", "reproduce", "fix", "culprit", "shrink"],
         typer.Option(help="The last stage. With `read`, nothing is run."),
     ] = "shrink",
-    max_time: Annotated[str, typer.Option(metavar="TIME", help="Stop, and answer, after this.")] = "30m",
+    max_time: Annotated[
+        str, typer.Option(metavar="TIME", help="Stop after this time, and print what is known.")
+    ] = "30m",
     fresh: options.Fresh = False,
     as_json: options.Json = False,
     **shared: Unpack[Options],
 ) -> None:
     """Reproduce a bug report, find its fix and its culprit, and print a comment to post.
 
-    After a kill, or when the time is up, the same command goes on. Exits 0 when the reported failure is
+    After a kill, or when the time is up, the same command resumes. Exits 0 when the reported failure is
     reproduced, 1 when it is not, and 125 when nothing could be tested.
     """
     from vrepro.importer import MAX_BYTES, parse_variables
@@ -74,7 +76,7 @@ def triage(
         **shared,
     )
     if answer.unfinished:
-        print("The time is up; the same command goes on from here.", file=sys.stderr)
+        print("The time is up; the same command resumes from here.", file=sys.stderr)
     if answer.command:
         print(printable(f"saved: {answer.command}"), file=sys.stderr)
     print(answer.model_dump_json(indent=1) if as_json else answer.markdown.rstrip("\n"))
