@@ -46,13 +46,13 @@ def _stretches(numbers: Sequence[int]) -> list[tuple[int, int]]:
     return [(run[0][1], run[-1][1]) for run in (list(group) for _, group in groups)]
 
 
-def _listing(lines: Mapping[str, Sequence[int]]) -> str:
+def listing(lines: Mapping[str, Sequence[int]]) -> str:
     def spans(numbers: Sequence[int]) -> str:
         return ", ".join(
             str(first) if first == last else f"{first}-{last}" for first, last in _stretches(numbers)
         )
 
-    return markdown.code_block("\n".join(f"{file}: {spans(numbers)}" for file, numbers in lines.items()))
+    return "\n".join(f"{file}: {spans(numbers)}" for file, numbers in lines.items())
 
 
 def place_of(remark: Remark) -> str:
@@ -106,10 +106,9 @@ def _sections(gate: Sweep) -> Iterator[str]:
             yield markdown.code_block(remark.command or "", "sh")
         if own:
             yield "\n".join(f"- **{label}:** {markdown.plain(place_of(one) + one.title)}" for one in own)
-    if gate.not_executed:
-        yield f"**Changed lines that never ran:**\n\n{_listing(gate.not_executed)}"
-    if gate.only_dry:
-        yield f"**Changed lines that ran with no value checked:**\n\n{_listing(gate.only_dry)}"
+    for what, lines in {"never ran": gate.not_executed, "ran with no value checked": gate.only_dry}.items():
+        if lines:
+            yield f"**Changed lines that {what}:**\n\n{markdown.code_block(listing(lines))}"
     if not gate.why_no_runs:
         yield from (advice.rstrip("\n") for advice in advice_markdown(gate))
         yield "  \n".join(map(markdown.plain, footnotes(gate)))

@@ -11,6 +11,7 @@ import pytest
 from tests.support.bench import Bench
 from tests.support.command import vrepro
 from tests.support.repositories import commit
+from tests.support.site import Page
 from vrepro.builds.cache import Cache
 from vrepro.builds.repositories import file_at
 from vrepro.errors import InputError
@@ -189,6 +190,9 @@ def test_a_function_of_rocms_that_nothing_enters_is_not_a_pass(root, gate, toy):
     assert (found.outcome, found.not_executed) == ("untested", {OPS: [16]})
     assert "no set-up entered only\\_on\\_paper" in gate_markdown(found)
     assert "only_on_paper" in write_site(toy.store)[0].with_name("junit.xml").read_text()
+    shown = Page(toy.store / f"report/searches/{found.id}.html")
+    assert f"Changed lines that never ran{OPS}: 16" in shown.texts("card", "note")
+    assert shown.texts("h1")[0].endswith("0 of 1 changed line ran") and "only_on_paper" in shown.text
     assert ElementTree.fromstring(junit_xml(toy.store, found))[0].get("errors") == "1"
 
 
