@@ -29,7 +29,7 @@ def _settings(result: Result, scenario: Scenario) -> Iterator[str]:
     if scenario.jit_cache == "cold":
         yield 'export VLLM_CACHE_ROOT="$HERE/jit/vllm" TRITON_CACHE_DIR="$HERE/jit/triton"'
     path = []
-    if aiter := result.build.aiter_tree:
+    if (aiter := result.build.aiter_tree) and not (result.emulation and result.emulation.aiter_tables):
         yield f"AITER=${{AITER:-{shell.quote(aiter)}}}  # AITER's checkout"
         path.append("$AITER")
         yield 'export AITER_JIT_DIR="$HERE/jit/aiter"'

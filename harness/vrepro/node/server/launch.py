@@ -143,7 +143,8 @@ def _python_path(
     backends.parent.mkdir()
     backends.symlink_to(BACKENDS_PACKAGE)
     folders = [
-        build.aiter and build.aiter.path,
+        # A described GPU that computes values has stand-ins for AITER, and reads only its tables.
+        (scenario.dry or not allocation.described) and build.aiter and build.aiter.path,
         build.aiter
         and scenario.dry
         and added_packages(python_needs(build.aiter), identify(build.python), {}, cache),
@@ -179,9 +180,7 @@ def _emulation(
     if not allocation.described:
         return None
     if not scenario.dry:
-        # The comparison with transformers reads each layer's output, which a replay does not show.
-        has_reference = any(step.logprobs and step.logprobs.reference for step in scenario.steps)
-        graphs = bool(scenario.expect.graphs_captured) and not (allocation.ids or has_reference)
+        graphs = bool(scenario.expect.graphs_captured) and not allocation.ids
         compiles = env.get("VREPRO_TORCH_COMPILE") == "1"
         return Emulation(
             allocation.described,
@@ -190,6 +189,7 @@ def _emulation(
             compiles,
             stall_seconds=scenario.timeouts.stall,
             graphs=graphs,
+            aiter_tables=str(build.aiter.path) if build.aiter else None,
         )
     return Emulation(
         allocation.described,
