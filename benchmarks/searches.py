@@ -6,9 +6,9 @@ searches.py bisect OTHER ARG...          `vrepro bisect ARG...`, with no tree ca
 """
 
 import argparse
+import contextlib
 import json
 import os
-import resource
 import subprocess
 import sys
 import tempfile
@@ -18,6 +18,7 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
+import psutil
 from runs import VREPRO
 
 from vrepro.paths import cache_root
@@ -33,25 +34,30 @@ class Timed:
     cpu_seconds: float
 
 
-def cpu_of_children() -> float:
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
+def cpu_until_done(process: subprocess.Popen) -> float:
+    """Sampled, since Ray does not wait for its jobs, and so `getrusage` leaves them out."""
+    used: dict[psutil.Process, float] = {}
+    first = psutil.Process(process.pid)
+    while process.poll() is None:
+        with contextlib.suppress(psutil.Error):
+            for one in (first, *first.children(recursive=True)):
+                used[one] = sum(one.cpu_times()[:2])
+        time.sleep(0.1)
+    return sum(used.values())
 
 
 def timed(command: list[str], **variables: str) -> Timed:
     """A whole command, with an empty store and a Ray of its own."""
-    with tempfile.TemporaryDirectory() as store:
-        started, cpu_before = time.monotonic(), cpu_of_children()
-        done = subprocess.run(
-            [*command, "--json", "--results", store],
-            stdout=subprocess.PIPE,
-            env=os.environ | variables | {"RAY_ADDRESS": ""},
-            check=False,
+    with tempfile.TemporaryDirectory() as store, tempfile.TemporaryFile() as output:
+        started, env = time.monotonic(), os.environ | variables | {"RAY_ADDRESS": ""}
+        cpu = cpu_until_done(
+            subprocess.Popen([*command, "--json", "--results", store], stdout=output, env=env)
         )
         seconds = time.monotonic() - started
-    if not done.stdout:
-        sys.exit(f"{' '.join(command)} gave no answer")
-    return Timed(json.loads(done.stdout), seconds, cpu_of_children() - cpu_before)
+        output.seek(0)
+        if not (answer := output.read()):
+            sys.exit(f"{' '.join(command)} gave no answer")
+    return Timed(json.loads(answer), seconds, cpu)
 
 
 def compare(name: str, ours: list[Timed], theirs: list[Timed], **more: object) -> float:
