@@ -25,6 +25,7 @@ def start(lab, name, set_up, steps, **more):
     keys = dict(SET_UPS[set_up])
     needs = {"gpus": 8, "nodes": keys.pop("nodes", 1), "accelerator": "MI355X"}
     scenario = {"name": name, "model": "mini/deepseek", "describe": "MI355X", "needs": needs, "steps": steps}
+    scenario["env"] = {"VLLM_ROCM_USE_AITER": 1}
     file = lab.client_folder / f"{name}.yaml"
     file.write_text(json.dumps(scenario | keys | {"flags": _SMALL | keys.get("flags", {})} | more))
     return Started([file], lab.client_folder / name, **lab.variables, VREPRO_LEASE_SECONDS=str(LEASE_SECONDS))

@@ -25,7 +25,7 @@ from vrepro.steps import Step
 from vrepro.steps.base import client_call
 from vrepro.syntax import shell
 from vrepro.syntax.flags import to_arguments
-from vrepro_backends.reference.protocol import ROUTER_VARIABLE, TRACE_VARIABLE
+from vrepro_backends.reference.protocol import ROUTER_VARIABLE, SERVER_VARIABLE, TRACE_VARIABLE
 
 _FIRST_PORT = 21000
 # The brackets have these quoted, so that a variable of the shell can take their place.
@@ -46,7 +46,8 @@ def alone(result: Result, scenario: Scenario) -> Scenario:
     config = (
         {"kv-transfer-config": transfer_config(scenario.transfer, part.role, {})} if scenario.transfer else {}
     )
-    return part.scenario.model_copy(update={"flags": part.scenario.flags | config})
+    env = part.scenario.env | ({SERVER_VARIABLE: part.server} if config else {})
+    return part.scenario.model_copy(update={"flags": part.scenario.flags | config, "env": env})
 
 
 def _with_variables(line: str) -> str:

@@ -31,8 +31,8 @@ from vrepro.scenario import Scenario
 from vrepro.scenario.parts import has_parts
 from vrepro.store.folders import RunFolder
 
-_SECONDS_TO_FOLLOW = 45  # Once one job has ended, the others end by themselves well within this.
-_SECONDS_AFTER_A_LOSS = 2
+_SECONDS_TO_FOLLOW = 300  # Once one job has ended, the others end by themselves well within this.
+_SECONDS_IF_UNTESTABLE = 5
 _LONGEST_BACKOFF = 15
 
 
@@ -189,15 +189,13 @@ class TeamJob(Job):
                     said = member.follower.other_output or (job.get("message") or "").splitlines()[:1]
                     member.why_lost = f"its Ray job ended without a result: {(said or ['?'])[-1]}"
             finally:
-                is_well = member.evidence and not (member.evidence.failure and not ends_together)
-                wait = (
-                    _SECONDS_AFTER_A_LOSS
-                    if not is_well
-                    else _SECONDS_TO_FOLLOW
-                    if ends_together
-                    else math.inf
-                )
-                deadline = min(deadline, time.monotonic() + wait)
+                failure = member.evidence and member.evidence.failure
+                if not member.evidence or (
+                    failure and failure.phase in (Phase.DOWNLOAD, Phase.CHECKS, Phase.BUILD)
+                ):
+                    deadline = min(deadline, time.monotonic() + _SECONDS_IF_UNTESTABLE)
+                elif ends_together:
+                    deadline = min(deadline, time.monotonic() + _SECONDS_TO_FOLLOW)
 
         async def follow_all(_: object) -> list[BaseException | None]:
             return await asyncio.gather(*map(follow, self._members), return_exceptions=True)

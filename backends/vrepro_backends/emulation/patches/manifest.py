@@ -110,6 +110,8 @@ MANIFEST = (
                "torch's TCP store listens on every address with no password, and asks DNS about loopback."),
         replace("vllm.distributed.utils:TCPStore", "patches.servers:open_store",
                 "the ranks of data parallelism must meet in the store that the others use."),
+        around("vllm.utils.network_utils:make_zmq_socket", "transfer:on_own_address",
+               "MoRI-IO's connector listens on every address, with no password.", "vllm>=0.12"),
         replace("vllm.model_executor.models.registry:_run_in_subprocess", "patches.servers:in_this_process",
                 "a child process only keeps the GPU uninitialized, at the price of importing everything "
                 "again."),
@@ -268,6 +270,8 @@ MANIFEST = (
         wrap("vllm.platforms.interface", "vllm_ops.library:register",
              "the build's compiled ops are for a GPU."),
         replace("vllm.v1.executor.abstract:Executor.get_class", "patches.servers:one_rank", _ALONE),
+        around("vllm.distributed.kv_transfer.kv_connector.factory:KVConnectorFactory.create_connector",
+               "transfer:unless_alone", "a server of several runs alone, and has no peer to transfer to."),
         around("vllm.entrypoints.cli.serve:ServeSubcommand.cmd", "modes.dry.model.serve_arguments:serve",
                "a dry run has no weights and one process."),
         around("vllm.entrypoints.launchers.frontend_selection:lookup_model_facts",

@@ -7,6 +7,7 @@ from typing import Any
 
 from vrepro_backends import events
 from vrepro_backends.patching import Function
+from vrepro_backends.reference.protocol import SERVER_VARIABLE
 
 from ..config import config
 
@@ -33,6 +34,6 @@ def on_own_address(make_socket: Function, *args: Any, **kwargs: Any) -> Any:
     return make_socket(*map(narrowed, args), **{name: narrowed(value) for name, value in kwargs.items()})
 
 
-@classmethod  # type: ignore[misc]
-def no_connector(factory: type, *args: Any, **kwargs: Any) -> None:
-    return None
+def unless_alone(create: Function, *args: Any, **kwargs: Any) -> Any:
+    """The connector's class has by now had its say on the flags and the cache's layout."""
+    return None if SERVER_VARIABLE in os.environ else create(*args, **kwargs)

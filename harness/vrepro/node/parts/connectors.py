@@ -24,8 +24,6 @@ NIXL_SITE = BACKENDS_PACKAGE / "emulation" / "transfer" / "site"
 def require_connector(scenario: Scenario, build: Build, node: TeamNode, *, is_described: bool) -> None:
     if not (transfer := scenario.transfer):
         return
-    if is_described and (scenario.dry or transfer.connector == "moriio"):
-        raise EmulationError("a described GPU cannot run this connector in this profile yet; use nixl")
     factory, name = build.package / _KV_TRANSFER / "factory.py", CONNECTOR_CLASSES[transfer.connector]
     # An image's files are out of reach from here. vLLM itself refuses a connector that it lacks.
     if build.package.is_dir():

@@ -27,6 +27,7 @@ from vrepro.scenario import Scenario
 from vrepro.scenario.parts import Part, needs_by_job, parts_of
 from vrepro.scenario.wiring import transfer_config
 from vrepro.syntax.flags import world_size
+from vrepro_backends.reference.protocol import SERVER_VARIABLE
 
 _DRY = "Each server ran alone, with its connector's settings but no router and no transfer."
 
@@ -41,6 +42,7 @@ class DryPartRun(PartBase):
         if scenario.transfer:
             config = transfer_config(scenario.transfer, self._part.role, {})
             scenario = scenario.model_copy(update={"flags": scenario.flags | {"kv-transfer-config": config}})
+            launch = replace(launch, env=launch.env | {SERVER_VARIABLE: self._part.server})
         self._evidence.hardware.unchecked.append(_DRY)
         return Server(scenario, model, launch, self._channel, log=self._log_name)
 
