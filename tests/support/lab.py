@@ -31,6 +31,7 @@ _ENTER = """\
 set -e
 hostname "$1"; mount -t tmpfs -o size=400m none "$2"; mount -t tmpfs none /dev/shm; mount -t tmpfs none "$3"
 echo {} >"$2/ray_bootstrap_config.yaml"; cd "$2"; mkdir -p cache/trees cache/jit
+echo "$(date +%s) 0" >cache/.size  # or it would measure what it borrows
 ln -s "$4" cache/environments; ln -s "$5" "$6" cache/trees/; ln -s "$7" cache/jit/
 shift 7; exec "$@"
 """
