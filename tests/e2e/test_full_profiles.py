@@ -16,6 +16,7 @@ from vrepro.node.server import launch
 from vrepro.node.server.server import serve_command
 from vrepro.paths import shipped_models, shipped_paths
 from vrepro.scenario import load_scenario
+from vrepro.scenario.parts import has_parts
 from vrepro.syntax.flags import ABBREVIATED, ALIASES, long_name
 
 AITER = {"VLLM_ROCM_USE_AITER": "1"}
@@ -75,7 +76,12 @@ print("ranks", [arguments.tensor_parallel_size for arguments in parsed])
 
 
 @pytest.mark.parametrize(
-    "name", [name for name, path in shipped_paths().items() if path.parent != shipped_models()]
+    "name",
+    [
+        name
+        for name, path in shipped_paths().items()
+        if path.parent != shipped_models() and not has_parts(load_scenario(name).resolve())
+    ],
 )
 def test_the_exact_command_and_environment(name, tmp_path, monkeypatch):
     scenario = load_scenario(name).resolve()

@@ -173,6 +173,14 @@ LINE_ROWS = [
         logged=True,
     ),
     LineRow(
+        "python_exception",
+        r"\b(Prefill|Decode) request failed to \S",
+        "The router could not reach a server: {1} request failed",
+        tier=Tier.VICTIM,
+        severity=Severity.FAILED_REQUEST,
+        logged=True,
+    ),
+    LineRow(
         "environment",
         r"(?:vllm|python3?): (?:command )?not found$|Error response from daemon: .{1,200}",
         severity=Severity.UNCAUGHT,

@@ -7,6 +7,7 @@ _EVENTS = [
     (name, re.compile(pattern))
     for name, pattern in (
         ("boot", r"vLLM (?:API )?server version |[▄█▀ ]{8,60}version "),
+        ("boot", r"Launching (?:vLLM \(v\S+\)|\d+ data parallel engine\(s\) in) headless "),
         ("ready", r"Application startup complete"),
         ("step", r"(?:init engine \(.{0,80}\)|Model loading|Loading weights|Graph capturing .{0,40}) took "),
         ("step", r"(?:torch\.compile|Compiling a graph .{0,80}) (?:takes|took) "),

@@ -32,6 +32,11 @@ class LogReader:
                 self._read(block, self._scan)
                 self._last_block = block if block.strip() else self._last_block
 
+    def note_serving(self) -> None:
+        """A headless node logs no sign that its server is up."""
+        liveness = self._scan.liveness
+        liveness.is_server, liveness.serving, liveness.alive = True, True, self._scan.line
+
     @property
     def fatal(self) -> bool:
         """Whether the log proves that the server is dead or dying. The cause may still be on its way."""

@@ -29,7 +29,7 @@ OWN_OPTIONS = (
 )
 OWN_ROUTER_FLAGS = (
     *("host", "port", "prometheus-host", "prometheus-port", "prefill", "decode", "worker-urls"),
-    *("vllm-pd-disaggregation", "vllm-discovery-address", "kv-connector", "service-discovery"),
+    *("vllm-pd-disaggregation", "vllm-discovery-address", "kv-connector", "service-discovery", "log-level"),
 )
 # With these, each node has an API server of its own.
 BALANCED_OUTSIDE = tuple(f"data-parallel-{kind}-lb" for kind in ("hybrid", "external", "multi-port-external"))
@@ -173,9 +173,7 @@ def _transfer_problems(scenario: Scenario) -> Iterator[str]:
     if transfer := scenario.transfer:
         owned = [f"options.{name}" for name in transfer.options if name in OWN_OPTIONS]
         owned += [f"router.{name}" for name in transfer.router if long_name(name) in OWN_ROUTER_FLAGS]
-        yield from (
-            f"vrepro chooses each address and port, and so transfer.{key}; remove it" for key in owned
-        )
+        yield from (f"vrepro sets transfer.{key} itself; remove it" for key in owned)
 
 
 def layout_problems(scenario: Scenario) -> Iterator[str]:

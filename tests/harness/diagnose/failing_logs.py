@@ -61,6 +61,12 @@ FAILURES = {
         "block sizes differ",
         fatal=False,
     ),
+    "the router's 500": Failure(
+        UP + "2027-01-02 17:04:13 ERROR vllm_router_rs: Prefill request failed to 10.0.0.2:8100: closed\n",
+        "python_exception",
+        "could not reach a server",
+        fatal=False,
+    ),
     "a transfer whose peer is gone": Failure(
         UP + in_core("nixl._bindings.nixlRemoteDisconnectError: NIXL_ERR_REMOTE_DISCONNECT"),
         "python_exception",

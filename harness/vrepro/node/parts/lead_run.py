@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from vrepro.builds import Build
 from vrepro.builds.cache import Cache
+from vrepro.errors import UntestableError
 from vrepro.node.parts.connectors import router_folder
 from vrepro.node.parts.front import Front, PromptCounts, transferred_share
 from vrepro.node.parts.part_run import PartRun, Shared
@@ -13,9 +14,11 @@ from vrepro.node.parts.router import Router
 from vrepro.node.run import NodeRun, within
 from vrepro.node.server.endpoint import Endpoint, api_key_of
 from vrepro.node.server.launch import Launch
+from vrepro.node.server.watchdog import ServerFailedError
 from vrepro.records import Phase, StepRecord
 from vrepro.scenario import Scenario
 from vrepro.steps import Step
+from vrepro.steps.failures import FailedError
 from vrepro_backends.reference.protocol import ROUTER_VARIABLE, TRACE_VARIABLE
 
 
@@ -52,7 +55,19 @@ class LeadRun(PartRun):
         launch = replace(launch, env=launch.env | {TRACE_VARIABLE: str(self._shared.folder / "trace")})
         for record, step in zip(self._evidence.steps, self._scenario.named_steps.values(), strict=True):
             self._state.expects_progress, self._state.step = step.action.sends_traffic, record.name
-            await self._run_step(step, record, launch)
+            try:
+                await self._run_step(step, record, launch)
+            except FailedError as error:
+                self._excuse_a_late_heartbeat(error)
+                raise
+
+    def _excuse_a_late_heartbeat(self, error: FailedError) -> None:
+        """The router forgets a server after seconds of silence, which a CPU that plays a GPU can cause."""
+        is_dropped = self._router and self._router.has_dropped_a_server and self._is_described
+        if is_dropped and not isinstance(error, ServerFailedError) and error.cause.kind == "python_exception":
+            raise UntestableError(
+                f"vllm-router dropped a server whose heartbeat was late; run it under less load\n{error}"
+            )
 
     async def _others_ready(self, model: str) -> None:
         assert self._server

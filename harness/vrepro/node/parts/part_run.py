@@ -190,6 +190,7 @@ class PartRun(PartBase):
             return await server.ready()
         while not self._board.states[self._index - self._part.node_rank].is_ready:
             await asyncio.sleep(_POLL_SECONDS)
+        server.log.note_serving()
         return server.watchdog.note_members()
 
     async def _meet(self, cleanup: contextlib.ExitStack) -> bool:

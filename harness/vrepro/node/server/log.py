@@ -83,6 +83,10 @@ class Log:
             for lines in self._tail:
                 self._send(lines)
 
+    def note_serving(self) -> None:
+        with self._lock:
+            self._reader.note_serving()
+
     @property
     def fatal(self) -> bool:
         with self._lock:
