@@ -16,7 +16,7 @@ from vrepro.redaction import redact
 UPSTREAM_AITER = "https://github.com/ROCm/aiter.git"
 _PYTHON_SIDE = re.compile(r"aiter/|setup\.py$|csrc/.*\.(py|h|hpp|jinja|json)$|hsa/.*\.(csv|py)$")
 PINNED = "pinned"
-"""As a revision: the one that the vLLM under test pins."""
+"""Stands for the revision that the vLLM under test pins."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ def parse_aiter(text: str, folder: Path | None = None, *, must_exist: bool = Fal
 
 
 def aiter_option(rev: str | None, repo: str | None) -> str | None:
-    """The spec that --aiter and --aiter-repo come to."""
+    """Combines --aiter and --aiter-repo into one spec."""
     return f"{repo}@{rev or PINNED}" if repo else rev
 
 

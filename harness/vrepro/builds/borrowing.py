@@ -12,7 +12,7 @@ _MOST_ON_A_SIDE = 100
 
 
 def content_at(repository: Path, commit: str, paths: Sequence[str], settings: Mapping[str, str]) -> str:
-    """A digest of those of `paths` that a run with these variables uses."""
+    """Digests the files under `paths`, leaving out any that these variables leave unused."""
     # With a slash, git lists a folder's entries, so that the unused ones can be left out.
     entries = git(repository, "ls-tree", commit, "--", *paths, *(f"{path}/" for path in paths)).splitlines()
     with_rust = uses_rust(settings)

@@ -34,7 +34,7 @@ def _lock_path(path: Path, purpose: str) -> Path:
 
 
 def writing(path: Path) -> FileLock:
-    """Be the only one who changes an entry."""
+    """The lock for changing an entry."""
     return FileLock(_lock_path(path, "write"))
 
 
@@ -97,7 +97,7 @@ class Cache:
         return self
 
     def __exit__(self, *_: object) -> None:
-        # The run is over, so a cache that cannot be tidied must not cost it its result.
+        # An error while evicting must not fail a run that has finished.
         with self._in_use, contextlib.suppress(OSError):
             if self._made:
                 _keep_within(self._limit, self._made)

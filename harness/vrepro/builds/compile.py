@@ -23,7 +23,7 @@ def has_compiler(settings: Mapping[str, str]) -> bool:
 
 
 def architectures(settings: Mapping[str, str]) -> str:
-    """Only this node's, which is many times quicker than the nine that vLLM's image lists."""
+    """Only this node's architectures. The nine that vLLM's image lists take many times longer."""
     versions = {card["gfx_target_version"] for card in amd_gpu_properties() if "gfx_target_version" in card}
     names = sorted(f"gfx{number // 10000}{number // 100 % 100:x}{number % 100:x}" for number in versions)
     listed = settings.get("PYTORCH_ROCM_ARCH", "").replace(";", " ").split()

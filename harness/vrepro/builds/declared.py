@@ -47,7 +47,7 @@ def image_packages(sources: Path) -> set[str]:
     files = ("common.txt", "rocm.txt", "kv_connectors_rocm.txt")
     listed = [one for name in files for one in listed_in(sources / "requirements" / name)]
     names = {*map(name_of, [*listed, *installed_by(docker)]), *_REPOSITORY.findall(docker)}
-    return names - {"pip", "pytorch"}  # vLLM names both, and needs neither under that name.
+    return names - {"pip", "pytorch"}  # The Dockerfiles name these, but vLLM imports neither.
 
 
 def optional_packages(sources: Path) -> set[str]:

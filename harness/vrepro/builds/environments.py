@@ -27,7 +27,7 @@ from vrepro.process.tools import uv
 
 # These decide how a model's config, tokenizer and processor are read.
 _TRANSFORMERS_AND_KIN = ("transformers", "tokenizers", "huggingface-hub", "safetensors", "mistral-common")
-# These install anywhere, but once vLLM finds them it takes paths that work only on a real GPU.
+# These packages install anywhere, but make vLLM choose code that needs a real GPU.
 _NEED_A_GPU = ("tilelang", "fastsafetensors", "mooncake-transfer-engine", "amdsmi")
 _COME_WITH_TORCH = ("torch", "torchvision", "torchaudio", "triton")
 _MANIFEST = "manifest.json"
@@ -48,7 +48,7 @@ class _Request(BaseModel):
 class _Manifest(BaseModel):
     request: _Request
     versions: dict[str, str]
-    """Of all that is installed."""
+    """The version of each installed package."""
     left_out: list[str] = []
     """The requirements that could not be installed."""
 

@@ -25,7 +25,7 @@ SDK_INDEX_VARIABLE = "VREPRO_ROCM_SDK_INDEX"
 def with_packages_from_git(
     build: Build, install: Identity, settings: Mapping[str, str], cache: Cache
 ) -> Build:
-    """Such a package can hold kernels that are on by default, so a run without it would take other ones."""
+    """Adds the image's git packages. They can hold default kernels, which vLLM would silently replace."""
     for wanted in build.requirements.from_git if build.requirements else ():
         tag, present = (wanted.url or "").rpartition("@")[2], install.packages.get(name_of(wanted))
         if present and canonicalize_version(present) == canonicalize_version(tag):

@@ -53,7 +53,7 @@ def find_engine() -> str:
 
 
 def mount(path: Path, *, writable: bool = False) -> str:
-    """At the same place inside, so that paths mean the same on both sides."""
+    """Each folder is mounted at its own path, so that paths hold inside the container too."""
     if ":" in str(path):
         raise UntestableError(f"cannot mount {path}, whose name has a colon; move it")
     return f"--volume={path}:{path}:{'rw' if writable else 'ro'}"

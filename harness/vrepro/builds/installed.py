@@ -37,7 +37,7 @@ class Identity:
     packages: dict[str, str] = field(default_factory=dict)
     """The version of each."""
     absent: tuple[str, ...] = ()
-    """Those of the modules asked for that it cannot find."""
+    """The requested modules that this Python cannot find."""
 
 
 def identify(python: Path, env: Mapping[str, str] | None = None, modules: Iterable[str] = ()) -> Identity:
@@ -47,7 +47,7 @@ def identify(python: Path, env: Mapping[str, str] | None = None, modules: Iterab
 
 
 def _pythons() -> Iterator[Path]:
-    """Ours first; but vrepro often has an environment of its own beside the one that holds vLLM."""
+    """The Pythons that may hold vLLM. vrepro often runs in another environment than vLLM does."""
     yield Path(sys.executable)
     if script := shutil.which("vllm"):
         yield Path(script).resolve().with_name("python3")

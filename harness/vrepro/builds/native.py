@@ -37,7 +37,7 @@ Installed = tuple[Path, Identity]
 class Native:
     python: Path
     identity: Identity
-    """Of the install that holds the compiled code."""
+    """The install that holds the compiled code."""
     origin: str
     """Completes "the compiled code is that of ..."."""
     is_own: bool = True

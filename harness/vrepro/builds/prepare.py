@@ -224,5 +224,5 @@ def _with_aiter_of(native: Native, build: Build) -> Build:
 
 
 def _is_pinned(version: str, pin: str) -> bool:
-    """A pin is a tag, or a hash that the version then carries."""
+    """A pin is a tag or a hash. A version that was built from a hash contains it."""
     return version.partition("+")[0] == pin.removeprefix("v") or f"+g{pin[:7]}" in version

@@ -21,7 +21,7 @@ _ANY_WHEEL = ("--python-version", "3.12", "--python-platform", "x86_64-manylinux
 
 
 def list_releases() -> list[str]:
-    """Those with a wheel, newest first. uv cannot list versions, so pip does, on uv's index if one is set."""
+    """The releases with a wheel, newest first. uv cannot list versions, so this asks pip."""
     index = os.environ.get("UV_DEFAULT_INDEX") or os.environ.get("UV_INDEX_URL")
     platforms = ["manylinux1", "manylinux2014", *(f"manylinux_2_{minor}" for minor in range(17, 40))]
     options = ["--json", "--python-version=3.12", "--only-binary=:all:"]

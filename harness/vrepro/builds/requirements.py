@@ -81,7 +81,7 @@ class Requirements:
     from_git: tuple[Requirement, ...] = ()
     """What the image installs from a repository, and the ROCm wheel therefore lacks."""
     is_borrowed: bool = False
-    """The build has no such files, so these are another build's."""
+    """True if the build has no requirements files, and these come from another build."""
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:

@@ -29,7 +29,7 @@ def source_files_at(repository: Path, commit: str, cache: Cache) -> Path:
 
 
 def source_files(spec: BuildSpec, cache: Cache) -> Path:
-    """A folder, only to be read, with those of `requirements`, `docker`, `recipes` and `setup.py` it has."""
+    """A read-only folder with the build's `requirements`, `docker`, `recipes` and `setup.py`, if any."""
     match spec:
         case Release(version):
             return release_sources(version, cache)

@@ -45,7 +45,7 @@ def uses_rust(settings: Mapping[str, str]) -> bool:
 
 
 def is_unused(path: str, *, with_rust: bool) -> bool:
-    """Whether a run on an AMD GPU executes nothing that is compiled from this file or folder."""
+    """Whether code compiled from this file or folder never runs on an AMD GPU."""
     return _is_among(path, _ONLY_FOR_CPUS if with_rust else (*_ONLY_FOR_CPUS, "rust"))
 
 

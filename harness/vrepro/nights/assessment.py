@@ -18,7 +18,7 @@ _NIGHTS_STILL_FLAKY = 7
 
 
 def _failures(runs: Iterable[StoredRun]) -> list[tuple[StoredRun, Failure]]:
-    """Each once, with the last run that had it."""
+    """Each distinct failure, with the last run that showed it."""
     found = {failure.signature: (run, failure) for run in runs for failure in failures_of(run.result)}
     return [found[signature] for signature in sorted(found)]
 
@@ -51,12 +51,12 @@ class Assessment:
 
     @property
     def new_baseline(self) -> Result | None:
-        """The first, or a clear gain. Accepting a run that is merely close would hide a slow decline."""
+        """The first sound run, or a clear gain. Accepting a close run would hide a slow decline."""
         findings, last = self.findings, self._runs[-1].result
         if findings.is_worse or not findings.is_whole or self._has_loss or last.verdict == "untestable":
             return None
         baseline = next(iter(self._baselines(WHOLE)), None)
-        # Were a line of one night to keep a baseline, a slow decline could pass from line to line.
+        # A line gets its own baseline on its second night. Otherwise each new line would reset the bar.
         is_wanted = not baseline or (self._past.is_established and baseline.result.id not in self._past.own)
         return last if is_wanted or self._has_gain else None
 
@@ -81,7 +81,7 @@ class Assessment:
         flakes = [night for night in self._recent if _is_flaky(night, failure)]
         streak = list(takewhile(lambda night: True in _sightings(night, failure), reversed(nights)))
         free = [night[-1] for night in nights if set(_sightings(night, failure)) == {False}]
-        # A flake that now fails every try is news again.
+        # A flaky failure that now shows in every try is reported as new.
         is_old = (streak and not _is_flaky(streak[0], failure)) or (flakes and not is_steady)
         # An entry may outlive its bug, and must not let a pull request bring the bug back.
         is_brought_in = self._is_gate and is_steady and free and not streak
@@ -139,7 +139,7 @@ class Assessment:
         self.findings.untestable.append(remark)
 
     def _compare(self, gate: Gate, runs: Sequence[StoredRun], baseline: StoredRun) -> None:
-        """A loss is measured from the baseline. It is news if it differs from the last reported value."""
+        """A loss is measured from the baseline, and is new if it differs from the last reported value."""
 
         def shift_from(old: StoredRun) -> Shift | None:
             shifts = [gate.shift(old, run) for run in runs]

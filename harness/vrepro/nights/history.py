@@ -27,14 +27,14 @@ def observe(store: Path, result: Result) -> StoredRun:
 
 @dataclass(frozen=True)
 class Past:
-    """What the runs of one scenario, on one hardware and line of builds, are held against."""
+    """The earlier nights and baselines of one scenario, on one hardware and line of builds."""
 
     nights: list[list[StoredRun]]
     """Oldest first, each with the runs that could be tested."""
     baselines: list[StoredRun]
-    """The best to compare with come first: this line's, newest first, and then those of other lines."""
+    """In order of preference: this line's, newest first, and then other lines'."""
     is_alike: Callable[[StoredRun, str], bool] = lambda run, part: True
-    """Whether that part of the scenario was then as it is tonight; see `conduct_of`."""
+    """Whether a part of the scenario is unchanged since a run; see `conduct_of`."""
     own: frozenset[str] = frozenset()
     """The ids of this line's baselines, and of those that a person accepted for every line."""
     is_established: bool = False
@@ -91,7 +91,7 @@ class History:
             self._conducts[result.content] = {}
             with contextlib.suppress(InputError):
                 scenario = read_scenario(self._store / result.id)
-                # Otherwise its miniature or config has changed since, and a run keeps no copy of those.
+                # The digests differ if the miniature or config has changed, since a run stores neither.
                 if content_of(scenario) == result.content:
                     self._conducts[result.content] = conduct_of(scenario)
         return self._conducts[result.content]
@@ -103,7 +103,7 @@ class History:
         )
 
     def past(self, scenario: Scenario, tonight: Result, night: Night, line: Line, *, has_peers: bool) -> Past:
-        """A build that `has_peers` in its sweep is held against itself, and not against those."""
+        """If the sweep has several builds (`has_peers`), each is compared only with its own past."""
 
         def is_own(entry: Entry) -> bool:
             return entry.line == line and (entry.asked_build == night.build or not has_peers)

@@ -26,7 +26,7 @@ USUAL_FILE = Path("known-bugs.yaml")
 class KnownBug(Section):
     signature: Word | None = None
     title: Word | None = None
-    """Text that the title of the failure, loss or untestable run holds."""
+    """A part of the title of a failure, a loss or an untestable run."""
     scenario: Word = "*"
     backend: Backend | None = None
     profile: Word | None = None
@@ -63,7 +63,7 @@ class KnownBugs:
         self._seen: list[KnownBug] = []
 
     def excuses(self, remark: Remark, failure: Failure | None = None) -> bool:
-        """Also marks the remark: as excused, with its links; or with the entry that would list it."""
+        """Whether the remark is listed. Also sets its links, or else the entry that would list it."""
         self._seen += (bugs := [bug for bug in self._all if bug.matches(remark, failure)])
         remark.is_excused, remark.links = bool(bugs), [redact(link) for bug in bugs for link in bug.links]
         if failure and not bugs:
@@ -76,7 +76,7 @@ class KnownBugs:
         return bool(bugs)
 
     def allows_as_baseline(self, result: Result) -> bool:
-        """A baseline holds metrics, so a run whose failures are all listed may be one."""
+        """A baseline is only for metrics, so a run may be one if all its failures are listed."""
         listed = (self.excuses(remark_on(result, failure), failure) for failure in failures_of(result))
         return result.verdict != "untestable" and all(listed)
 

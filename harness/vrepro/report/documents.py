@@ -49,7 +49,7 @@ class Documents:
         return next(reversed(self.nights or list(self.sweeps.values())), None)
 
     def _add_unfinished_nights(self) -> None:
-        """Those after the last that finished, which would otherwise stand for tonight."""
+        """Adds unfinished sweeps after the last night, so that an old night is not shown as tonight."""
         last = self.nights[-1] if self.nights else None
         for folder in sorted((self._store / SEARCHES_FOLDER).glob("sweep-*/")):
             started = None if folder.name in self.sweeps else started_at(folder)

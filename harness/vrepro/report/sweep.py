@@ -22,7 +22,7 @@ _FLIPS_IN_TEXT = 3
 
 @dataclass(frozen=True)
 class Group:
-    """One thing, and everywhere that it showed."""
+    """One failure or change, with each scenario and build that showed it."""
 
     title: str
     remarks: list[Remark]
@@ -163,7 +163,7 @@ def advice(sweep: Sweep) -> Iterator[tuple[str, str]]:
         yield f"To list these as known, add them to {USUAL_FILE}:", dump_yaml({"bugs": entries}).rstrip()
     if sweep.purpose == "night" and (runs := dict.fromkeys(one.run for one in red if one.metric)):
         yield (
-            "If a loss is meant, accept its run:",
+            "If a regression is intended, accept its run:",
             "\n".join(f"vrepro baseline --accept {run}" for run in runs),
         )
     if sweep.unseen:

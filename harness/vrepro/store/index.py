@@ -111,7 +111,7 @@ def _entry(folder: Path) -> Entry:
 
 
 def _stamps(store: Path) -> dict[str, str]:
-    """By run; one changes when the run's result or acceptance does. Plain strings, since Path is slow."""
+    """A stamp for each run, which changes with its result or acceptance. Avoids `Path`, which is slow."""
     stamps = {}
     with contextlib.suppress(FileNotFoundError, NotADirectoryError), os.scandir(store) as folders:
         for folder in folders:
@@ -180,7 +180,7 @@ class Index:
         return list(map(Entry._make, rows))[::-1]
 
     def quoted_secrets(self) -> set[str]:
-        """Those of the runs whose titles hold one. The summaries of sweeps and searches copy such titles."""
+        """The secrets that failures' titles quote. The summaries of sweeps and searches copy those titles."""
         found: set[str] = set()
         for (run,) in self._database.execute("SELECT id FROM runs WHERE instr(title, ?)", [REDACTED]):
             with contextlib.suppress(OSError):  # pruned meanwhile

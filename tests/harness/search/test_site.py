@@ -260,7 +260,7 @@ def test_a_culprit_is_a_sentence_also_when_tonight_is_older(night, page, monkeyp
     night(behave, builds=["0.9.0"])
     night(behave, builds=["0.1.0"], bisect=True)
     assert page().texts("b") == [
-        "Tonight's build is the older one. 0.3.0 is the last build like it, and 0.4.0 mended this."
+        "Tonight's build is the older one. 0.3.0 is the last build like it, and 0.4.0 fixed this."
     ]
     [bisect] = [link for link in page().links if "bisect-" in link][:1]
     runs = [link for link in page(bisect.removesuffix(".html")).links if link.startswith("../runs/")]

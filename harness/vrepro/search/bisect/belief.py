@@ -19,7 +19,7 @@ _SHARES_IF_STEADY = {0.0: 0.97, 0.05: 0.03}
 _SHARES_IF_FLAKY = {0.0: 0.545, 0.1: 0.45, 0.3: 0.005}
 _NO_CULPRIT = 0.01
 _MOST_BRANCHES = 16
-_FOR_THE_LIKELIEST = 0.4  # How much a run counts for testing the likeliest hypothesis, beside what it tells.
+_FOR_THE_LIKELIEST = 0.4  # The weight of confirming the best hypothesis, beside a run's information.
 
 _P, _Q, _RATE_PRIOR = np.array(
     [
@@ -48,7 +48,7 @@ def _after(joint: Floats, position: int, failed: bool) -> Floats:
 
 
 def _bits_of_proof(part: Floats, whole: Floats) -> Floats:
-    """The bits by which all else is ruled out, times the mass of the hypothesis that this speaks for."""
+    """The evidence for one hypothesis over all others in bits, weighted by its probability mass."""
     return -part * np.log2(np.maximum(1 - part / (whole + 1e-300), 1e-4))
 
 

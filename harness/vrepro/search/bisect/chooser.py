@@ -64,7 +64,7 @@ class Chooser:
         return int(self._bad[position] + self._good[position] + self._skips[position])
 
     def _chance_testable(self) -> Floats | float:
-        """Builds break in stretches, so the chance falls towards a broken one."""
+        """Untestable builds come in stretches, so a build near one is less likely to be testable."""
         if not self._skips.any():
             return 1.0
         blocked = self._blocked

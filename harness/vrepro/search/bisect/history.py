@@ -84,7 +84,7 @@ def commit_range(repo: str, clone: Path, good: str, bad: str, find: Find) -> Bui
         )
     notes = []
     if parent != old:
-        # A release branch holds fixes that the commits after the fork lack, so it vouches for none of them.
+        # A release branch has backported fixes, so its verdict does not hold for the commits after the fork.
         notes.append(f"{short(old)} is on another branch, so the search starts at the fork, {short(parent)}.")
     builds = (parent, *(change.name for change in commits))
     build_range = BuildRange(builds, tuple(commits), repo=repo, clone=clone, notes=tuple(notes))

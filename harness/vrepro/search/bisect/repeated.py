@@ -14,7 +14,7 @@ _MOST_RUNS = 10
 
 
 class Repeated(Strategy):
-    """Repeats one plan until the symptom shows, or has stayed away too often for luck."""
+    """Repeats one plan until the symptom shows, or until its absence is unlikely to be luck."""
 
     def __init__(self, key: str, plan: Plan, symptom: Symptom, failure_rate: float) -> None:
         self._key, self._plan, self._symptom = key, plan, symptom

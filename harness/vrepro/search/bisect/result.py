@@ -41,7 +41,7 @@ class RunRecord(Record):
     stage: str
     """`dry`, `search`, `parent`, `dropped`, `revert` or `aiter`."""
     build: str
-    """A version or a full hash: AITER's in its stage, and the reverted commit's in that one."""
+    """A version or a full hash. The stage `aiter` has AITER's commit, and `revert` the reverted one."""
     verdict: Verdict
     sign: BisectVerdict
     """What it counted as."""
@@ -77,7 +77,7 @@ class BisectResult(RangeResult):
     scenario: str
     profile: str
     backend: str
-    """The one that the finding holds for."""
+    """The backend that the answer holds for."""
     other_backends: dict[str, RangeResult] = {}
     """What the search came to under the other backend, if it went on from `bundled` to `upstream`."""
     symptom: str | None = None

@@ -136,7 +136,7 @@ class Reduction(Strategy):
             for axis, value in pairs
             if axis.is_number and axis.least < value < axis.start
         ]
-        return ", ".join([f"{sum(knobs)} of {len(knobs)} knobs", *numbers])
+        return ", ".join([f"{sum(knobs)} of {len(knobs)} settings", *numbers])
 
     def answer(self) -> Minimized:
         if not (self._found and self.failure):

@@ -73,9 +73,9 @@ def _subject(change: Change, cell: SweepCell, bad: Result, metric: str | None) -
 def _culprit_sentence(change: Change, answer: BisectResult) -> str:
     turn = short(answer.culprit or "") + "".join(f" ({commit.subject})" for commit in answer.commits[:1])
     if change.culprit == answer.culprit:
-        return f"It {'was brought in' if change.is_bad else 'was mended'} by {turn}."
+        return f"It {'was brought in' if change.is_bad else 'was fixed'} by {turn}."
     last = f"Tonight's build is the older one. {short(change.culprit or '')} is the last build like it"
-    return f"{last}, and {turn} {'mended this' if change.is_bad else 'made it worse'}."
+    return f"{last}, and {turn} {'fixed this' if change.is_bad else 'made it worse'}."
 
 
 class Culprits:

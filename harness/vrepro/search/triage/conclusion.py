@@ -138,7 +138,7 @@ def _next_step(report: Report, answer: Triage, lacks_trust: bool, ran_on_gpus: b
     hint = _ONLY_ON_HARDWARE.get(report.symptom.kind or "")
     on_hardware = f"run the saved scenario on {gpus}{f'; {hint}' if hint else ''}."
     if answer.outcome == "untestable":
-        return f"Mend that and run the same command again, or {on_hardware}"
+        return f"Fix that and run the same command again, or {on_hardware}"
     if answer.failure and answer.failure.kind == report.symptom.kind == "gpu_memory_fault":
         return f"This stray access may be the reported fault. To confirm that, {on_hardware}"
     return f"Next, {on_hardware}"
