@@ -9,20 +9,27 @@ from vrepro.errors import UntestableError
 from vrepro.node.health.host_memory import free_bytes, usable_cores
 from vrepro.runs import Plan
 
-_BYTES_OF_A_DRY_RUN = 4 << 30
+_BYTES_OF_A_SMALL_RUN = 4 << 30
 _WIDEST_SEARCH = 8  # Wider rounds save little time, and waste many runs.
 _WIDEST_SWEEP = 64
 
 
-def room_for(cluster: Cluster, plan: Plan) -> int:
-    """A dry run takes one core. Any other run on a CPU takes a node: it uses every core, or is timed."""
+def _takes_one_core(plan: Plan) -> bool:
+    """True for a dry run and for a probe, which is mostly imports. A timed run must have its node alone."""
     scenario = plan.scenario
-    if not scenario.dry or scenario.needs.gpus or scenario.is_timed or plan.hints.is_timed:
+    is_probe = scenario.describe and not scenario.needs_server and all(step.script for step in scenario.steps)
+    is_timed = scenario.is_timed or plan.hints.is_timed
+    return bool(scenario.dry or is_probe) and not scenario.needs.gpus and not is_timed
+
+
+def room_for(cluster: Cluster, plan: Plan) -> int:
+    """How many such runs fit at once. On a CPU, one that needs more than a core takes a node."""
+    if not _takes_one_core(plan):
         return max(1, cluster.room_for(plan.needs))
     sizes: list[tuple[float, float]] = [(usable_cores(), free_bytes())]
     if not cluster.is_embedded:
         sizes = [(node.cpus, node.memory) for node in cluster.workers()]
-    return max(1, sum(max(1, int(min(cores, memory / _BYTES_OF_A_DRY_RUN))) for cores, memory in sizes))
+    return max(1, sum(max(1, int(min(cores, memory / _BYTES_OF_A_SMALL_RUN))) for cores, memory in sizes))
 
 
 def search_width(cluster: Cluster, plan: Plan) -> int:
@@ -35,11 +42,11 @@ class SweepRoom:
     def __init__(self, cluster: Cluster, width: int | None = None) -> None:
         """A `width` is the user's, and replaces all counting."""
         self._cluster, self._width = cluster, width
-        self._rooms: dict[tuple[str, bool, bool], int] = {}
+        self._rooms: dict[tuple[str, bool], int] = {}
 
     def _room_for(self, plan: Plan) -> int:
         """Asked once for each size of run, since the memory that is free falls as runs start."""
-        size = (in_words(plan.needs), bool(plan.scenario.dry), plan.scenario.is_timed)
+        size = (in_words(plan.needs), _takes_one_core(plan))
         if size not in self._rooms:
             try:
                 self._rooms[size] = room_for(self._cluster, plan)

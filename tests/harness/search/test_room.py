@@ -47,6 +47,15 @@ def test_a_run_that_computes_or_is_timed_runs_alone(bench, machine):
     assert room.search_width(bench.cluster, DRY.with_hints(is_timed=True)) == 1
 
 
+@pytest.mark.parametrize(
+    ("step", "runs"), [({"script": "a.py"}, 4), ({"script": {"path": "a.py", "server": True}}, 1)]
+)
+def test_a_probe_takes_one_core(bench, machine, step, runs):
+    machine(4, 64)
+    scenario = Scenario.model_validate(SERVED | {"describe": "MI355X", "steps": [step]})
+    assert room.search_width(bench.cluster, Plan(scenario, "full")) == runs
+
+
 def test_a_dry_sweep_runs_side_by_side(night, machine):
     machine(3, 64)
     night.text, together = "model: m, steps: [{requests: {}}]", threading.Barrier(3, timeout=20)
