@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -20,7 +20,16 @@ from vrepro.importer.guesses import (
 )
 from vrepro.importer.known import Known
 from vrepro.importer.launchers import Invocations
-from vrepro.importer.layout import Command, Layout, fold, nodes_of, sized, transfer_of
+from vrepro.importer.layout import (
+    TRANSFER_FLAG,
+    Command,
+    Layout,
+    fold,
+    is_dropped,
+    nodes_of,
+    sized,
+    transfer_of,
+)
 from vrepro.importer.machine import Machine, collected_variables, read_machine
 from vrepro.importer.page import page_text
 from vrepro.importer.programs import Reading
@@ -43,7 +52,7 @@ from vrepro.importer.settings import (
     settings_of,
     variables_of,
 )
-from vrepro.importer.together import layout_of, partners
+from vrepro.importer.together import layout_of, partners, router_lines
 from vrepro.importer.words import Word
 from vrepro.redaction import is_secret_name, redact
 from vrepro.scenario import dump_yaml, parse_scenario
@@ -141,10 +150,18 @@ def _import(text: str, choices: Choices, launches: Invocations) -> Imported:
         }
     layout = layout_of(together, page.lines, settings) if together else Layout(*settings(server))
     commanded = settings_of({"env": layout.env, "flags": layout.flags})
-    prose = with_prose(commanded, server, everything if has_engine else [], clauses, known)
+    of_routers = router_lines(page.lines)
+    sentences = [one for one in clauses if one.line not in of_routers]
+    prose = with_prose(commanded, server, everything if has_engine else [], sentences, known)
     if not has_command:
         add_aiter_from_log(prose, page.lines, clauses)
-    _drop_secrets(prose, launches.secrets)
+    _drop(prose, lambda name, value: _holds_a_secret(name, value, launches.secrets))
+    if "servers" in layout.keys:
+        if f"--{TRANSFER_FLAG}" in prose.settings:
+            prose.notes.append(f"the text's --{TRANSFER_FLAG} is left out; put it under 'transfer.options'")
+        _drop(prose, is_dropped)
+    elif layout.keys:
+        _drop(prose, lambda name, value: is_dropped(name, value) and name != TRANSFER_FLAG)
     notes += prose.notes
     flags, env = flags_of(prose.settings), variables_of(prose.settings)
     if (server.model or "").startswith("~"):
@@ -270,9 +287,9 @@ def _holds_a_secret(name: str, value: Any, secrets: set[str]) -> bool:
     return (is_secret_name(name) and value is not True) or redact(text, long_enough) != text
 
 
-def _drop_secrets(prose: Prose, secrets: set[str]) -> None:
+def _drop(prose: Prose, is_unwanted: Callable[[str, Any], bool]) -> None:
     def is_safe(name: str, value: Any) -> bool:
-        return not _holds_a_secret(name.removeprefix("--"), value, secrets)
+        return not is_unwanted(name.removeprefix("--"), value)
 
     prose.settings = {name: value for name, value in prose.settings.items() if is_safe(name, value)}
     prose.workarounds = [

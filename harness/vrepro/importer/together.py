@@ -18,7 +18,7 @@ from vrepro.importer.layout import (
 )
 from vrepro.importer.programs import Reading
 
-_ROUTER = re.compile(r"(?:vllm[-_]router|\w*proxy\w*\.py)\b(?:[^\n\\]|\\.){0,4000}", re.DOTALL)
+_STARTS_A_ROUTER = re.compile(r"(?:vllm[-_]router|launch_router|proxy\w{0,30}\.py) +(?:--|\\)")
 _ROUTED_PORTS = re.compile(r"--(prefill|decode)(?:[ =]+\S*:(\d+)|e?r?-ports?[ =]+([\d ]+))")
 _POLICY = re.compile(
     r"--((?:prefill-|decode-)?policy)[ =]+(random|round_robin|cache_aware|power_of_two|consistent_hash)"
@@ -27,6 +27,16 @@ _NAMES_A_ROLE = re.compile(r"(?i)(prefill)|(decod)")
 _LINES_ABOVE = 6
 
 Settings = Callable[[Reading], tuple[dict[str, Any], dict[str, str]]]
+
+
+def router_lines(lines: Sequence[str]) -> set[int]:
+    """The numbers of those that start a router. Its flags are not vLLM's."""
+    numbers: set[int] = set()
+    for number, line in enumerate(lines, 1):
+        is_continued = number - 1 in numbers and lines[number - 2].rstrip().endswith("\\")
+        if is_continued or _STARTS_A_ROUTER.search(line[:2000]):
+            numbers.add(number)
+    return numbers
 
 
 def _role_by_port(reading: Reading, routers: str) -> str | None:
@@ -47,7 +57,9 @@ def _role_by_words(reading: Reading, lines: Sequence[str]) -> str | None:
 def _where(reading: Reading) -> list[Any]:
     """Two commands that are equal in this are not both running."""
     variables = reading.launch.environment
-    places = [value for name, value in reading.flags.items() if is_dropped(name, value)]
+    places = [
+        value for name, value in reading.flags.items() if is_dropped(name, value) and name != TRANSFER_FLAG
+    ]
     return [*places, *(variables[name].text for name in variables if is_dropped(name))]
 
 
@@ -99,8 +111,11 @@ def layout_of(readings: list[Reading], lines: Sequence[str], settings: Settings)
     if not transfer_of(heads[0].flags):
         followers = {repr(_where(one)) for one in readings if is_follower(one.flags)}
         return fold([Command(*settings(heads[0]), nodes=1 + len(followers))])
-    routers, commands = "\n".join(_ROUTER.findall("\n".join(lines))[:10]), list[Command]()
-    for role, head in _with_roles(heads, lines, routers):
+    routers, commands = (
+        " ".join(lines[number - 1][:2000] for number in sorted(router_lines(lines))[:200]),
+        list[Command](),
+    )
+    for role, head in (running := _with_roles(heads, lines, routers)):
         command = Command(*settings(head), role)
         if same := [one for one in commands if one.role == role and one.kept() == command.kept()]:
             same[0].replicas += 1
@@ -110,6 +125,11 @@ def layout_of(readings: list[Reading], lines: Sequence[str], settings: Settings)
     layout = fold([*commands, *(Command(commands[0].flags, commands[0].env, role) for role in lacking)])
     layout.notes += [
         f"the paste starts no {role} server, so that one gets the same settings" for role in lacking
+    ]
+    layout.notes += [
+        f"line {one.launch.line}: left out, since an earlier server has its role and its port"
+        for one in heads
+        if all(one.flags != other.flags for _, other in running)
     ]
     if policies := dict(_POLICY.findall(routers)):
         layout.keys["transfer"]["router"] = policies

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from vrepro.scenario.files import miniature_folder
+from vrepro.scenario.parts import total_needs
 from vrepro.scenario.schema import Scenario
 from vrepro.scenario.secrets import masked
 from vrepro_backends.miniature.config import (
@@ -65,11 +66,21 @@ def shipped_miniature_lacks(miniature: str | None, model: str | None, hf_config:
     yield f"{miniature} has weights and a tokenizer of its own, and {', '.join([sizes, *lacking])}."
 
 
+def _layout(scenario: Scenario) -> Iterator[tuple[str, Any]]:
+    yield "The number of nodes", total_needs(scenario).nodes
+    yield "The transfer", scenario.transfer and masked(scenario.transfer.model_dump(exclude_defaults=True))
+    for key, server in scenario.servers.items():
+        yield f"The number of {key} servers", server.replicas
+        yield from ((f"--{name} of {key}", value) for name, value in masked(server.flags).items())
+        yield from ((f"{name} of {key}", value) for name, value in masked(server.env).items())
+
+
 def deviations(reported: Scenario, ran: Scenario) -> Iterator[str]:
     old, new = (
         {"The model": one.model, "The backend": one.backend, "The number of GPUs": one.needs.gpus}
         | {f"--{name}": value for name, value in masked(one.flags).items()}
         | masked(one.env)
+        | dict(_layout(one))
         for one in (reported, ran)
     )
     for name in old | new:

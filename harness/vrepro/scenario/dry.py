@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from vrepro.errors import InputError
+from vrepro.scenario.parts import parts_of
 from vrepro.scenario.schema import AUTO, Expect, Scenario
 from vrepro.steps import Step
 from vrepro.syntax.flags import world_size
@@ -13,7 +14,14 @@ from vrepro_backends.gpus import DEFAULT_GPU, GPUS
 
 DRY_PROFILES = ("dry", "dry-compile")
 _LARGEST_CONFIG_MEGABYTES = 20  # a list of layers that are not quantized can be long
-_NEED_VALUES_OR_A_GPU = ("accuracy", "boot_seconds", "graphs_captured", "late_compiles", "ops")
+_NEED_VALUES_OR_A_GPU = (
+    "accuracy",
+    "boot_seconds",
+    "graphs_captured",
+    "late_compiles",
+    "ops",
+    "transferred_share",
+)
 _TIMINGS = ("seconds", "throughput")
 
 
@@ -50,7 +58,8 @@ def local_config(scenario: Scenario) -> Path | None:
 def check_dry_run(scenario: Scenario) -> None:
     """Refuses what is sure to go wrong, before a server is started for it."""
     assert scenario.dry
-    if scenario.dry.rank is not None and scenario.dry.rank >= (ranks := world_size(scenario.flags)):
+    ranks = min(world_size(part.scenario.flags) for part in parts_of(scenario))
+    if scenario.dry.rank is not None and scenario.dry.rank >= ranks:
         raise InputError(f"dry.rank is {scenario.dry.rank}, but the flags ask for ranks 0 to {ranks - 1}")
     if not (path := local_config(scenario)):
         return

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from vrepro.redaction import is_secret_name
 from vrepro.scenario.schema import Needs, Scenario
 from vrepro.scenario.secrets import PLACEHOLDER
 from vrepro.scenario.servers import MOST_NODES, Role, ServerSpec
@@ -188,6 +189,8 @@ def layout_problems(scenario: Scenario) -> Iterator[str]:
         yield f"the servers need over {MOST_NODES} nodes; lower 'replicas' or 'needs.nodes'"
     if len({part.server for part in parts}) < sum(part.is_head for part in parts):
         yield "a server has the name of another's replica; rename it"
+    for name in filter(is_secret_name, scenario.servers):
+        yield f"the server '{name}' is named as a secret is, and would be masked; rename it"
     if _accelerators(parts) is None:
         yield "the servers name different accelerators, and a run takes one kind; name one that suits all"
     if not scenario.dry:  # Each server is alone there, and in one process.

@@ -41,7 +41,7 @@ vllm-router --vllm-pd-disaggregation --kv-connector moriio --vllm-discovery-addr
 
 def test_prefill_decode_and_router_commands_fold_and_lose_their_addresses():
     scenario = imported(MORIIO).scenario
-    assert scenario["env"] == {"VLLM_ROCM_USE_AITER": "1"}
+    assert scenario["env"] == {"VLLM_ROCM_USE_AITER": "1"} and "flags" not in scenario
     prefill = {"tensor-parallel-size": "4", "enforce-eager": True}
     assert scenario["servers"] == {
         "prefill": {"role": "prefill", "needs": {"gpus": 4}, "flags": prefill},
@@ -76,6 +76,16 @@ def test_equal_servers_on_other_ports_are_replicas_and_a_missing_role_gets_a_twi
     found = imported(f"{decode} 1\n{decode} 2\n{decode} 2")
     assert [server.get("replicas") for server in found.scenario["servers"].values()] == [None, 2]
     assert any("starts no prefill server" in note for note in found.notes)
+
+
+def test_neither_a_sentence_nor_a_variant_on_the_same_port_adds_to_the_servers():
+    variant = "vllm serve org/m --port 40005 --host $MY_ADDRESS --seed 3 " + config(
+        "MoRIIOConnector", "kv_consumer"
+    )
+    text = f"```\n{MORIIO}HIP_VISIBLE_DEVICES=4,5 {variant}\n```\nIt runs with `--master-port 29500`."
+    found = imported(text)
+    assert found.scenario == imported(MORIIO).scenario
+    assert any("has its role and its port" in note for note in found.notes)
 
 
 def test_a_picked_server_stays_alone():

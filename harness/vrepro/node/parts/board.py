@@ -21,7 +21,7 @@ from vrepro.records import Record
 from vrepro.scenario.parts import Part
 from vrepro.scenario.wiring import Place
 
-_BEAT_SECONDS = 0.25
+_BEAT_SECONDS, _BLOCKED_SECONDS = 0.25, 3
 _SECONDS_TO_APPEAR = 900  # A node's first job may install our dependencies.
 
 
@@ -57,7 +57,7 @@ class Board:
         self._heard: dict[int, float] = {}
         self._gaps: dict[int, tuple[float, float]] = {}
         """By job: when its last long silence ended, and how long that was."""
-        self._started = time.monotonic()
+        self._started = self._looked = time.monotonic()
         self._unfinished = b""
         self._link: ProcessTree | None = None
 
@@ -84,6 +84,8 @@ class Board:
         """The time is part of it, so that peers see a change for as long as this process runs."""
         own = [at for at, job in enumerate(self._jobs) if job == self._team.job]
         while not done.wait(_BEAT_SECONDS):
+            if time.monotonic() - self._looked > _BLOCKED_SECONDS:
+                self.states[own[0]].progress += 1  # A step that installs something keeps no server busy.
             states = {at: self.states[at].model_dump() for at in own}
             with contextlib.suppress(OSError):  # Peers then find this part silent.
                 file.with_suffix(".new").write_text(json.dumps([self._team.job, time.time(), states]))
@@ -110,7 +112,7 @@ class Board:
         return ClusterError(f"{names[0]} lost {names[1]}: {what}; check that node and the network to it")
 
     def require_peers(self) -> None:
-        now = time.monotonic()
+        now = self._looked = time.monotonic()
         for job in self._other_jobs():
             if self._link and self._link.wait() is not None:
                 raise ClusterError("this node's Ray cannot reach its key-value store; upgrade Ray there")
