@@ -7,6 +7,7 @@ import os
 from typing import Literal
 
 TEST_VARIABLE = "VREPRO_TEST"  # set while a test of a `pytest` step runs
+COUNTED_REQUEST = "vrepro-work"  # in the id of a request whose work a dry run counts
 KernelKind = Literal["aiter", "aiter_native", "compiled_op", "torch", "triton"]
 
 
@@ -84,6 +85,15 @@ def kernel_chosen(job: str, name: str) -> None:
 
 def weights_loaded(size: int) -> None:
     _emit("weights", size=size)
+
+
+def tensors_loaded(count: int) -> None:
+    _emit("tensors_loaded", count=count)
+
+
+def work_counted(sites: dict[str, list[dict[str, object]]]) -> None:
+    """Record the counts so far, by phase."""
+    _emit("work", sites=sites)
 
 
 def fusions_matched(matches: dict[str, int]) -> None:

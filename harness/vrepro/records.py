@@ -17,6 +17,7 @@ RESULT_FORMAT = 1
 QUESTIONS_FILE = "questions.jsonl"
 LOGPROBS_FILE = "logprobs.jsonl"
 TESTS_FILE = "tests.jsonl"
+WORK_FILE = "work.jsonl"
 ACCEPTED_FILE = "accepted.json"
 
 
@@ -108,6 +109,16 @@ class Failure(Record):
         return self.phase is Phase.STEP and self.step == name
 
 
+class Work(Record):
+    """What one engine step asks of one GPU. These are counts from a dry run, and no time."""
+
+    launches: int = 0
+    bytes_moved: int = 0
+    operations: int = 0
+    collectives: int = 0
+    host_syncs: int = 0
+
+
 class Metrics(Record):
     """None means not measured."""
 
@@ -135,6 +146,10 @@ class Metrics(Record):
     """Prompt and output tokens a second, in the last `bench` step."""
     fusions: dict[str, int] = {}
     """How often each of vLLM's compiler passes matched, summed over the compiled graphs."""
+    work: dict[str, Work] = {}
+    """Of a fixed `prefill` step and a fixed `decode` step."""
+    tensors_loaded: int | None = None
+    """How many tensors without values a dry run took through vLLM's loader."""
 
 
 class BuildRecord(Record):

@@ -53,7 +53,7 @@ def test_a_real_recipe_runs_at_its_size_and_says_what_it_skipped(dry):
     assert all(
         any("aiter" in one.lower() for one in result["kernels"][job]) for job in ("attention", "experts")
     )
-    assert "no value was checked" in " ".join(result["hardware"]["unchecked"])
+    assert "no value was loaded or checked" in " ".join(result["hardware"]["unchecked"])
     deviations = " ".join(result["deviations"])
     for said in (
         "rank 0 of 8",

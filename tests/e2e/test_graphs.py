@@ -10,6 +10,7 @@ pytestmark = pytest.mark.slow
 ALONE = "{name: alone, requests: {prompt_tokens: 16}}"
 # Three decode under the graph for four. Their rounding depends on how they happen to be batched.
 PADDED = "{name: padded, requests: {count: 3, concurrency: 3, prompt_tokens: 40, body: {logprobs: 1}}}"
+EAGER = ("--set=flags.compilation-config.cudagraph_mode=NONE", "--set=expect.graphs_captured=null")
 REGROWTH = ("--patch", ROOT / "scenarios/patches/workspace-regrowth.patch")
 
 
@@ -35,7 +36,7 @@ def test_graphs_give_eager_modes_tokens(backend, run):
         "--set",
         f"steps=[{ALONE}, {PADDED}]",
     )
-    captured, eager = run(*scenario), run(*scenario, "--set=expect.graphs_captured=null")
+    captured, eager = run(*scenario), run(*scenario, *EAGER)
     (alone, *padded), (alone_eagerly, *padded_eagerly) = replies(captured), replies(eager)
     assert alone["token_ids"] == alone_eagerly["token_ids"]
     assert max(map(largest_difference, padded, padded_eagerly)) < 0.1

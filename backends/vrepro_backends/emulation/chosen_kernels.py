@@ -10,6 +10,7 @@ import torch
 from vrepro_backends import events
 
 from . import steps
+from .device import streams
 
 # The job of an object, by the name of a class that it derives from. Releases have renamed some of them.
 _JOBS = {
@@ -60,7 +61,7 @@ def record_layers(model: torch.nn.Module) -> None:
 
 def record_call(name: str, frame: FrameType | None) -> None:
     """The job of a kernel is that of the innermost object that is at work on it."""
-    while frame and steps.is_serving:
+    while frame and (steps.is_serving or streams.graph_being_captured()):
         if frame.f_code.co_varnames[:1] == ("self",) and (
             job := job_of(cast(type, type(frame.f_locals.get("self"))))
         ):

@@ -22,7 +22,9 @@ class Config:
     compile: bool = False
     """Whether torch.compile runs."""
     graphs: bool = False
-    """Whether vLLM warms up and captures graphs in the mode `cpu`."""
+    """Whether graphs are emulated, in the modes `cpu` and `dry`."""
+    batches: tuple[int, ...] = ()
+    """How many requests each step of the scenario sends at once. Graphs are captured for these batches."""
     rank: int | None = None
     """The rank that a dry run stands for. By default it is the first of the pipeline's last stage."""
     hf_config: str | None = None
@@ -33,6 +35,8 @@ class Config:
     """Set when AITER's own Python runs. It says whether that is the revision that the build pins."""
     aiter_tables: str | None = None
     """For a run with values: the checkout of AITER whose tables say which GEMMs are tuned."""
+    aiter_pin: str | None = None
+    """For a dry run: the tag of AITER that the build pins."""
     stall_seconds: float = 120
     """The scenario's `timeouts.stall`. The interpreter gives up on a loop before that."""
 

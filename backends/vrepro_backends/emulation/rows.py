@@ -122,8 +122,7 @@ class Row:
         """What the build finds under the row's name."""
         if self.support in (Support.CONSTANT, Support.GUESS):
             return self.code
-        run = self.skip if config().mode == "dry" else self.values
-        run = graphs.as_kernel(run) if config().graphs else run
+        run = graphs.as_kernel(self.skip if config().mode == "dry" else self.values, self.name)
 
         @functools.wraps(self.code)
         def call(*args: Any, **kwargs: Any) -> Any:

@@ -1,9 +1,9 @@
-"""Whether the worker is `loading` weights, `profiling`, `warming_up`, or `serving` requests."""
+"""Whether the worker is `loading` weights, `profiling`, `making_cache`, `warming_up` or `serving`."""
 
 import contextlib
 from collections.abc import Iterator
 
-is_loading = is_warming_up = is_profiling = is_serving = False
+is_loading = is_making_cache = is_warming_up = is_profiling = is_serving = False
 
 
 @contextlib.contextmanager
@@ -22,6 +22,10 @@ def loading() -> contextlib.AbstractContextManager[None]:
 def profiling() -> contextlib.AbstractContextManager[None]:
     """Matrix products then give zeros, since nobody reads their numbers."""
     return _set("is_profiling")
+
+
+def making_cache() -> contextlib.AbstractContextManager[None]:
+    return _set("is_making_cache")
 
 
 def warming_up() -> contextlib.AbstractContextManager[None]:

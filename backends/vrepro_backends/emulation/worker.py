@@ -1,12 +1,12 @@
 """vLLM's own GPU worker, model runner and KV sizing: what all three ways of running add to them."""
 
+import gc
 import inspect
 from collections.abc import Callable
 from typing import Any
 
 from vllm.config import CompilationMode, CUDAGraphMode
 from vllm.platforms import current_platform
-from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker import gpu_worker
 
 from vrepro_backends import events
@@ -16,6 +16,7 @@ from . import steps
 from .blame import reported_as_untestable
 from .chosen_kernels import record_layers
 from .config import config
+from .patches import graphs
 
 
 class DescribedWorker(gpu_worker.Worker):
@@ -43,55 +44,47 @@ class WorkerWithoutGpu(DescribedWorker):
         # Only now that vLLM has settled its configuration. `--enforce-eager` would also turn every custom op
         # on, and so run other code.
         self._settle_graphs(vllm_config)
-        change(vllm_config.kernel_config, "enable_jit_warmup", False, "no kernel is compiled ahead.")
+        # Each of the dozen collections around a capture would walk all that was imported.
+        gc.freeze()
+        for name in ("freeze", "unfreeze"):
+            change(gc, name, lambda: None, "only what was imported is frozen, and it stays so.")
         self._settle_compilation(vllm_config.compilation_config)
         super().__init__(vllm_config, *args, **kwargs)
 
     def _settle_graphs(self, vllm_config: Any) -> None:
-        compilation, parallel = vllm_config.compilation_config, vllm_config.parallel_config
-        mode = compilation.cudagraph_mode
-        if mode == CUDAGraphMode.NONE:
-            return None
-        # Replicas and micro-batches meet in threads and on the host, where no graph of ours follows.
-        if not config().graphs or parallel.data_parallel_size > 1:
+        compilation = vllm_config.compilation_config
+        if compilation.cudagraph_mode == CUDAGraphMode.NONE:
+            return
+        # Micro-batches run in threads, where no graph of ours follows.
+        if not config().graphs or vllm_config.parallel_config.use_ubatching:
             events.unchecked("Graph capture was not exercised: every step ran eagerly.")
-            return change(compilation, "cudagraph_mode", CUDAGraphMode.NONE, "graphs were not asked for.")
-        if (
-            mode.has_piecewise_cudagraphs()
-            and compilation.mode != CompilationMode.NONE
-            and not config().compile
-        ):
-            events.unchecked("Piecewise graphs were not captured, since torch.compile makes their pieces.")
-            full = CUDAGraphMode.FULL_DECODE_ONLY if mode.has_full_cudagraphs() else CUDAGraphMode.NONE
-            change(compilation, "cudagraph_mode", full, "torch.compile is left out.")
-        return events.unchecked("Graphs were emulated: their ops were recorded and replayed on a CPU.")
+            change(compilation, "cudagraph_mode", CUDAGraphMode.NONE, "this run cannot use emulated graphs.")
+            return
+        events.unchecked("Graphs were emulated: their ops were recorded and replayed on a CPU.")
 
     def _settle_compilation(self, compilation: Any) -> None:
         if compilation.mode != CompilationMode.NONE:
             events.unchecked("torch.compile was not exercised; custom ops were chosen as if it had been.")
-        for name, value in (("mode", CompilationMode.NONE), ("ir_enable_torch_wrap", False)):
-            change(compilation, name, value, "torch.compile is left out.")
+        change(compilation, "ir_enable_torch_wrap", False, "torch.compile is left out.")
+        graphs.leave_out_compiler()
 
     def extensible_kv_cache_unsupported_reason(self) -> str:
         """Extending the KV cache takes a GPU's virtual memory."""
         events.unchecked("The KV cache was sized by profiling alone, and not extended after warm-up.")
         return "a described GPU has no virtual memory manager"
 
-    def determine_available_memory(self) -> int:
-        """Graphs take no memory."""
-        change(
-            self.model_runner, "profile_cudagraph_memory", lambda *args, **kwargs: 0, "a CPU has no graphs."
-        )
-        return super().determine_available_memory()
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        """Fewer graphs are captured. Making a draft model would have settled their sizes anew."""
+        super().load_model(*args, **kwargs)
+        self._all_sizes = graphs.capture_fewer_sizes(self.vllm_config) if config().graphs else {}
 
     def compile_or_warm_up_model(self) -> Any:
-        """Without graphs, there is nothing to warm up or to capture."""
-        if config().graphs:
-            with steps.warming_up():
-                return super().compile_or_warm_up_model()
-        set_random_seed(self.model_config.seed)
-        times = inspect.signature(super().compile_or_warm_up_model).return_annotation
-        return times(0.0, 0.0)
+        """The memory check does not watch the slots of a warm-up's requests."""
+        with steps.warming_up():
+            times = super().compile_or_warm_up_model()
+        # The engine validates its configuration again, and would refuse our sizes.
+        vars(self.vllm_config.compilation_config).update(self._all_sizes)
+        return times
 
     def execute_model(self, *args: Any, **kwargs: Any) -> Any:
         """The memory check watches the slots of real steps, but not those of the draft tokens after them."""

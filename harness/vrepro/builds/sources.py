@@ -15,7 +15,7 @@ from vrepro.builds.build import Build
 from vrepro.builds.cache import Cache
 from vrepro.builds.repositories import open_repository, resolve_commit, unpack
 from vrepro.builds.spec import PINNED_RELEASE, Checkout, Commit, Release, parse_release, parse_spec
-from vrepro.builds.trees import copy_files
+from vrepro.builds.trees import BASE_DOCKERFILE, copy_files
 from vrepro.errors import UntestableError
 from vrepro.paths import files_under
 from vrepro.process.tools import git
@@ -81,8 +81,9 @@ def op_declarations(build: Build, cache: Cache) -> tuple[Path, str | None]:
     if isinstance(spec, Checkout) and any(spec.path.glob(f"csrc/**/{_BINDINGS}")):
         return spec.path, None
     if (repository := build.repository) and (commit := build.commit):
-        listed = git(repository, "ls-tree", "-r", "--name-only", commit, "--", "csrc").splitlines()
+        listed = git(repository, "ls-tree", "-r", "--name-only", commit, "--", "csrc", "docker").splitlines()
         if paths := [path for path in listed if Path(path).match(_BINDINGS)]:
+            paths += {BASE_DOCKERFILE}.intersection(listed)  # It names the AITER whose checks apply.
             return cache.entry(
                 "trees", f"ops-{commit}", lambda to: unpack(repository, commit, to, *paths)
             ), None

@@ -18,6 +18,7 @@ _STATEMENTS = [
         ("gib", rf"model weights take .{{0,200}} reserved for KV Cache is {_GIB}"),
         ("final_gib", rf"Extended KV cache to [\d,]+ blocks \({_GIB}"),
         ("tokens", r"[\w+ ]{1,24} KV cache size: (\d[\d,]{0,20}) tokens"),
+        ("chunk", r"Chunked prefill is enabled with max_num_batched_tokens=(\d{1,9})"),
         ("jit_watched", r"(Kernel JIT monitor activated)"),
         ("jit_late", r"\w{1,20} (?:kernel )?JIT compilation during inference: (\S{1,200}?)\.?(?: |$)"),
         ("vllm", rf"vLLM (?:API )?server version {_VERSION}"),
@@ -74,7 +75,7 @@ class FactSheet:
         return True
 
     def _note(self, name: str, value: str) -> None:
-        if name in ("gib", "final_gib", "tokens"):
+        if name in ("gib", "final_gib", "tokens", "chunk"):
             size = float(value.replace(",", ""))
             self._sizes[name] = min(size, self._sizes.get(name, size))
         elif name in ("jit_watched", "jit_late"):
@@ -95,6 +96,7 @@ class FactSheet:
         return Facts(
             kv_cache_gib=self._sizes.get("final_gib", self._sizes.get("gib")),
             kv_cache_tokens=int(self._sizes["tokens"]) if "tokens" in self._sizes else None,
+            chunk_tokens=int(self._sizes["chunk"]) if "chunk" in self._sizes else None,
             graphs=graphs,
             late_kernels=None if self._late is None else sorted(self._late),
             backends={layer: redact(backend) for layer, backend in backends.items()},

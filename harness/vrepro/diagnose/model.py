@@ -57,6 +57,7 @@ class Cause:
 class Facts:
     kv_cache_gib: float | None = None  # the final size, smallest over ranks
     kv_cache_tokens: int | None = None
+    chunk_tokens: int | None = None  # the most in one engine step, where prefill is chunked
     memory_faults: int = 0
     memory_faults_by_rank: dict[str, int] = field(default_factory=dict)  # "unknown" where the log can't say
     graphs: dict[str, int] = field(default_factory=dict)  # captured, by mode: "full", "piecewise"

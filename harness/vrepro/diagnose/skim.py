@@ -22,7 +22,7 @@ _ALARMS = (
 )
 _NEWS = (
     *(b"kv cache", b"backend", b"version", b" | ", b"shut", b"startup c", b" took ", b" takes "),
-    *(b"broadcast block", b" headless "),
+    *(b"broadcast block", b" headless ", b"chunked prefill is"),
     *(b"world_size=", b"llm engine", b"nccl==", b"sigterm", b"baton", b" build [", b" jit "),
 )
 _CALM = re.compile(rb"(?:INFO|DEBUG|WARNING)(?: \d\d-\d\d |:  | (?:\.\.\.|\xe2\x80\xa6) | \[\w+\.py)")

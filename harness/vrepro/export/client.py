@@ -13,21 +13,23 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from vrepro.steps.traffic import endpoint, logprob_bodies, request_bodies
+from vrepro.steps.traffic import http_request, logprob_bodies, request_bodies
 
 
-def call(url: str, body: dict[str, Any] | None = None, timeout: float = 10) -> bytes:
-    headers = {
-        "Content-Type": "application/json",
-        "Authorization": f"Bearer {os.environ.get('VLLM_API_KEY', 'none')}",
-    }
-    request = urllib.request.Request(url, json.dumps(body).encode() if body else None, headers)
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=timeout) as reply:
-        return reply.read()
+def opened(url: str, body: dict[str, Any] | None = None, timeout: float = 10) -> Any:
+    path, kind, content = http_request(body) if body else ("/v1/models", "application/json", None)
+    headers = {"Content-Type": kind, "Authorization": f"Bearer {os.environ.get('VLLM_API_KEY', 'none')}"}
+    request = urllib.request.Request(url + path, content, headers)
+    return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=timeout)
+
+
+def call(url: str, body: dict[str, Any] | None = None, timeout: float = 10) -> Any:
+    with opened(url, body, timeout) as reply:
+        return json.load(reply)
 
 
 def served_model(url: str) -> str:
-    return json.loads(call(f"{url}/v1/models"))["data"][0]["id"]
+    return call(url)["data"][0]["id"]
 
 
 def wait(url: str, *pids: str) -> None:
@@ -48,11 +50,18 @@ def requests(url: str, name: str, step_json: str, timeout: str) -> None:
 
     def send(body: dict[str, Any]) -> None:
         try:
-            stream = call(url + endpoint(body), {"model": model, **body}, float(timeout))
+            reply = opened(url, {"model": model, **body}, float(timeout))
         except urllib.error.HTTPError as error:
             sys.exit(f"{name}: a request failed: {error.read().decode(errors='replace')}")
-        chunks = [json.loads(line[6:]) for line in stream.split(b"\n") if line.startswith(b"data: {")]
-        if not chunks or not chunks[-1].get("usage") or any("error" in chunk for chunk in chunks):
+        chunks, tokens = [], 0
+        with reply:
+            for line in (line for line in reply if line.startswith(b"data: {")):
+                chunks.append(json.loads(line[6:]))
+                tokens += sum(len(one.get("token_ids") or ()) for one in chunks[-1].get("choices", ()))
+                if tokens >= (step["abort_after_tokens"] or float("inf")):
+                    return
+        is_whole = chunks and chunks[-1].get("usage") and not any("error" in chunk for chunk in chunks)
+        if body.get("stream") and not is_whole:
             sys.exit(f"{name}: a request failed: {chunks[-1:]}")
 
     started = time.monotonic()
@@ -63,7 +72,7 @@ def requests(url: str, name: str, step_json: str, timeout: str) -> None:
 
 def logprobs(url: str, texts_json: str) -> None:
     for body in logprob_bodies(json.loads(texts_json)):
-        reply = json.loads(call(f"{url}/v1/completions", {"model": served_model(url), **body}, 600))
+        reply = call(url, {"model": served_model(url), **body}, 600)
         values = reply["choices"][0]["logprobs"]["token_logprobs"][1:-1]
         print(f"mean logprob of {len(values)} tokens: {sum(values) / max(len(values), 1):.4f}")
 

@@ -8,13 +8,26 @@ from typing import Any
 
 from vrepro.judge.intervals import timing_noise
 from vrepro.judge.verdict import format_number
-from vrepro.records import ACCEPTED_FILE, LOGPROBS_FILE, QUESTIONS_FILE, TESTS_FILE, Metrics, Record, Result
+from vrepro.judge.work import Site, most_added
+from vrepro.records import (
+    ACCEPTED_FILE,
+    LOGPROBS_FILE,
+    QUESTIONS_FILE,
+    TESTS_FILE,
+    WORK_FILE,
+    Metrics,
+    Record,
+    Result,
+    Work,
+)
 from vrepro.scenario.identity import SERVER, WHOLE
 from vrepro.scenario.schema import Gates
 from vrepro.steps.flips import flips_between
 
 _MOST_FLIPS_SHOWN = 20
 _GIB_ROUNDING = 0.011  # vLLM logs two decimals
+# These sum whole tensors, so passing a kernel one more argument moves them.
+_LEAST_WORK = {"bytes_moved": 0.02, "operations": 0.02}
 _TIMINGS = {"throughput": "tokens/s", "first_token_ms": "ms", "per_token_ms": "ms"}
 
 
@@ -68,6 +81,9 @@ class StoredRun:
         return {
             record["test"]: record["outcome"] for record in self._read(TESTS_FILE) if record["step"] == step
         }
+
+    def work(self, phase: str) -> list[Site]:
+        return [site for site in self._read(WORK_FILE) if site["phase"] == phase]
 
     def logprobs(self, step: str) -> list[float]:
         return [
@@ -157,6 +173,31 @@ def _fusion(name: str) -> Gate:
     return Gate(
         f"the fusion {name}", lambda run: bool(run.result.metrics.fusions) and not run.result.failure, shift
     )
+
+
+def _work(phase: str, quantity: str, tolerance: float) -> Gate:
+    words = quantity.replace("_", " ")
+
+    def shift(old: StoredRun, new: StoredRun) -> Shift | None:
+        before, after = (getattr(run.result.metrics.work[phase], quantity) for run in (old, new))
+        if abs(after - before) <= max(tolerance, _LEAST_WORK.get(quantity, 0)) * before:
+            return None
+        name = f"the work of a {phase} step"
+        moved = _moved(f"work.{phase}.{quantity}", name, words, before, after, is_worse=after > before)
+        if moved.is_worse and (sites := new.work(phase)):
+            moved.title += f", most by {most_added(old.work(phase), sites, quantity)}"
+        return moved
+
+    return Gate(f"the count of {words} in {phase}", lambda run: phase in run.result.metrics.work, shift)
+
+
+def _loading() -> Gate:
+    """A loader that refuses tensors of vrepro's making is no failure, but it is no longer checked."""
+
+    def shift(old: StoredRun, new: StoredRun) -> None:
+        return None
+
+    return Gate("weight loading", lambda run: bool(run.result.metrics.tensors_loaded), shift)
 
 
 def _flip(key: str, before: dict[str, Any], after: dict[str, Any]) -> Flip:
@@ -276,6 +317,10 @@ def gates_of(
     for server in tonight.result.metrics_by_server or [""]:
         yield _kv_cache(limits.kv_cache, SERVER if tonight.result.command else WHOLE, server)
     yield from kernel_gates(tonight, *baselines)
+    yield _loading()
+    yield from (
+        _work(phase, name, limits.work) for phase in ("prefill", "decode") for name in Work.model_fields
+    )
     for step in tonight.result.steps:  # A gate applies only to the steps that measured its metric.
         yield _accuracy(step.name)
         yield _tests(step.name)

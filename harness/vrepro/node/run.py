@@ -26,6 +26,7 @@ from vrepro.node.server.knobs import overridden_flags, replaced_variables, setti
 from vrepro.node.server.launch import Launch, plan_launch, verify_build
 from vrepro.node.server.missing_modules import MissingModules
 from vrepro.node.server.server import Server
+from vrepro.node.server.work import count_work
 from vrepro.process.scratch import scratch_folder
 from vrepro.records import Evidence, Failure, Phase, StepRecord
 from vrepro.scenario import Scenario
@@ -34,11 +35,13 @@ from vrepro.steps import Step
 from vrepro.steps.base import ServerHandle
 from vrepro.steps.failures import FailedError
 
+_COUNTERS = {"cached_tokens": "vllm:prefix_cache_hits_total", "preemptions": "vllm:num_preemptions_total"}
+
 
 class Target(ServerHandle, Protocol):
     """What a step talks to."""
 
-    async def cached_tokens(self) -> int | None: ...
+    async def counter(self, name: str) -> int | None: ...
 
     def take_batches(self) -> list[tuple[int, int]]: ...
 
@@ -124,6 +127,10 @@ class NodeRun:
             if step.action.needs_server and not self._server:
                 await self._boot(model, launch, cleanup)
             await self._run_step(step, record, launch)
+        if (server := self._server) and self._scenario.dry and not self._scenario.dry.compile:
+            self._enter("counting work")
+            counting = count_work(server, launch.events, self._channel, self._evidence)
+            await server.watchdog.guard(counting, expect_progress=True)
         if self._server and (cause := self._server.log.diagnosis().cause):
             raise FailedError(cause)
 
@@ -265,12 +272,12 @@ async def within(work: Coroutine[Any, Any, None], seconds: float, key: str) -> N
 async def _with_engine_metrics(work: Coroutine[Any, Any, None], server: Target, record: StepRecord) -> None:
     """Adds what the engine itself says that it did during `work`."""
     with contextlib.closing(work):
-        before = await server.cached_tokens()
+        before = {metric: await server.counter(name) for metric, name in _COUNTERS.items()}
         server.take_batches()
         await work
-    after = await server.cached_tokens()
-    if before is not None and after is not None:
-        record.metrics["cached_tokens"] = after - before
+    for metric, start in before.items():
+        if start is not None and (end := await server.counter(_COUNTERS[metric])) is not None:
+            record.metrics[metric] = end - start
     if batches := server.take_batches():
         chunks = [prompt_tokens for prompt_tokens, _ in batches if prompt_tokens]
         record.metrics["chunks"] = chunks[:100]

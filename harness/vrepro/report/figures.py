@@ -36,6 +36,11 @@ def graphs(metrics: Metrics) -> str | None:
     return by_mode or (None if metrics.graphs_captured is None else "none")
 
 
+def work(metrics: Metrics) -> str | None:
+    words = "{phase}: {launches:,} launches, {collectives:,} collectives, {host_syncs:,} host syncs"
+    return "; ".join(words.format(phase=phase, **dict(step)) for phase, step in metrics.work.items()) or None
+
+
 def late_compiles(metrics: Metrics) -> str | None:
     if not metrics.late_compiles:
         return None if metrics.late_compiles is None else "none"
@@ -88,6 +93,7 @@ def measured(result: Result) -> dict[str, str | None]:
         "boot": boot(metrics),
         "memory faults": memory_faults(metrics),
         "graphs": graphs(metrics),
+        "work": work(metrics),
         "late compiles": late_compiles(metrics),
     }
 

@@ -14,14 +14,7 @@ from vrepro_backends.gpus import DEFAULT_GPU, GPUS
 
 DRY_PROFILES = ("dry", "dry-compile")
 _LARGEST_CONFIG_MEGABYTES = 20  # a list of layers that are not quantized can be long
-_NEED_VALUES_OR_A_GPU = (
-    "accuracy",
-    "boot_seconds",
-    "graphs_captured",
-    "late_compiles",
-    "ops",
-    "transferred_share",
-)
+_NEED_VALUES_OR_A_GPU = ("accuracy", "boot_seconds", "late_compiles", "ops", "transferred_share")
 _TIMINGS = ("seconds", "throughput")
 
 

@@ -1,5 +1,6 @@
 """The files that a scenario names: finding them, and naming them anew on another machine."""
 
+import json
 import os
 import re
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from vrepro.scenario.companions import declared_data, imported_siblings, named_d
 from vrepro.scenario.schema import AUTO, Scenario
 from vrepro.syntax.yaml_text import Mapping
 from vrepro.text import suggestion
-from vrepro_backends.model_files import is_small_file
+from vrepro_backends.model_files import HEADERS, headers_in, is_small_file
 
 MINIATURE_PREFIX = "mini/"
 _INPUTS = "inputs"
@@ -36,13 +37,16 @@ def config_folder(config: Any, document: Mapping) -> Path:
         place = document.places["hf_config"]
         raise InputError(f"{place}: 'hf_config' takes a config as JSON text; put single quotes around it")
     name = re.sub(r"[^\w.-]|^\.", "_", Path(str(document.get("model"))).name)[:80] or "model"
+    return _cached(f"{name}/config.json", config).parent
 
+
+def _cached(name: str, text: str) -> Path:
     def fill(folder: Path) -> None:
-        (folder / name).mkdir()
-        (folder / name / "config.json").write_text(config, encoding="utf-8")
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(text, encoding="utf-8")
 
     with Cache() as cache:
-        return cache.entry("models", f"config-{digest([name, config])}", fill) / name
+        return cache.entry("models", f"config-{digest([name, text])}", fill) / name
 
 
 def with_paths(scenario: Scenario, rename: Callable[[str], str]) -> Scenario:
@@ -145,6 +149,8 @@ def gather_inputs(scenario: Scenario, *, with_data: bool = True) -> tuple[Scenar
         except OSError as error:
             fix = "the scenario needs it as a file that you may read"
             raise InputError(f"cannot read {error.filename}: {error.strerror}; {fix}") from error
+        if scenario.dry and name == scenario.hf_config and (headers := headers_in(path)):
+            files[f"{inside}/{path.name}/{HEADERS}"] = _cached(HEADERS, json.dumps(headers))
         return f"{inside}/{path.name}"
 
     return with_paths(scenario, take), files

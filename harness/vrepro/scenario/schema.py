@@ -9,6 +9,7 @@ from vrepro.gpus import ACCELERATORS
 from vrepro.scenario.by_version import VersionRule
 from vrepro.scenario.servers import MOST_NODES, ServerSpec, Transfer
 from vrepro.steps import Requests, Step
+from vrepro.steps.requests import DRY_TRAFFIC
 from vrepro.syntax.flags import long_name, to_arguments
 from vrepro.syntax.values import (
     Bound,
@@ -87,6 +88,8 @@ class Gates(Section):
     """The least change of throughput or latency; it must also exceed the measured noise."""
     logprobs: float = Field(default=0.1, ge=0)
     """The median change of a token's logprob."""
+    work: Share = 0
+    """The growth of a dry run's counts of work. Bytes and operations may always grow by 2%."""
 
 
 class Timeouts(Section):
@@ -200,12 +203,17 @@ class Scenario(Section):
 
     @property
     def named_steps(self) -> dict[str, Step]:
-        steps = self.steps or [Step(requests=Requests())]
+        steps = self.steps or [Step(requests=DRY_TRAFFIC if self.dry else Requests())]
         return {step.name or f"{step.kind}-{number}": step for number, step in enumerate(steps, 1)}
 
     @property
     def needs_server(self) -> bool:
         return any(step.action.needs_server for step in self.named_steps.values())
+
+    @property
+    def batches(self) -> tuple[int, ...]:
+        """How many requests its steps have under way at once."""
+        return tuple(sorted({step.action.batch for step in self.named_steps.values()}))
 
     @property
     def is_timed(self) -> bool:

@@ -22,6 +22,8 @@ class StepExpect(Section):
     """Engine steps that held both prompt and output tokens. Needs the same flag."""
     cached_tokens: Bound | None = None
     """Prompt tokens served from the prefix cache."""
+    preemptions: Bound | None = None
+    """How often a request lost its KV cache to another, and was computed anew."""
     seconds: Bound | None = None
     throughput: Bound | None = None
     """Of a `bench` step: prompt and output tokens a second."""

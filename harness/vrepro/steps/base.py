@@ -24,6 +24,10 @@ class ServerHandle(Protocol):
     flags: dict[str, Any]
     client: httpx.AsyncClient
 
+    @property
+    def chunk_tokens(self) -> int | None:
+        """The most tokens in one engine step, if the server has said."""
+
     def note_progress(self) -> None:
         """Tells the watchdog that the server has just done some work."""
 
@@ -111,6 +115,11 @@ class Action(ABC, Generic[M]):
     @property
     def needs_server(self) -> bool:
         return self.sends_traffic
+
+    @property
+    def batch(self) -> int:
+        """The most requests that it has under way at once."""
+        return getattr(self, "concurrency", 1)
 
     @property
     def data_set(self) -> str | None:

@@ -17,7 +17,7 @@ from vrepro.process.tools import run_tool
 from vrepro.steps.base import Action, DryStep, ExportContext, ServerHandle, StepContext, client_call
 from vrepro.steps.failures import FailedError
 from vrepro.steps.questions import METRICS, EvalMetrics, Questions
-from vrepro.steps.requests import two_requests_for
+from vrepro.steps.requests import dry_traffic_for
 from vrepro.syntax import shell
 from vrepro.syntax.values import Options, Section, Word
 from vrepro.syntax.yaml_text import dump_yaml
@@ -120,7 +120,7 @@ class Eval(Section, Action[EvalMetrics]):
             yield client_call("accuracy", output, shell.quote(chosen), shell.quote(bound))
 
     def without_values(self, name: str) -> DryStep:
-        return two_requests_for("eval", name)
+        return dry_traffic_for("eval", name)
 
 
 def lm_eval_arguments(step: Eval, task: str, url: str, model: str) -> list[str]:

@@ -12,7 +12,7 @@ from vrepro.errors import EmulationError, UntestableError
 from vrepro.records import LOGPROBS_FILE, Record
 from vrepro.steps.base import Action, DryStep, ExportContext, StepContext, client_call
 from vrepro.steps.failures import ending
-from vrepro.steps.requests import failed, refusal, two_requests_for
+from vrepro.steps.requests import dry_traffic_for, failed, refusal
 from vrepro.steps.traffic import logprob_bodies
 from vrepro.syntax import shell
 from vrepro.syntax.flags import as_mapping, whole_number
@@ -137,4 +137,4 @@ class Logprobs(Section, Action[LogprobsMetrics]):
             yield f'PYTHONPATH="$PWD" ./python {" ".join(map(shell.quote, self._command()))} "$URL"'
 
     def without_values(self, name: str) -> DryStep:
-        return two_requests_for("logprobs", name)
+        return dry_traffic_for("logprobs", name)

@@ -1,18 +1,23 @@
 """AITER's collectives between the GPUs of a node."""
 
 import contextlib
+import re
 import sys
 from typing import Any
 
 import torch
 
 from ..config import config
+from ..device import work
+from ..device.graphs import as_collective, as_kernel
 from ..modes.dry.custom_ops import leave_to_fake
 from ..rows import like, note_skipped, require
+from .checks import read_in
 from .table import AITER
 
 _WORLD_SIZES = (2, 4, 6, 8)
 _ALIGNMENT = 16
+_MOST_BLOCKS = 80
 
 
 @AITER.shapes()
@@ -26,6 +31,13 @@ def custom_fused_qknorm_ar(
 ) -> tuple[torch.Tensor, ...]:
     widths = q_weight.shape[-1], k_weight.shape[-1]
     return tuple(like(qkv, len(qkv), width) for width in (*widths, qkv.shape[1] - sum(widths)))
+
+
+@read_in("csrc/include/custom_all_reduce.cuh", "up to 0.1.16")
+def _check_one_stage(own: torch.Tensor, use_1stage: bool) -> None:
+    pin = re.match(r"v0\.1\.(\d+)", config().aiter_pin or "")
+    if use_1stage and pin and int(pin[1]) <= 16 and own.shape[:-1].numel() > _MOST_BLOCKS:
+        raise RuntimeError("Token number is too large for allreduce_fusion_kernel_1stage kernel")
 
 
 class CustomAllreduce:
@@ -44,14 +56,16 @@ class CustomAllreduce:
         return self.should_custom_ar(own) and own.nbytes * self.world_size <= self.max_size // 2
 
     should_custom_rs = should_custom_ar
-    custom_all_reduce = custom_all_reduce
-    custom_fused_qknorm_ar = custom_fused_qknorm_ar
+    custom_all_reduce = as_kernel(custom_all_reduce, collectives=1)
+    custom_fused_qknorm_ar = as_kernel(custom_fused_qknorm_ar, collectives=1)
 
+    @as_collective
     def custom_all_gather(self, own: torch.Tensor, dim: int = 0) -> torch.Tensor:
         return torch.cat([own] * self.world_size, dim)
 
     all_gather_unreg = custom_all_gather
 
+    @as_collective
     def custom_reduce_scatter(self, own: torch.Tensor, out: torch.Tensor, dim: int = 0) -> torch.Tensor:
         return out
 
@@ -61,9 +75,13 @@ class CustomAllreduce:
     def close(self) -> None:
         pass
 
-    def custom_fused_ar_rms(self, *args: Any, **kwargs: Any) -> None:
+    def custom_fused_ar_rms(
+        self, own: torch.Tensor, *args: Any, use_1stage: bool = False, **kwargs: Any
+    ) -> None:
         """vLLM calls the fused forms from ops that have a fake implementation."""
+        _check_one_stage(own, use_1stage)
         note_skipped("aiter", "custom_fused_ar_rms")
+        work.count("custom_fused_ar_rms", collectives=1)
         leave_to_fake(sys._getframe(1))
         require(False, "AITER's fused all-reduce outside such an op")
 

@@ -44,7 +44,8 @@ def static_per_tensor_quant(out: Tensor, x: Tensor, scale: Tensor) -> None:
 
 @AITER.computes("aiter.ops.quant")
 def dynamic_per_tensor_quant(out: Tensor, x: Tensor, scale: Tensor) -> None:
-    scale.copy_(x.abs().amax().float().clamp(min=1e-10) / torch.finfo(FP8).max)
+    # A GPU's maximum passes over NaN, which a padded row may hold.
+    scale.copy_(x.abs().nan_to_num(0).amax().float().clamp(min=1e-10) / torch.finfo(FP8).max)
     static_per_tensor_quant(out, x, scale)
 
 

@@ -68,6 +68,11 @@ def compile_ops(
         name, signature = declared.__name__, inspect.signature(declared)
 
         def skip(*args: Any, **kwargs: Any) -> Any:
+            from ..device.graphs import as_kernel
+
+            return as_kernel(results, name)(*args, **kwargs)
+
+        def results(*args: Any, **kwargs: Any) -> Any:
             from .native_results import result_of
 
             _note_call(name)

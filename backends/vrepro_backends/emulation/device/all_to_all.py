@@ -12,6 +12,7 @@ from vrepro_backends import events
 
 from ..memory_check import indices as check
 from .collectives import gathered
+from .graphs import as_collective
 
 EpDispatchCombineKernelType = enum.Enum("EpDispatchCombineKernelType", "IntraNode InterNodeV1 InterNodeV1LL")
 EpDispatchCombineConfig = SimpleNamespace
@@ -32,6 +33,7 @@ class EpDispatchCombineOp:
     def _from_all_ranks(self, rows: Tensor, counts: list[int]) -> Tensor:
         return torch.cat(gathered(rows, counts, self._group))
 
+    @as_collective
     def dispatch(
         self,
         input: Tensor,
@@ -62,6 +64,7 @@ class EpDispatchCombineOp:
         scales = received(scales) if scales is not None and config.scale_dim else None
         return received(input), received(weights), scales, received(indices), self._received
 
+    @as_collective
     def combine(
         self, input: Tensor, weights: Any, indices: Tensor, *tuning: Any, **more: Any
     ) -> tuple[Tensor, None]:

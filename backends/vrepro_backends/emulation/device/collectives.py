@@ -9,6 +9,8 @@ from torch import Tensor
 
 from vrepro_backends import events
 
+from .graphs import as_collective
+
 
 def _as_bytes(tensor: Tensor) -> Tensor:
     """gloo moves no fp8."""
@@ -31,6 +33,7 @@ class Rccl:
     def __init__(self, group: Any, device: Any, library_path: str | None = None) -> None:
         self.group, self.device, self.rank, self.world_size = group, device, group.rank(), group.size()
 
+    @as_collective
     def all_reduce(
         self,
         in_tensor: Tensor,
@@ -42,10 +45,12 @@ class Rccl:
         dist.all_reduce(total, op, self.group)
         return total
 
+    @as_collective
     def all_gather(self, output_tensor: Tensor, input_tensor: Tensor, stream: Any = None) -> None:
         whole, own = (_as_bytes(one.view(-1)) for one in (output_tensor, input_tensor.contiguous()))
         dist.all_gather_into_tensor(whole, own, group=self.group)
 
+    @as_collective
     def all_gatherv(
         self, output_tensor: Tensor, input_tensor: Tensor, sizes: list[int], stream: Any = None
     ) -> None:
@@ -55,15 +60,18 @@ class Rccl:
         ):
             out.copy_(part)
 
+    @as_collective
     def reduce_scatter(self, output_tensor: Tensor, input_tensor: Tensor, *args: Any, **kwargs: Any) -> None:
         total = self.all_reduce(input_tensor, None, *args, **kwargs)
         output_tensor.copy_(total.reshape(self.world_size, *output_tensor.shape)[self.rank])
 
+    @as_collective
     def reduce_scatterv(
         self, output_tensor: Tensor, input_tensor: Tensor, sizes: list[int], *args: Any, **kwargs: Any
     ) -> None:
         output_tensor.copy_(self.all_reduce(input_tensor, None, *args, **kwargs).split(sizes)[self.rank])
 
+    @as_collective
     def all_to_all_single(
         self,
         output_tensor: Tensor,
@@ -74,12 +82,15 @@ class Rccl:
     ) -> None:
         dist.all_to_all_single(output_tensor, input_tensor, output_split_sizes, input_split_sizes, self.group)
 
+    @as_collective
     def broadcast(self, tensor: Tensor, src: int, stream: Any = None) -> None:
         dist.broadcast(_as_bytes(tensor), group=self.group, group_src=src)
 
+    @as_collective
     def send(self, tensor: Tensor, dst: int, stream: Any = None) -> None:
         dist.send(_as_bytes(tensor), group=self.group, group_dst=dst)
 
+    @as_collective
     def recv(self, tensor: Tensor, src: int, stream: Any = None) -> None:
         dist.recv(_as_bytes(tensor), group=self.group, group_src=src)
 

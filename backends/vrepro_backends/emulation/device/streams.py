@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from ..config import config
+from . import work
 
 DEVICE = torch.device("cuda", 0) if config().mode == "dry" else torch.device("cpu")
 _numbers = itertools.count()
@@ -87,6 +88,7 @@ class Stream:
 class _Thread(threading.local):
     stream = Stream()  # the default one, whose handle is 0
     graph: Any = None  # the one that is being captured
+    is_inside_kernel = False
 
 
 _thread = _Thread()
@@ -127,15 +129,30 @@ def graph_being_captured() -> Any:
     return _thread.graph
 
 
+def graph_being_recorded() -> Any:
+    """A graph records a kernel's launch, and nothing of what its stand-in does."""
+    return None if _thread.is_inside_kernel else _thread.graph
+
+
+@contextlib.contextmanager
+def inside_kernel() -> Iterator[None]:
+    _thread.is_inside_kernel = True
+    try:
+        yield
+    finally:
+        _thread.is_inside_kernel = False
+
+
 def is_current_stream_capturing() -> bool:
-    return _thread.graph is not None
+    return graph_being_recorded() is not None
 
 
 def hip_error(words: str) -> Exception:
     return torch.AcceleratorError(f"HIP error: {words}")
 
 
-def wait_on_host() -> None:
+def wait_on_host(op: str = "synchronize") -> None:
+    work.count(op, host_syncs=1)
     if is_current_stream_capturing():
         raise hip_error("operation not permitted when stream is capturing")
 

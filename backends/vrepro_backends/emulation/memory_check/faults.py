@@ -36,7 +36,7 @@ def summary(tensor: torch.Tensor) -> str:
     return f"{tuple(tensor.shape)} {str(tensor.dtype).removeprefix('torch.')}"
 
 
-def _package_path(filename: str) -> str:
+def package_path(filename: str) -> str:
     """As in `vllm/v1/worker/gpu/block_table.py`, wherever the build lies."""
     match = re.match(r".*/((?:vllm|aiter|vrepro_backends)/.*)", filename)
     return match[1] if match else filename
@@ -54,7 +54,7 @@ class Place(NamedTuple):
         last_line = (position and position.end_lineno) or frame.f_lineno
         source = "".join(linecache.getlines(code.co_filename)[frame.f_lineno - 1 : last_line])
         shown = textwrap.shorten(source, _LONGEST_SOURCE, placeholder=" …")
-        return cls(_package_path(code.co_filename), frame.f_lineno, code.co_name, shown)
+        return cls(package_path(code.co_filename), frame.f_lineno, code.co_name, shown)
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line} in {self.function}: {self.source}"
@@ -70,14 +70,6 @@ def _places(launcher: object) -> tuple[list[Place], list[Place]]:
         elif not frame.f_globals.get("__name__", "").startswith(_GO_BETWEENS):
             outside.append(Place.of(frame))
     return inside, outside
-
-
-def nearest_caller() -> Place | None:
-    """Where the build's own code is now."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    return next(
-        (Place.of(one) for one in frames if one.f_globals.get("__name__", "").startswith("vllm.")), None
-    )
 
 
 def fault(title: str, details: Sequence[str], launcher: object = None) -> MemoryCheckError:

@@ -15,6 +15,7 @@ import torch
 from vrepro_backends.patching import change
 
 from .. import steps
+from ..device import work
 from .faults import MemoryCheckError, fault
 
 _NULL_BLOCK = 0  # vLLM gives it to padding, and never to a request
@@ -97,7 +98,8 @@ def _watch(builder: Any) -> None:
             # From 0.36.0 on, most backends write to the batch's own slots, and their metadata has none.
             slots = getattr(metadata, "slot_mapping", batch.slot_mapping if has_slots else None)
             if isinstance(slots, torch.Tensor):
-                owners.step(batch, slots.numpy())
+                with work.counted_in(None):
+                    owners.step(batch, slots.numpy())
         return metadata
 
     change(builder, "build", watched, "attention metadata says which slot each token is written to.")

@@ -92,6 +92,7 @@ _FLASH_ATTN = "without AITER, MLA prefills with flash-attn, and up to 0.14 nothi
 _ON_GPU = "a tensor on the described GPU must say so, although it lies in the host's memory."
 _NATIVE = "AITER's kernels are built for a GPU when they are first called."
 _NO_DRIVER = "it needs a GPU's driver."
+_NOT_IN_CAPTURE = "a capture must refuse a read of the GPU's values."
 _NO_RUST = "the Rust frontend is compiled code, so the Python one serves in its place."
 _SHRUNK = "an error that the real model's config does not give is the miniature's, not the build's."
 _SOMETIMES = "it is slow to interpret, so after the first batch of each kind torch computes it."
@@ -215,14 +216,29 @@ MANIFEST = (
              "vLLM's kernel wrappers refuse, or take another path for, a tensor that is not on the GPU."),
     ),
     _section(
-        CPU, Stage.WORKER,
+        CPU + DRY, Stage.TORCH,
+        around("vllm.compilation.decorators:_support_torch_compile", "patches.graphs:with_pieces",
+               "without torch.compile, nothing would make piecewise graphs.", "vllm>=0.26"),
+    ),
+    _section(
+        CPU + DRY, Stage.WORKER,
         replace("torch.cuda:CUDAGraph graph graph_pool_handle", "device.graphs", _NO_DRIVER),
-        around("torch:Tensor.tolist Tensor.numpy Tensor.cpu", "device.graphs:read_by_host",
-               "a capture must refuse them."),
+        around("torch:Tensor.tolist Tensor.numpy", "device.graphs:read_by_host", _NOT_IN_CAPTURE),
+        around("vllm.compilation.wrapper:TorchCompileWithNoGuardsWrapper.__init__",
+               "patches.graphs:unless_left_out", "torch.compile takes minutes.", "vllm>=0.26"),
+        replace("vllm.utils.jit_monitor:activate", "patches.models:not_compiled",
+                "nothing is compiled, so it would vouch for kernels that a GPU compiles late.", "vllm>=0.26"),
+        around("vllm.v1.worker.gpu.warmup:warmup_kernels", "patches.graphs:with_few_requests",
+               "sampling for a full batch, with every option, takes the interpreter minutes.", "vllm>=0.26"),
+    ),
+    _section(
+        CPU, Stage.WORKER,
+        around("vllm.model_executor.warmup.kernel_warmup:kernel_warmup", "patches.graphs:without_compiling",
+               "a kernel that is interpreted cannot be compiled ahead.", "vllm>=0.26"),
+        around("torch:Tensor.cpu", "device.graphs:read_by_host", _NOT_IN_CAPTURE),
         replace("vrepro_backends.ops.tiling:is_captured", "device.graphs", "a CPU has graphs too."),
         wrap("vrepro_backends.bundled.dispatch:_run", "device.graphs:as_kernel",
              "on a CPU, torch computes what is one kernel on a GPU."),
-        only_with="graphs",
     ),
     _section(
         CPU, Stage.WORKER,
@@ -287,8 +303,7 @@ MANIFEST = (
         replace("vllm.model_executor.models.registry:_ModelRegistry._raise_for_unsupported",
                 "patches.models:lacks_architecture", "a build cannot fail a model that it lacks."),
         around("vllm.model_executor.model_loader.dummy_loader:DummyModelLoader.load_weights",
-               "patches.models:as_from_a_checkpoint",
-               "only a checkpoint tells vLLM that a draft has its own tables."),
+               "patches.models:as_from_a_checkpoint", "the real loader is given tensors without values."),
         replace(f"{_ENGRAM}:_allocate_huge_page_storage", "patches.models:no_huge_pages",
                 "it touches every page of a table of 100 GB.", "vllm>=0.35"),
         around(f"{_ENGRAM}:build_compressed_token_map", "patches.models:of_the_expected_size",

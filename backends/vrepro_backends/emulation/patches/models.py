@@ -23,7 +23,10 @@ def as_from_a_checkpoint(load: Function, loader: Any, model: Any, model_config: 
     """A draft's table of another size than the target's cannot be the target's, so its checkpoint has one."""
     from vllm.config import get_current_vllm_config
 
-    load(loader, model, model_config)
+    from ..modes.dry.checkpoint import load_without_values
+
+    load_without_values(loader.load_config, model, model_config)
+    load(loader, model, model_config)  # The tensors that were left out need values too.
     speculation = hasattr(model, "has_own_embed_tokens") and get_current_vllm_config().speculative_config
     if not speculation or model_config is speculation.target_model_config:
         return

@@ -28,8 +28,12 @@ class Front(Endpoint):
     def note_progress(self) -> None:
         self._on_progress()
 
-    async def cached_tokens(self) -> int | None:
-        counts = [await server.cached_tokens() for server in self._behind]
+    @property
+    def chunk_tokens(self) -> int | None:
+        return max(filter(None, (log.diagnosis().facts.chunk_tokens for log in self._logs)), default=None)
+
+    async def counter(self, name: str) -> int | None:
+        counts = [await server.counter(name) for server in self._behind]
         return None if None in counts else sum(filter(None, counts))
 
     def take_batches(self) -> list[tuple[int, int]]:

@@ -58,6 +58,5 @@ class Endpoint:
 
         return count
 
-    async def cached_tokens(self) -> int | None:
-        name = "vllm:prefix_cache_hits_total"
+    async def counter(self, name: str) -> int | None:
         return (await self.counters(name))(name)

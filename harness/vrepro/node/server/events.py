@@ -59,6 +59,8 @@ def apply_events(path: Path, evidence: Evidence) -> None:
                 evidence.kernels[job] = sorted({*evidence.kernels.get(job, []), name})
             case {"event": "weights", "size": size}:
                 metrics.weights_gib = max(metrics.weights_gib or 0, round(size / 2**30, 2))
+            case {"event": "tensors_loaded", "count": count}:
+                metrics.tensors_loaded = (metrics.tensors_loaded or 0) + count
             case {"event": "fusions", "matches": matches}:
                 metrics.fusions = dict(sorted(matches.items()))
             case {"event": "patched", "name": name, "reason": reason}:

@@ -12,12 +12,13 @@ from pathlib import Path
 from packaging.version import Version
 
 from vrepro.builds import PINNED_RELEASE, Build
-from vrepro.builds.aiter import python_needs
+from vrepro.builds.aiter import pin_in, python_needs
 from vrepro.builds.aiter_jit import aiter_jit_folder, flydsl_folder
 from vrepro.builds.cache import Cache
 from vrepro.builds.installed import identify
 from vrepro.builds.resolver import added_packages
 from vrepro.builds.sources import op_declarations
+from vrepro.builds.trees import BASE_DOCKERFILE
 from vrepro.digests import digest
 from vrepro.errors import UntestableError
 from vrepro.gpus import VISIBILITY_VARIABLES
@@ -170,6 +171,12 @@ def _our_plugins(python_path: str) -> list[str]:
     ]
 
 
+def _aiter_pin(build: Build, sources: Path | None) -> str | None:
+    if not (sources and (sources / BASE_DOCKERFILE).exists()) or (build.aiter and not build.aiter.is_pin):
+        return None
+    return pin_in((sources / BASE_DOCKERFILE).read_text())
+
+
 def _emulation(
     scenario: Scenario,
     build: Build,
@@ -180,7 +187,6 @@ def _emulation(
     if not allocation.described:
         return None
     if not scenario.dry:
-        graphs = bool(scenario.expect.graphs_captured) and not allocation.ids
         compiles = env.get("VREPRO_TORCH_COMPILE") == "1"
         return Emulation(
             allocation.described,
@@ -188,17 +194,21 @@ def _emulation(
             scenario.memory_check,
             compiles,
             stall_seconds=scenario.timeouts.stall,
-            graphs=graphs,
             aiter_tables=str(build.aiter.path) if build.aiter else None,
+            graphs=not allocation.ids,
+            batches=scenario.batches,
         )
     return Emulation(
         allocation.described,
         "dry",
         scenario.memory_check,
         scenario.dry.compile,
+        graphs=True,
+        batches=scenario.batches,
         rank=scenario.dry.rank,
         hf_config=scenario.hf_config,
         op_sources=str(op_sources),
+        aiter_pin=_aiter_pin(build, op_sources),
         aiter=("pinned" if build.aiter.is_pin else "other") if build.aiter else None,
         stall_seconds=scenario.timeouts.stall,
     )

@@ -45,6 +45,10 @@ class Server(Endpoint):
             self.tree, self.log, channel, scenario.timeouts.stall, is_dry=bool(scenario.dry)
         )
 
+    @property
+    def chunk_tokens(self) -> int | None:
+        return self.log.diagnosis().facts.chunk_tokens
+
     def note_progress(self) -> None:
         self.watchdog.stalls.note_progress()
 

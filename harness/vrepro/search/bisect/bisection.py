@@ -54,7 +54,9 @@ class BisectTarget:
 
     @property
     def is_timing(self) -> bool:
-        return bool(self.metric and not self.metric.endswith(_SAME_ON_ANY_DAY))
+        return bool(
+            self.metric and not (self.metric.endswith(_SAME_ON_ANY_DAY) or self.metric.startswith("work."))
+        )
 
 
 class Bisection:

@@ -57,6 +57,8 @@ def measures(result: Result) -> dict[str, float]:
     for server, metrics in result.metrics_by_server.items():
         named |= {f"{server}.{name}": value for name, value in metrics.model_dump(exclude_none=True).items()}
     named |= {f"fusions.{name}": count for name, count in result.metrics.fusions.items()}
+    for phase, work in result.metrics.work.items():
+        named |= {f"work.{phase}.{quantity}": amount for quantity, amount in work}
     if not result.failure:
         named |= {f"aiter.{job}": aiter_kernels(result, job) for job in result.kernels}
     return {name: value for name, value in named.items() if isinstance(value, int | float)}

@@ -1,15 +1,8 @@
 """The platform that vLLM loads on a CPU."""
 
-import re
-from typing import Any
-
 import torch
 
-from vrepro_backends import events
-from vrepro_backends.emulation.config import config
 from vrepro_backends.emulation.platform import WithoutGpu, WithStandIns
-
-_GRAPH_SIZES = (1, 4, 16, 64)
 
 
 class Platform(WithStandIns, WithoutGpu):
@@ -18,19 +11,6 @@ class Platform(WithStandIns, WithoutGpu):
     device_type = "cpu"
     dispatch_key = "CPU"
     dist_backend = "gloo"
-
-    @classmethod
-    def apply_config_platform_defaults(cls, vllm_config: Any) -> None:
-        """Each capture takes a CPU seconds, so by default there are few sizes, and more padding."""
-        super().apply_config_platform_defaults(vllm_config)
-        compilation = vllm_config.compilation_config
-        is_chosen = any(
-            value for name, value in vars(compilation).items() if re.search("capture.*size", name)
-        )
-        if config().graphs and not is_chosen:
-            most = 2 * vllm_config.scheduler_config.max_num_seqs  # as by vLLM's own default
-            sizes = compilation.cudagraph_capture_sizes = sorted({min(size, most) for size in _GRAPH_SIZES})
-            events.deviation(f"Graphs were captured only for batches of {sizes} tokens.")
 
     @classmethod
     def use_custom_op_collectives(cls) -> bool:

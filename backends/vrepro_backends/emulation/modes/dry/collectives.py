@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from vrepro_backends.emulation import inventions
+from vrepro_backends.emulation.device.graphs import as_collective
 from vrepro_backends.patching import Function
 
 from .tensors import INDEX_TYPES
@@ -38,6 +39,7 @@ def unchanged(*args: Any, **kwargs: Any) -> Any:
     return _DONE
 
 
+@as_collective
 def all_reduce(tensor: Tensor, op: Any = dist.ReduceOp.SUM, group: Any = None, **kwargs: Any) -> Any:
     """vLLM also gathers counts by a sum, in which each rank fills in only its own column."""
     ranks, rank = dist.get_world_size(group), dist.get_rank(group)
@@ -48,22 +50,26 @@ def all_reduce(tensor: Tensor, op: Any = dist.ReduceOp.SUM, group: Any = None, *
     return _DONE
 
 
+@as_collective
 def all_gather(tensor_list: list[Tensor] | None, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     for output in tensor_list or ():
         output.copy_(tensor)
     return _DONE
 
 
+@as_collective
 def gather(tensor: Tensor, gather_list: list[Tensor] | None = None, *args: Any, **kwargs: Any) -> Any:
     return all_gather(gather_list, tensor)
 
 
+@as_collective
 def all_gather_into_tensor(output_tensor: Tensor, input_tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     if input_tensor.numel():
         output_tensor.view(-1, *input_tensor.shape).copy_(input_tensor)
     return _DONE
 
 
+@as_collective
 def reduce_scatter_tensor(
     output: Tensor, input: Tensor, op: Any = None, group: Any = None, **kwargs: Any
 ) -> Any:
@@ -71,6 +77,7 @@ def reduce_scatter_tensor(
     return _DONE
 
 
+@as_collective
 def all_to_all_single(output: Tensor, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     if output.shape == input.shape:
         output.copy_(input)

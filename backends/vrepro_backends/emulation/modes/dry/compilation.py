@@ -9,7 +9,6 @@ import torch
 from vrepro_backends import events
 from vrepro_backends.patching import change
 
-_FEWEST_LAYERS = 2  # some fusions span the boundary between two
 _matches: collections.Counter[str] = collections.Counter()
 
 
@@ -57,37 +56,3 @@ def configure() -> None:
         change(torch._inductor.config, cache, False, "no code is generated.")
     change(torch._inductor.config, "joint_graph_constant_folding", False, "it computes on the GPU.")
     change(torch._functorch.config, "enable_autograd_cache", False, "no code is generated.")
-
-
-def _kind(layer: torch.nn.Module) -> tuple[Any, ...]:
-    return tuple(
-        (
-            name,
-            type(part),
-            getattr(part, "sliding_window", None),
-            *(one.shape for one in part.parameters(recurse=False)),
-        )
-        for name, part in layer.named_modules()
-    )
-
-
-def cut_layers(model: torch.nn.Module, depth: int) -> None:
-    """Run only the first layers, as a pipeline's first stage would. Weights and KV cache stay whole."""
-    for stack in list(model.modules()):
-        whole = getattr(stack, "layers", None)
-        # A draft model reads the outputs of layers at fixed depths.
-        if not isinstance(whole, torch.nn.ModuleList) or getattr(stack, "aux_hidden_state_layers", None):
-            continue
-        start = getattr(stack, "start_layer", 0)
-        kinds = [_kind(layer) for layer in whole[start : getattr(stack, "end_layer", None)]]
-        kept = max([_FEWEST_LAYERS, *(kinds.index(kind) + 1 for kind in kinds)])
-        if len(whole) != depth or kept >= len(kinds):
-            continue
-        if "end_layer" in vars(stack):
-            change(stack, "end_layer", start + kept, "only the first layers are compiled.")
-        else:  # a model from transformers runs all the layers that it has
-            stack.idle_layers = whole[kept:]
-            change(stack, "layers", whole[:kept], "only the first layers are compiled.")
-        events.deviation(
-            f"The first {kept} of {len(kinds)} layers hold every kind, and only those were compiled and run."
-        )

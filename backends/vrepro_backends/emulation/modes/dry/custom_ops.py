@@ -1,5 +1,6 @@
 """Ops outside torch's own namespaces: vLLM's Python ops run, and compiled ones only give their shapes."""
 
+import functools
 from types import FrameType
 from typing import Any
 
@@ -7,19 +8,13 @@ from torch._C import DispatchKey
 from torch._ops import OpOverload
 
 from vrepro_backends import events
+from vrepro_backends.emulation.device import graphs, streams
 from vrepro_backends.emulation.rows import Support
 from vrepro_backends.emulation.vllm_ops import library
 
 from . import tensors
 from .operations import DryOperations, hollow, shapes_of, written_by
 from .tensors import tensors_in
-
-_KERNELS = (
-    DispatchKey.CUDA,
-    DispatchKey.CPU,
-    DispatchKey.CompositeExplicitAutograd,
-    DispatchKey.CompositeImplicitAutograd,
-)
 
 
 class _LeftToFake(BaseException):
@@ -54,11 +49,11 @@ def _has_fake(op: OpOverload) -> bool:
     return op.has_kernel_for_dispatch_key(DispatchKey.Meta)
 
 
-def _run_native(mode: DryOperations, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+def _run_native(mode: DryOperations, op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     name = op.overloadpacket.__name__
     events.skipped("compiled_op", name)
     if row := library.ROWS.get(name):
-        with mode:
+        with mode.entered():
             result = row.shapes(*args, **kwargs)
         if op._schema.returns and (row.shape or row.support is Support.SHAPES):
             return result
@@ -68,13 +63,16 @@ def _run_native(mode: DryOperations, op: OpOverload, args: Any, kwargs: dict[str
 
 
 def run_custom_op(mode: DryOperations, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+    name, graph = op.overloadpacket.__name__, streams.graph_being_recorded()
+    if graph and op._schema.name in graphs.splitting_ops:
+        return graph.add_splitting_op(op, args, kwargs, lambda: run_custom_op(mode, op, args, kwargs))
     if op.namespace in library.libraries:
-        return _run_native(mode, op, args, kwargs)
-    key = next(filter(op.has_kernel_for_dispatch_key, _KERNELS), None)
+        return graphs.as_kernel(functools.partial(_run_native, mode, op), name)(*args, **kwargs)
+    key = tensors.python_kernel(op)
     if key is None or any(tensor.is_meta for tensor in tensors_in(args)):
         return op(*args, **kwargs)
     try:
         with mode:
             return op._op_dk(key, *args, **kwargs)
     except _LeftToFake:
-        return _by_fake(op, args, kwargs)
+        return graphs.as_kernel(lambda *args, **kwargs: _by_fake(op, args, kwargs), name)(*args, **kwargs)

@@ -1,5 +1,6 @@
 """Every torch op of the worker. Small ones and index arithmetic are computed; the rest get only shapes."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,16 +9,17 @@ from typing import Any
 import torch
 from torch._C import DispatchKey
 from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from vrepro_backends import events
 from vrepro_backends.emulation import inventions
+from vrepro_backends.emulation.device import graphs, streams, work
 from vrepro_backends.emulation.device.placement import mark_pinned
 from vrepro_backends.emulation.memory_check import indices
 from vrepro_backends.emulation.vllm_ops.gemm import check_scaled_mm
 
 from . import tensors
-from .tensors import HOST, INDEX_TYPES, META, tensors_in
+from .tensors import HOST, INDEX_TYPES, META, mapped, tensors_in
 
 MOST_VALUES = 1 << 15
 MOST_INDICES = 1 << 22
@@ -25,9 +27,6 @@ MOST_INDICES = 1 << 22
 _FAILED = object()
 _EMPTY = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 _ZEROS = {"zeros", "zeros_like", "new_zeros"}
-# These touch only the part of their first argument that the others name.
-_INDEXING = {"index", "index_select", "gather", "embedding", "take", "index_put_", "_index_put_impl_"}
-_INDEXING |= {"index_copy_", "index_fill_", "index_add_", "scatter_", "scatter_add_"}
 _OVERWRITING = {"copy_", "fill_", "zero_"}
 _METADATA = {
     "_unsafe_view",
@@ -53,14 +52,6 @@ class _Argument:
     """A result that is one of the op's own tensors."""
 
     place: int
-
-
-def mapped(value: Any, kind: type | tuple[type, ...], change: Callable[[Any], Any]) -> Any:
-    if isinstance(value, kind):
-        return change(value)
-    if isinstance(value, list | tuple):
-        return type(value)([mapped(member, kind, change) for member in value])
-    return value
 
 
 def _key(value: Any) -> Any:
@@ -168,6 +159,9 @@ class DryOperations(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False
 
+    def entered(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext() if self in _get_current_dispatch_mode_stack() else self
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if types or not isinstance(op, OpOverload):
@@ -191,19 +185,30 @@ class DryOperations(TorchDispatchMode):
         is_on_gpu = (device is not None and device.type == "cuda") or (
             (device is None or facts.name == "_to_copy") and any(map(tensors.is_on_gpu, inputs))
         )
-        is_pinned = kwargs.pop("pin_memory", False)
+        graph = streams.graph_being_recorded()
+        is_watched = is_on_gpu and (graph or work.tally is not None) and facts.name not in _EMPTY
+        if is_watched and (
+            graphs.waits_for_values(op, args, kwargs) or _is_blocking_copy(facts, args, kwargs)
+        ):
+            streams.wait_on_host(facts.name)
+        on_host = {name: value for name, value in kwargs.items() if name != "pin_memory"}
         if facts.takes_device:
-            kwargs["device"] = HOST
-        result, is_computed = self._run(op, facts, args, kwargs, inputs)
+            on_host["device"] = HOST
+        result, is_computed = self._run(op, facts, args, on_host, inputs)
 
         own = {id(tensor) for tensor in inputs}
         made = [tensor for tensor in tensors_in([result]) if id(tensor) not in own]
         for tensor in made if is_on_gpu else ():
             tensors.put_on_gpu(tensor)
-        for tensor in made if is_pinned else ():
+        for tensor in made if kwargs.get("pin_memory") else ():
             mark_pinned(tensor)
+        outputs = [*made, *written_by(op, args, kwargs)]
         if facts.name not in _EMPTY and facts.name not in _ZEROS:
-            self._track_unknowns(facts, inputs, [*made, *written_by(op, args, kwargs)], is_computed)
+            self._track_unknowns(facts, inputs, outputs, is_computed)
+        if is_watched and outputs:
+            work.count_launch(facts.name, inputs, outputs)
+            if graph:
+                graph.add(op, args, kwargs, result, writes=bool(facts.written))
         return result
 
     def _run(
@@ -211,7 +216,7 @@ class DryOperations(TorchDispatchMode):
     ) -> tuple[Any, bool]:
         if facts.name in _EMPTY or facts.name in _ZEROS:
             return hollow(shapes_of(op, args, kwargs), inputs), True
-        is_indexing = facts.name in _INDEXING
+        is_indexing = facts.name in work.INDEXING
         is_small = all(self._is_small(one.shape, one.dtype) for one in inputs[is_indexing:])
         if is_indexing:
             _check_rows(facts.name, args)
@@ -260,6 +265,16 @@ class DryOperations(TorchDispatchMode):
                 tensors.mark_unknown(tensor)
             elif overwrites and tensor.nbytes == tensor.untyped_storage().nbytes():
                 tensors.mark_known(tensor)
+
+
+def _is_blocking_copy(facts: _Facts, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Between the host and the GPU. A pinned source may be the GPU's own view of the host's memory."""
+    if facts.name not in ("copy_", "_to_copy") or kwargs.get("non_blocking") or any(args[2:]):
+        return False
+    source = args[facts.name == "copy_"]
+    if tensors.is_on_gpu(source):
+        return facts.name == "copy_" and not tensors.is_on_gpu(args[0])
+    return bool(source.numel()) and not source.is_pinned()
 
 
 def _cells_filled(name: str, args: Any) -> int:

@@ -12,6 +12,7 @@ import torch
 
 from vrepro_backends import events
 from vrepro_backends.emulation.config import config, described_gpu
+from vrepro_backends.emulation.device import graphs
 from vrepro_backends.emulation.device.properties import WAVE
 
 from .tensors import GPU, INDEX_TYPES, mark_unknown, tensors_in
@@ -62,16 +63,16 @@ def _is_in_layers() -> bool:
     return getattr(sys.modules.get("vllm.forward_context"), "_forward_context", None) is not None
 
 
-def _is_worth_interpreting(kernel: Any, grid: tuple[int, ...], moves_values: bool) -> bool:
+def _is_worth_interpreting(
+    kernel: Any, grid: tuple[int, ...], moves_values: bool, is_in_layers: bool
+) -> bool:
     if kernel.is_gluon():
         return False
     if moves_values:
         return (
-            _launched_in_step is not None
-            and kernel.fn.__module__.startswith(_SAMPLING)
-            and not _is_in_layers()
+            _launched_in_step is not None and kernel.fn.__module__.startswith(_SAMPLING) and not is_in_layers
         )
-    if not _is_in_layers():
+    if not is_in_layers:
         return True
     # Every layer repeats the same index arithmetic, and only skipped kernels read its results.
     if (
@@ -104,6 +105,9 @@ class _Launcher:
         return lambda *args, stream=None: self._launch(grid, args)
 
     def _launch(self, grid: tuple[int, ...], args: tuple[Any, ...]) -> None:
+        graphs.as_kernel(self._run_grid, self.name)(grid, args, _is_in_layers())
+
+    def _run_grid(self, grid: tuple[int, ...], args: tuple[Any, ...], is_in_layers: bool) -> None:
         from vrepro_backends.emulation.interpreter import launch
 
         given = list(
@@ -115,7 +119,7 @@ class _Launcher:
             )
         )
         values = [tensor for tensor in given if tensor.dtype not in INDEX_TYPES]
-        if _is_worth_interpreting(self._kernel, grid, bool(values)):
+        if _is_worth_interpreting(self._kernel, grid, bool(values), is_in_layers):
             with torch.utils._python_dispatch._disable_current_modes():
                 launch.run(self._kernel, *args, grid=grid, warmup=False)
             return

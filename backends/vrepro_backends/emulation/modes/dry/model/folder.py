@@ -9,7 +9,15 @@ from typing import Any
 
 from vrepro_backends import events
 from vrepro_backends.emulation import inventions
-from vrepro_backends.model_files import CODE, SMALL_FILES, WEIGHT_INDEXES, is_small_file
+from vrepro_backends.model_files import (
+    CODE,
+    HEADERS,
+    SMALL_FILES,
+    WEIGHT_INDEXES,
+    headers_in,
+    is_small_file,
+    with_few_experts,
+)
 
 FIX = "give a folder that holds its config.json with --hf-config"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
@@ -31,7 +39,20 @@ def _download(name: str, revision: str | None, *, with_code: bool) -> Path:
         raise events.untestable(f"cannot get the config of {name} from the Hub; {FIX}\n{error}") from None
 
 
-def gather(source: str, revision: str | None = None, *, trusted: bool) -> Path:
+def _headers_on_hub(name: str, revision: str | None) -> dict[str, Any]:
+    from huggingface_hub import get_safetensors_metadata
+
+    try:
+        files = get_safetensors_metadata(name, revision=revision).files_metadata.values()
+    except Exception as error:  # The library has many kinds, and the model's definition may still serve.
+        events.deviation(f"The Hub gave no safetensors headers of {name} ({type(error).__name__}).")
+        return {}
+    return with_few_experts(
+        {key: (one.dtype, one.shape) for file in files for key, one in file.tensors.items()}
+    )
+
+
+def gather(source: str, revision: str | None = None, *, trusted: bool, loads: bool) -> Path:
     """A new folder with the small files of `source`: a folder, a config file or a Hub name."""
     found = Path(source)
     if not found.exists():
@@ -47,6 +68,11 @@ def gather(source: str, revision: str | None = None, *, trusted: bool) -> Path:
         if file.is_file() and is_small_file(file.name) and (trusted or not file.match(CODE)):
             shutil.copyfile(file, folder / file.name)
     config = read_config(folder, source)
+    if not loads:
+        (folder / HEADERS).unlink(missing_ok=True)
+    elif not (folder / HEADERS).exists():
+        headers = headers_in(found) if Path(source).exists() else _headers_on_hub(source, revision)
+        (folder / HEADERS).write_text(json.dumps(headers))
     if trusted and "auto_map" in config and not any(folder.glob(CODE)):
         events.deviation(
             f"The remote code of {source} is not at hand, so vLLM's own config classes were used."

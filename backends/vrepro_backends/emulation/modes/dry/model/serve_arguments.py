@@ -21,6 +21,7 @@ _SPREAD_OVER_PROCESSES = (
     "data_parallel_hybrid_lb",
     "model_loader_extra_config",
 )
+_READ_SAFETENSORS = ("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer")
 _is_dry = False
 
 
@@ -32,7 +33,9 @@ def _drop(args: Namespace, name: str, why: str, default: object = None) -> None:
 def _make_dry(args: Namespace) -> None:
     name = getattr(args, "model_tag", None) or args.model
     source, trusted = config().hf_config or name, bool(args.trust_remote_code)
-    model = folder.gather(source, args.revision if source == name else None, trusted=trusted)
+    if not (loads := args.load_format in _READ_SAFETENSORS):
+        events.unchecked(f"The weights were dummies, since the load format is {args.load_format}.")
+    model = folder.gather(source, args.revision if source == name else None, trusted=trusted, loads=loads)
     if source != name:
         events.deviation(f"The config of {name} was read from {source}.")
     for flag in _FILES_OF_THE_REPORTER:
@@ -56,7 +59,7 @@ def _make_dry(args: Namespace) -> None:
     if draft == name:
         args.speculative_config["model"] = args.model
     elif draft and "/" in draft:
-        args.speculative_config["model"] = str(folder.gather(draft, trusted=trusted))
+        args.speculative_config["model"] = str(folder.gather(draft, trusted=trusted, loads=loads))
     if not args.tokenizer:
         tokenizer.provide(model, args)
     processor.provide(model, args)

@@ -1,0 +1,119 @@
+"""What vLLM warms up and captures without a GPU, and piecewise graphs without torch.compile."""
+
+import functools
+import re
+from typing import Any
+from unittest import mock
+
+from vrepro_backends import events
+from vrepro_backends.patching import Function, calling, change
+
+from ..config import config
+from ..device import graphs, streams
+from ..modes.dry import layers
+
+_WARM_UP_REQUESTS = 3
+_is_compiler_left_out = False
+
+
+def _tokens_a_request(vllm_config: Any) -> int:
+    speculation = vllm_config.speculative_config
+    return 1 + (speculation.num_speculative_tokens if speculation else 0)
+
+
+def _padded(needed: int, sizes: list[int]) -> int:
+    return min((size for size in sizes if size >= needed), default=max(sizes, default=0))
+
+
+def size_for_one_request(vllm_config: Any) -> int:
+    """The most tokens that its decode step is padded to. Some releases round a size up to whole requests."""
+    tokens = _tokens_a_request(vllm_config)
+    size = _padded(tokens, vllm_config.compilation_config.cudagraph_capture_sizes or [])
+    return size + -size % tokens
+
+
+def _needed_sizes(name: str, tokens: int) -> list[int]:
+    """Where values are computed padding costs time, so a few sizes between are worth their capture."""
+    batches, prompts = [*config().batches], []
+    if config().mode == "cpu":
+        batches += [batch for batch in (4, 16, 64) if batch < max(batches, default=1)]
+        prompts = [16, 128]
+    if "request" in name:
+        return [1, *batches]
+    return [tokens, *prompts, *(batch * tokens for batch in batches if "prefill" not in name)]
+
+
+def capture_fewer_sizes(vllm_config: Any) -> dict[str, list[int]]:
+    """Each takes a CPU seconds. The largest stays, since buffers and workspaces are sized by it.
+
+    Returns the lists as they were.
+    """
+    compilation, whole = vllm_config.compilation_config, {}
+    for name, sizes in vars(compilation).items():
+        if re.fullmatch(r"\w*cudagraph_capture\w*_sizes", name) and sizes:
+            kept = {_padded(one, sizes) for one in _needed_sizes(name, _tokens_a_request(vllm_config))}
+            fewer = [size for size in sizes if size in {*kept, max(sizes)}]
+            change(compilation, name, fewer, "a capture takes a CPU seconds.")
+            if fewer != sizes:
+                whole[name] = sizes
+                events.deviation(f"Of the {len(sizes)} {name}, only {fewer} were captured.")
+    return whole
+
+
+def with_few_requests(warm_up: Function, runner: Any, *args: Any, **kwargs: Any) -> None:
+    from vllm.sampling_params import SamplingParams
+
+    events.deviation(f"The warm-up's own requests were greedy, and at most {_WARM_UP_REQUESTS}.")
+    scheduler = runner.scheduler_config
+    with (
+        mock.patch.object(scheduler, "max_num_seqs", min(scheduler.max_num_seqs, _WARM_UP_REQUESTS)),
+        mock.patch.object(SamplingParams, "for_sampler_warmup", lambda: SamplingParams(temperature=0)),
+        layers.abridged(),
+    ):
+        warm_up(runner, *args, **kwargs)
+
+
+def without_compiling(warm_up: Function, worker: Any, *args: Any, **kwargs: Any) -> None:
+    with mock.patch.object(worker.vllm_config.kernel_config, "enable_jit_warmup", False, create=True):
+        warm_up(worker, *args, **kwargs)
+
+
+def leave_out_compiler() -> None:
+    global _is_compiler_left_out
+    _is_compiler_left_out = True
+
+
+def unless_left_out(make_compiler: Function, *args: Any, **kwargs: Any) -> None:
+    if not _is_compiler_left_out:
+        make_compiler(*args, **kwargs)
+
+
+def _in_pieces(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    graphs.splitting_ops = set(module.vllm_config.compilation_config.splitting_ops or ())
+    try:
+        return module.forward(*args, **kwargs)
+    finally:
+        graphs.splitting_ops = ()
+
+
+def _uncompiled(usual: Function, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """One graph stands for all the pieces of a module, and calls the splitting ops anew at each replay."""
+    if not _is_compiler_left_out or vars(module).get("do_not_compile", True):
+        return usual(module, *args, **kwargs)
+    if streams.is_current_stream_capturing():
+        return module.forward(*args, **kwargs)
+    if "pieces" not in vars(module):
+        from vllm.compilation.cuda_graph import CUDAGraphMode, CUDAGraphOptions, CUDAGraphWrapper
+
+        options = CUDAGraphOptions(gc_disable=True, weak_ref_output=False)
+        vars(module)["pieces"] = CUDAGraphWrapper(
+            functools.partial(_in_pieces, module), module.vllm_config, CUDAGraphMode.PIECEWISE, options
+        )
+    return module.pieces(*args, **kwargs)
+
+
+def with_pieces(decorate: Function, *args: Any, **kwargs: Any) -> Any:
+    cls = decorate(*args, **kwargs)
+    if not config().compile:
+        cls.__call__ = calling(_uncompiled, cls.__call__)
+    return cls
