@@ -1,4 +1,6 @@
-"""`mini/auto` and the comparison with transformers, on real vLLM."""
+"""`mini/auto` and the comparison with a reference, on real vLLM."""
+
+from pathlib import Path
 
 import pytest
 
@@ -11,19 +13,40 @@ MISTRAL = configs.LLAMA_8B | {
     "model_type": "mistral",
     "sliding_window": 4096,
 }
+HERE = Path(__file__).parent
+MTP = {"speculative-config": {"method": "mtp", "num_speculative_tokens": 1}}
+SPARSE_LAYERS = [0] * 3 + [1] * 57
+MINIMAX_M3 = {
+    "architectures": ["MiniMaxM3SparseForConditionalGeneration"],
+    "model_type": "minimax_m3_vl",
+    "dtype": "bfloat16",
+    "vision_config": {"num_hidden_layers": 32},
+    # transformers' defaults for the type are the published model's sizes.
+    "text_config": {
+        **{"model_type": "minimax_m3_vl_text", "hidden_act": "swigluoai", "moe_layer_freq": SPARSE_LAYERS},
+        **{"n_shared_experts": 1, "use_routing_bias": True, "scoring_func": "sigmoid"},
+        "partial_rotary_factor": 0.5,
+        "sparse_attention_config": {
+            **{"sparse_index_dim": 128, "sparse_num_index_heads": 4, "sparse_topk_blocks": 16},
+            **{"sparse_block_size": 128, "sparse_init_block": 0, "sparse_local_block": 1},
+            **{"use_sparse_attention": True, "sparse_score_type": "max"},
+            **dict.fromkeys(("sparse_attention_freq", "sparse_disable_index_value"), SPARSE_LAYERS),
+        },
+    },
+}
 SMALL = {"tensor-parallel-size": 1, "max-model-len": 2048, "max-num-batched-tokens": 512, "max-num-seqs": 4}
 
 
 @pytest.fixture
 def shrunk(run, tmp_path):
-    def shrunk(config, flags, env, *arguments):
+    def shrunk(config, flags, env, *arguments, reference="transformers", gpu="MI355X"):
         scenario = {
             "name": "shrunk",
             "model": configs.write(tmp_path / "model", config),
             "env": {"VLLM_ROCM_USE_AITER": 1} | env,
             "flags": {"tensor-parallel-size": 8} | flags,
-            "steps": [{"logprobs": {"reference": "transformers"}}],
-            "profiles": {"mini": {"model": "mini/auto", "describe": "MI355X", "flags": SMALL}},
+            "steps": [{"logprobs": {"reference": reference}}],
+            "profiles": {"mini": {"model": "mini/auto", "describe": gpu, "flags": SMALL}},
         }
         return run(scenario, "--profile", "mini", *arguments)
 
@@ -31,16 +54,85 @@ def shrunk(run, tmp_path):
 
 
 def test_a_real_config_in_block_fp8_with_mtp_agrees_with_transformers(shrunk):
-    mtp = {"speculative-config": {"method": "mtp", "num_speculative_tokens": 1}}
-    done = shrunk(configs.DEEPSEEK_R1 | {"norm_topk_prob": True}, mtp, {})
+    done = shrunk(configs.DEEPSEEK_R1 | {"norm_topk_prob": True}, MTP, {})
     assert done.failure is None
     step = done.result["steps"][0]["metrics"]
     assert step["reference"].startswith("transformers") and 0 < step["score"] < 1
-    assert {"chunked prefill", "a cached prefix", "batched decode"} <= set(step["covered"])
+    assert {"three chunks", "a cached prefix", "batched decode"} <= set(step["covered"])
     assert step["accepted_drafts"] is not None
     assert done.result["ops"]["experts"] == ["aiter-stand-in"]
     assert any("layers 0, 3 of the model's 61" in sentence for sentence in done.result["deviations"])
     assert done.result["fixtures"]
+
+
+@pytest.mark.parametrize(("narrowest", "exit_code"), [(1024, 125), pytest.param(8192, 1, marks=extended)])
+def test_a_constructors_error_is_the_builds_only_if_the_real_config_gives_it(shrunk, narrowest, exit_code):
+    done = shrunk(
+        configs.LLAMA_8B, {}, {"NARROWEST": narrowest}, "--patch", HERE / "small-width-mutation.patch"
+    )
+    assert done.exit_code == exit_code
+    assert "too narrow" in done.failure["title"]
+
+
+def test_the_plain_paths_are_a_reference_that_names_its_blind_spot(shrunk):
+    done = shrunk(configs.LLAMA_8B, {"attention-backend": "ROCM_AITER_FA"}, {}, reference="plain")
+    assert done.failure is None
+    step = done.result["steps"][0]["metrics"]
+    assert step["reference"] == "vLLM's plain paths" and 0 < step["score"] < 1
+    assert any("code that both sides share" in sentence for sentence in done.result["deviations"])
+    assert done.result["ops"]["dense_attention"] == ["aiter-stand-in"], (
+        "the reference's ops are not the run's"
+    )
+
+
+@extended
+def test_a_model_that_transformers_cannot_name_is_derived_from_vllm(shrunk):
+    done = shrunk(configs.DEEPSEEK_V4_FLASH, {}, {}, reference="auto")
+    assert done.failure is None
+    assert done.result["steps"][0]["metrics"]["reference"].startswith("vLLM's plain paths")
+    assert any("derived from vLLM's own modules" in sentence for sentence in done.result["deviations"])
+
+
+@extended
+@pytest.mark.parametrize(
+    ("revert", "release", "gpu", "config", "flags", "title"),
+    [
+        (
+            "mla-schedule-types",
+            "0.31.0",
+            "MI355X",
+            configs.KIMI_K2,
+            {"tensor-parallel-size": 2, "kv-cache-dtype": "fp8"},
+            "other heads or types",
+        ),
+        ("sparse-schedule-key", "0.31.0", "MI325X", configs.GLM_5, {}, "schedule is stale"),
+        (
+            "drafts-without-rope",
+            "0.35.0",
+            "MI355X",
+            configs.GLM_5_3_FLASH | {"num_nextn_predict_layers": 1},
+            MTP | {"tensor-parallel-size": 4},
+            "reads rows of 576",
+        ),
+    ],
+)
+def test_undoing_a_fix_breaks_a_contract_of_aiter(shrunk, revert, release, gpu, config, flags, title):
+    settings = config | {"norm_topk_prob": True}, flags, {}, "--build", release
+    bad = shrunk(*settings, "--patch", HERE / "reverts" / f"{revert}.patch", gpu=gpu)
+    assert bad.exit_code == 1 and title in bad.failure["title"]
+    assert shrunk(*settings, gpu=gpu).failure is None
+
+
+@extended
+def test_fused_shared_experts_are_lost_in_triton_on_the_release_that_had_it(shrunk):
+    settings = (
+        MINIMAX_M3,
+        {"moe-backend": "triton", "block-size": 128},
+        {"VLLM_ROCM_USE_AITER_FUSION_SHARED_EXPERTS": 1},
+    )
+    bad, good = (shrunk(*settings, "--build", release, gpu="MI325X") for release in ("0.27.0", "0.30.0"))
+    assert (bad.exit_code, good.exit_code) == (1, 0)
+    assert bad.failure["title"].endswith("first in layer 1's MLP")
 
 
 @extended

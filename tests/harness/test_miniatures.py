@@ -16,7 +16,7 @@ from vrepro.records import BuildRecord, Evidence
 from vrepro.scenario import load_scenario, parse_scenario
 from vrepro.scenario.deviations import deviations
 from vrepro.scenario.files import miniature_folder
-from vrepro.scenario.miniature import fitted, generator_options, misfits
+from vrepro.scenario.miniature import derivation_options, fitted, generator_options, misfits
 from vrepro_backends.miniature.config import UnsupportedModelError
 from vrepro_backends.miniature.shrink import shrink
 
@@ -58,6 +58,32 @@ def test_one_layer_of_each_kind_stays_with_its_exceptions_to_quantization():
     assert config["layer_types"] == ["sliding_attention", "full_attention"]
     assert config["quantization_config"]["ignored_layers"] == ["model.layers.1.mlp"]
     assert config["head_dim"] == 128
+
+
+def test_nested_sections_shrink_with_the_keys_that_they_depend_on():
+    sparse = {"sparse_num_index_heads": 8, "sparse_attention_freq": [0] * 3 + [1] * 29}
+    linear = {"num_heads": 32, "kda_layers": [1, 2, 3], "full_attn_layers": list(range(4, 33))}
+    config, _ = shrink(
+        configs.LLAMA_8B | {"sparse_attention_config": sparse, "linear_attn_config": linear}, 8, 2
+    )
+    assert config["num_key_value_heads"] == 2
+    assert config["sparse_attention_config"] == {"sparse_num_index_heads": 2, "sparse_attention_freq": [0, 1]}
+    assert config["linear_attn_config"] == {"num_heads": 8, "kda_layers": [1], "full_attn_layers": [2]}
+
+
+def test_a_matrix_keeps_whole_groups_of_four_bit_integers():
+    assert (
+        shrink(configs.QWEN3_30B | {"quantization_config": configs.GPTQ}, 8, 1)[0]["moe_intermediate_size"]
+        == 128
+    )
+
+
+def test_only_a_draft_in_the_models_own_checkpoint_is_derived():
+    assert derivation_options(scenario(flags={"speculative-config": MTP})) == [
+        "--speculation",
+        json.dumps(MTP),
+    ]
+    assert derivation_options(scenario(flags={"speculative-config": {"method": "ngram"}})) == []
 
 
 def test_a_checkpoint_of_whole_blocks_stays_one():

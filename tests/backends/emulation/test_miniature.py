@@ -1,14 +1,18 @@
 import json
+import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
+from vrepro_backends.emulation import miniatures
 from vrepro_backends.emulation.blame import explain
+from vrepro_backends.events import UntestableError
 from vrepro_backends.miniature.__main__ import main
-from vrepro_backends.miniature.config import MANIFEST
+from vrepro_backends.miniature.config import DERIVED_FILE, MANIFEST, WEIGHTS_FILE
 
 MINIATURES = Path(__file__).parents[3] / "scenarios" / "mini"
 SIZES = {"vocab_size": 512, "hidden_size": 64, "num_hidden_layers": 1}
@@ -65,6 +69,45 @@ def test_a_bad_config_is_refused_with_its_cause(generate, tmp_path, capsys, conf
         generate(tmp_path, tmp_path / "model")
     assert message in capsys.readouterr().err
     assert not (tmp_path / "model").exists()
+
+
+@pytest.mark.slow
+def test_tensors_derived_from_vllm_are_those_that_transformers_publishes(generate, tmp_path):
+    blocks = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+    config = json.loads((MINIATURES / "glm-dsa" / "config.json").read_text()) | {
+        "quantization_config": blocks
+    }
+    config |= {"architectures": ["DeepseekV3ForCausalLM"], "model_type": "deepseek_v3"}
+    config |= {"moe_intermediate_size": 128, "intermediate_size": 256, "q_lora_rank": 128}
+    config = {key: value for key, value in config.items() if "index" not in key and "layer_types" not in key}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    published = generate(tmp_path, folder := tmp_path / "model")
+    (folder / WEIGHTS_FILE).unlink()
+    subprocess.run([sys.executable, "-m", "vrepro_backends.miniature.derive", folder], check=True)
+    derived = load_file(folder / DERIVED_FILE)
+    assert {name: one.shape for name, one in derived.items()} == {
+        name: one.shape for name, one in published.items()
+    }
+
+
+def test_the_loaders_error_about_a_derived_tensor_is_not_the_builds(tmp_path):
+    save_file({"derived": torch.ones(1)}, tmp_path / DERIVED_FILE)
+    loader = SimpleNamespace(get_all_weights=lambda: iter([("published", None), ("derived", None)]))
+
+    def load(loader, rejected, settings):
+        for name, _ in loader.get_all_weights():
+            if name == rejected:
+                raise ValueError(name)
+
+    settings = SimpleNamespace(model=str(tmp_path), runner_type="generate")
+    for name, kind in (("published", ValueError), ("derived", UntestableError)):
+        with pytest.raises(kind):
+            miniatures.loading(load, loader, name, settings)
+
+
+def test_a_token_id_that_the_config_leaves_to_its_default_fits_the_vocabulary(generate, tmp_path):
+    generate(MINIATURES.parents[1] / "examples/reports/glm-5.3-flash", tmp_path, "--shrink", "8", "1")
+    assert json.loads((tmp_path / "config.json").read_text())["text_config"]["pad_token_id"] < 512
 
 
 def test_a_towers_renaming_leaves_the_language_model_alone(generate, tmp_path):

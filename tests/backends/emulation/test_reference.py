@@ -18,6 +18,8 @@ from vrepro_backends.reference.traffic import Sequence
 MATRIX = "model.layers.0.mlp.down_proj"
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
 MXFP4 = {"quant_method": "quark", "global_quant_config": {"weight": {"dtype": "fp4", "group_size": 32}}}
+_BLOCKS = {"dtype": "fp8_e4m3", "qscheme": "per_block", "block_size": [128, 128]}
+QUARK_BLOCKS = {"quant_method": "quark", "global_quant_config": {"weight": _BLOCKS}}
 
 
 @pytest.mark.parametrize(
@@ -29,6 +31,13 @@ MXFP4 = {"quant_method": "quark", "global_quant_config": {"weight": {"dtype": "f
             {"weight": (256, 384), "weight_scale": (), "input_scale": ()},
         ),
         (MXFP4, {"weight": (256, 192), "weight_scale": (256, 12)}),
+        ({"quant_method": "mxfp8"}, {"weight": (256, 384), "weight_scale_inv": (256, 12)}),
+        (QUARK_BLOCKS, {"weight": (256, 384), "weight_scale": (2, 3)}),
+        ({"quant_method": "awq", "bits": 4}, {"qweight": (384, 32), "qzeros": (3, 32), "scales": (3, 256)}),
+        (
+            {"quant_method": "gptq", "bits": 4},
+            {"qweight": (48, 256), "qzeros": (3, 32), "scales": (3, 256), "g_idx": (384,)},
+        ),
     ],
 )
 def test_a_checkpoint_has_the_published_layout_and_reads_back(tmp_path, settings, layout):
