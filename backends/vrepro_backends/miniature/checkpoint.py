@@ -82,7 +82,9 @@ def _encode(module: str, matrix: torch.Tensor, scheme: Scheme, seed: int) -> Ten
         values = _packed(steps + 8)
         more[".weight_shape"] = torch.tensor(matrix.shape)
     else:
-        values, scales = quantization.quantize_fp8(matrix, block, _FP8, power_of_two=scheme.power_of_two)
+        # vLLM rounds the shards of a fused matrix anew, to one scale. Only between powers of two is that exact.
+        is_exact = scheme.power_of_two or scheme.block[0] == WHOLE
+        values, scales = quantization.quantize_fp8(matrix, block, _FP8, power_of_two=is_exact)
         scales = scales.squeeze() if scheme.is_flat or scheme.block[0] == WHOLE else scales
     if scheme.has_input_scale:
         more[".input_scale"] = torch.tensor(STATIC_SCALE)

@@ -133,7 +133,7 @@ class _Filler:
         exponents = math.log2(size) + torch.rand(shape, generator=generator) * 2 - 1.2
         if dtype == torch.uint8 or "e8m0" in str(dtype):
             return (exponents.round() + E8M0_BIAS).to(torch.uint8).view(dtype)
-        rounds = quantization_of(self._config).get("scale_fmt") == "ue8m0"
+        rounds = quantization_of(self._config).get("scale_fmt") == "ue8m0" or exponents.numel() == 1
         return (exponents.round() if rounds else exponents).exp2().to(dtype)
 
 

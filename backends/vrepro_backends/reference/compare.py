@@ -40,6 +40,7 @@ class Distances:
     by_phase: dict[str, list[tuple[float, float, int]]] = field(default_factory=lambda: defaultdict(list))
     """The share, the error itself and the position."""
     gains: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    size_slack: float = 0
     rerouted: int = 0
 
     def add(self, sequence: Sequence, position: int, error: float, limit: float, gain: float = 0) -> None:
@@ -54,7 +55,7 @@ class Distances:
         middle = median(gains)
         uncertainty = 2 * median(abs(gain - middle) for gain in gains) / math.sqrt(len(gains))
         # Noise adds to the size of whichever side has it. Tokens share the noise of their keys and weights.
-        return middle, _GAIN_LIMIT + error**2 / 2 + error / 16 + 4 * uncertainty
+        return middle, _GAIN_LIMIT + self.size_slack + error**2 / 2 + error / 16 + 4 * uncertainty
 
     @property
     def score(self) -> float:
@@ -135,7 +136,7 @@ def _layer_by_layer(
             # A few keys more or less decide a single token's share, so only its median counts.
             new = (
                 Distances(f"layer {layer}'s choice of keys", layer, math.inf),
-                Distances(f"layer {layer}'s {part}", layer),
+                Distances(f"layer {layer}'s {part}", layer, size_slack=reference.size_slack),
             )
             keys, output = blocks.setdefault((layer, part), new)
             for position, missed in one.missed_keys.items():
@@ -145,7 +146,7 @@ def _layer_by_layer(
                 _STRAY_ROUTES * one.is_routed,
                 output.rerouted + len(one.rerouted),
             )
-            limits = _ROUNDED_MLP_LIMITS if part == "MLP" and reference.rounds_alike else _BLOCK_LIMITS
+            limits = _ROUNDED_MLP_LIMITS if part == "MLP" and one.is_rounded else _BLOCK_LIMITS
             limit = limits[min(trace.bits[layer, part], reference.bits((layer, part)))] + _DRIFT * math.sqrt(
                 depth
             )

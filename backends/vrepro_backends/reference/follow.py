@@ -40,13 +40,15 @@ class BlockErrors:
     has_spare_keys: bool = False
     """The indexer chose more than its top-k, as one of pools does. A kernel may drop those over it."""
     is_routed: bool = False
+    is_rounded: bool = False
+    """The reference rounded the activations as the checkpoint's scheme has the server do."""
 
 
 class Reference(Protocol):
     name: str
     model: torch.nn.Module
-    rounds_alike: bool
-    """Whether it can round an MLP's activations as the server does."""
+    size_slack: float
+    """By how much more than usual the size of a block's output may rightly differ."""
 
     def logits(self, tokens: list[int], follower: "Follower | None") -> torch.Tensor: ...
 
@@ -108,7 +110,7 @@ class Follower:
         others = self._reference.other_outputs(module, args, kwargs) if self._trace.bits[block] < 16 else []
         ways = torch.stack([ours, *(self._as_rows(block_output(one, {})) for one in others)]).float()  # type: ignore[arg-type]
         found, theirs, self.block = self._pending[block], ours.clone(), None
-        self.found[block] = found
+        self.found[block], found.is_rounded = found, bool(others)
         sizes = ways[0].norm(dim=1)
         sizes = sizes.clamp(min=max(float(sizes.median()), 1e-20))
         for position, rows in self._rows.items():

@@ -11,12 +11,14 @@ import transformers
 from torch.overrides import TorchFunctionMode
 
 from vrepro_backends.miniature import checkpoint, definition
-from vrepro_backends.miniature.config import EXPERT_KEYS, Config, UnsupportedModelError, first_of
+from vrepro_backends.miniature.config import EXPERT_KEYS, MANIFEST, Config, UnsupportedModelError, first_of
+from vrepro_backends.miniature.schemes import WHOLE, scheme_of
 
 from .follow import Follower
 from .protocol import Block
 from .rounding import Rounding
 
+_ROUNDED_ANEW = 0.1
 _NEAR_TIE = 0.05  # of the spread of a token's routing scores
 
 
@@ -79,11 +81,17 @@ class _Routing(TorchFunctionMode):
 
 class Transformers:
     name = f"transformers {transformers.__version__}"
-    rounds_alike = True
 
     def __init__(self, folder: Path, config: Config) -> None:
         self.model, self._config = load(folder, config), config
-        self._rounding = Rounding(self.model, checkpoint.settings_of(folder, config))
+        settings = checkpoint.settings_of(folder, config)
+        self._rounding, scheme = (
+            Rounding(self.model, settings),
+            scheme_of(settings, "model.layers.0.mlp.up_proj"),
+        )
+        # vLLM rounds a fused matrix's shards to one scale, which shifts them all one way. A miniature's stay.
+        is_rounded_anew = scheme and scheme.block[0] == WHOLE and not (folder / MANIFEST).exists()
+        self.size_slack = _ROUNDED_ANEW if is_rounded_anew else 0.0
 
     def bits(self, block: Block) -> int:
         return 16

@@ -25,7 +25,7 @@ _AITER = "VLLM_ROCM_USE_AITER"
 
 
 class PlainPaths:
-    rounds_alike = False
+    size_slack = 0.0
 
     def __init__(self, job: PlainJob, *, needs_aiter: bool) -> None:
         import vllm
