@@ -127,6 +127,9 @@ MANIFEST = (
     _section(
         CPU + CUDA, Stage.TORCH,
         wrap("vllm._custom_ops", "vllm_ops.library:register", "the build's compiled ops are for a GPU."),
+        replace("vllm.model_executor.layers.mhc:HAS_AITER_MHC_FUSED_POST_PRE_DELAYED_RMS_NORM",
+                "patches.models:ABSENT", "that kernel has no stand-in, and models read this as they load.",
+                "vllm>=0.35"),
         around("vllm.engine.arg_utils:EngineArgs.create_engine_config", "miniatures:configuring", _SHRUNK,
                "vllm>=0.26"),
         around("vllm.model_executor.model_loader.utils:initialize_model", "miniatures:constructing", _SHRUNK,
@@ -260,8 +263,6 @@ MANIFEST = (
                 "vllm>=0.26"),
         replace("vllm.model_executor.layers.mhc:HAS_AITER_MHC", "patches.models:ABSENT",
                 "AITER's hyper-connection kernels have no stand-in, and vLLM has its own."),
-        replace("vllm.model_executor.layers.mhc:HAS_AITER_MHC_FUSED_POST_PRE_DELAYED_RMS_NORM",
-                "patches.models:ABSENT", "that kernel has no stand-in either.", "vllm>=0.35"),
         around("vllm.model_executor.layers.indexer_topk:SparseIndexerTopk.resolve_backend",
                "patches.models:for_any_top_k",
                "it refuses a miniature's small top-k, for which AITER has no kernel."),
