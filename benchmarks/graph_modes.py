@@ -49,6 +49,9 @@ MINIATURE = "deepseek-gsm8k"  # for its mini-gpu profile, with the steps below
 TORCH_OPS = (*EAGER, "env.VREPRO_OPS=torch")
 LLAMA = ("model=mini/llama",)
 HERE = Path(__file__).resolve().parent
+MUTATIONS = HERE.parent / "tests/e2e/graph_mutations"
+# How each must end, here and on a CPU.
+GRAPH_MUTATIONS = json.loads((MUTATIONS / "endings.json").read_text())
 FIXED_ROUNDING = (
     f"env.PYTHONPATH={HERE / 'worker_extensions'}",
     "flags.worker-extension-cls=fixed_rounding.Extension",
@@ -141,6 +144,10 @@ CASES = (
     Case("piecewise-unbreakable", (f"{MODE}PIECEWISE", NOT_BREAKABLE), like=None, should_end="expectation"),
     Case("mutation", (MUTATION,), like=None, should_end="gpu_memory_fault", is_extensible=True),
     Case("mutation-eager", (MUTATION, *EAGER)),
+    *(
+        Case(name, (f"patches={MUTATIONS / name}.patch",), None, MINIATURE, should_end, ("upstream",))
+        for name, should_end in GRAPH_MUTATIONS.items()
+    ),
     Case("dsa-eager", (DSA, *EAGER), like=None),
     Case("dsa", (DSA,), like="dsa-eager"),
     Case("dsa-drafts-eager", (DSA, DRAFTS, *EAGER), like=None, backends=("bundled",)),
@@ -237,7 +244,7 @@ def main() -> int:
     if not chosen:
         parser.error(f"no such case; there are {', '.join(case.label for case in CASES)}, after a backend")
     if not local_gpus().count:
-        parser.error("this machine has no GPU, and a CPU has no graphs")
+        parser.error("this machine has no GPU; tests/e2e/test_graphs.py tries the emulated graphs")
 
     ran = {}
     for is_extensible, jobs in ((False, max(options.jobs, 1)), (True, 1)):
