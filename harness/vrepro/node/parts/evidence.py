@@ -1,6 +1,6 @@
 """Joins the evidence of a run's parts, and chooses the first cause among their failures."""
 
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -20,11 +20,11 @@ OF_A_STEP = max(Tier) + 1
 """What a client saw, such as the router's 500, stands only if no server explains it."""
 
 _HOW_TO_JOIN: dict[str, Callable[[list[Any]], Any]] = {
-    **dict.fromkeys(("kv_cache_gib", "kv_cache_tokens", "graphs_captured"), min),
+    **dict.fromkeys(("kv_cache_gib", "kv_cache_tokens", "graphs_captured", "tensors_loaded"), min),
     **dict.fromkeys(("weights_gib", "boot_seconds"), max),
     **dict.fromkeys(("memory_faults", "late_compiles"), sum),
     **dict.fromkeys(("memory_faults_by_rank", "fusions"), lambda all_: _summed(all_)),
-    "late_kernels": lambda all_: {name: when for one in all_ for name, when in one.items()},
+    **dict.fromkeys(("late_kernels", "work"), lambda all_: dict(ChainMap(*all_))),
 }
 
 
@@ -67,6 +67,9 @@ def as_part(evidence: Evidence, whole: Scenario, part: Part, node: str, log: str
         **{name: getattr(evidence, name) for name in own},
     )
     update: dict[str, Any] = {"servers": [record]}
+    if part.role:  # The run's work in a phase is that of the server with this role.
+        work = {phase: step for phase, step in evidence.metrics.work.items() if phase == part.role}
+        update["metrics"] = evidence.metrics.model_copy(update={"work": work})
     if whole.servers:
         update["flags"] = masked(whole.with_rules(evidence.by_version).flags)
         for name in ("backends", "kernels"):
