@@ -20,6 +20,7 @@ import vrepro
 from tests.support.checkouts import edit, pinned_checkout
 from vrepro.api.gate import fill_index
 from vrepro.builds.cache import Cache
+from vrepro.builds.spec import PINNED_RELEASE
 from vrepro.process.tools import git
 from vrepro.search.gate.index import LineIndex, marks_of
 from vrepro.search.lines.source import Source, first_line, is_inert
@@ -48,7 +49,8 @@ def statements(root, pattern):
 def index(root, options, arguments):
     fill_index(root, None, arguments.max_time, arguments.parallel, options)
     with Cache() as cache:
-        entries = [entry for entry in LineIndex(cache).entries.values() if entry.passed]
+        entries = [entry for entry in LineIndex(cache, PINNED_RELEASE).entries.values() if entry.passed]
+    entries = [entry for entry in entries if entry.base == git(root, "rev-parse", "HEAD")]
     reached = {int(mark) for entry in entries for mark in entry.marks}
     print(f"{len(entries)} set-ups: {dict(Counter(entry.setup.profile for entry in entries))}")
     for name, pattern in FILES.items():

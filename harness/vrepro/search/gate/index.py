@@ -73,9 +73,12 @@ def _read(paths: Iterable[Path]) -> dict[Setup, Entry]:
 
 
 class LineIndex:
-    def __init__(self, cache: Cache, *, fresh: bool = False) -> None:
-        self._folder = cache.entry("lines", "index-1")
-        self.entries = {} if fresh else _read(sorted(self._folder.glob("*.npz")))
+    def __init__(self, cache: Cache, version: str, *, fresh: bool = False) -> None:
+        """Each minor version has its own. What that lacks is taken from the other that was used last."""
+        self._folder = cache.entry("lines", ".".join(version.split(".")[:2]))
+        others = (folder for folder in self._folder.parent.glob("[0-9]*") if folder != self._folder)
+        folders = [*sorted(others, key=lambda folder: folder.stat().st_mtime)[-1:], self._folder]
+        self.entries = {} if fresh else _read(path for one in folders for path in sorted(one.glob("*.npz")))
 
     def add(
         self, setup: Setup, base: str, passed: bool, seconds: float, lines: Lines, text: Callable[[str], str]

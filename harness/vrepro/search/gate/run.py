@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from functools import cache
 
 from vrepro.builds.cache import Cache
+from vrepro.builds.repositories import version_at
 from vrepro.builds.source_files import source_files_at
 from vrepro.builds.spec import Commit
 from vrepro.importer.recipe_scenarios import Recipes
@@ -118,7 +119,8 @@ class Gate:
         # The base's recipes, so that both sides run the same scenario.
         recipes = Recipes(source_files_at(checkout.root, checkout.base, self.cache))
         self._models = models_of(recipes, self.options.get("hf_config"))
-        self._index, self._routes = LineIndex(self.cache, fresh=self.policy.fresh), Routes(checkout)
+        self._index = LineIndex(self.cache, version_at(checkout.root, checkout.base), fresh=self.policy.fresh)
+        self._routes = Routes(checkout)
         self._chooser = Chooser(checkout, self._models, self._index, self._routes)
         self._plan: Callable[[Setup, bool], Plan] = cache(self._make_plan)
         self._without_gpus: dict[Setup, str] = {}
