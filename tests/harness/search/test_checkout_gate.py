@@ -2,6 +2,7 @@
 
 import json
 import sys
+import threading
 from textwrap import dedent
 from types import SimpleNamespace
 from xml.etree import ElementTree
@@ -75,7 +76,7 @@ class Toy(Bench):
 
     def __init__(self, store, root):
         super().__init__(store)
-        self.root, self.behaviour = root, self._serve
+        self.root, self.behaviour, self._one_at_a_time = root, self._serve, threading.Lock()
 
     def _serve(self, plan, cancel):
         scenario, self._ran = plan.scenario, set()
@@ -102,8 +103,9 @@ class Toy(Bench):
         return self._trace
 
     def run(self, plan, progress, cancel):
-        result = super().run(plan, progress, cancel)
-        (self.store / result.id / LINES_FILE).write_text(f"{OPS} {','.join(map(str, self._ran))}\n")
+        with self._one_at_a_time:
+            result = super().run(plan, progress, cancel)
+            (self.store / result.id / LINES_FILE).write_text(f"{OPS} {','.join(map(str, self._ran))}\n")
         return result
 
 
@@ -129,13 +131,13 @@ def toy(root, tmp_path):
 
 @pytest.fixture
 def gate(root, toy, tmp_path):
-    def gate(seconds=None, fills_index=False, **options):
+    def gate(seconds=None, width=1, fills_index=False, **options):
         for name, config in CONFIGS.items():
             (folder := tmp_path / "configs" / f"toy--{name}").mkdir(parents=True, exist_ok=True)
             (folder / "config.json").write_text(json.dumps({"architectures": [name], **config}))
         toy.plans.clear()
         policy, options = (
-            SweepPolicy(width=1, seconds=seconds),
+            SweepPolicy(width=width, seconds=seconds),
             {"hf_config": tmp_path / "configs", **options},
         )
         with Cache() as cache:
@@ -176,6 +178,13 @@ def test_a_harmless_edit_passes_and_the_next_gate_runs_only_the_checkout(root, g
     assert ran(toy) == ["toy/moe, dry, describe=MI300X", "toy/moe, mini, describe=MI300X"]
 
 
+@pytest.mark.parametrize(("new", "outcome"), [("2 * value", "no_worse"), ("value * 3", "worse")])
+def test_runs_side_by_side_give_the_same_answer_and_are_each_made_once(root, gate, toy, new, outcome):
+    edit(root, "value * 2", new)
+    assert gate(width=3).outcome == outcome
+    assert len(ran(toy)) == len(set(ran(toy))) <= 4
+
+
 def test_the_index_outlasts_a_commit_that_moves_the_lines(root, gate, toy):
     gate(fills_index=True)
     commit(root, {OPS: "# one\n# two\n" + FILES[OPS]})
@@ -194,6 +203,17 @@ def test_a_function_of_rocms_that_nothing_enters_is_not_a_pass(root, gate, toy):
     assert f"Changed lines that never ran{OPS}: 16" in shown.texts("card", "note")
     assert shown.texts("h1")[0].endswith("0 of 1 changed line ran") and "only_on_paper" in shown.text
     assert ElementTree.fromstring(junit_xml(toy.store, found))[0].get("errors") == "1"
+
+
+def test_a_search_that_was_in_vain_is_not_repeated(root, gate, toy):
+    def runs_of_checkout():
+        assert gate().outcome == "untested"
+        return sum("base" not in one for one in ran(toy))
+
+    edit(root, "    return value\n", "    return values\n")
+    assert runs_of_checkout() == 5
+    edit(root, "return values", "return others")
+    assert runs_of_checkout() == 1
 
 
 def test_a_branch_for_a_gpu_that_cannot_be_described_is_listed_and_not_hunted(root, gate, toy):

@@ -98,12 +98,13 @@ class Chooser:
             setup = self.in_profile(entry.setup, profile)
             own = self._index.entries.get(setup, entry)  # Its run in another profile only stands in.
             is_real = not self._models[setup.model].is_miniature
-            if setup in tried or not (entry.passed and own.passed) or not (is_real or profile != COMPILE):
+            if setup in tried or not (is_real or profile != COMPILE):
                 continue
             if met := [need for need in needs if reaches(self._routes.within(need.line), own)]:
                 is_current = own.setup == setup and own.base == self._checkout.base
                 exact = sum(bool(entry.count(self._routes.within(need.line)[0].marks)) for need in met)
-                rank = (exact, len(met), is_real, is_current, own.count(imported), -own.seconds)
+                fit = (entry.passed and own.passed, exact, len(met), is_real)
+                rank = (*fit, is_current, -len(setup.settings), own.count(imported), -own.seconds)
                 best = (rank, setup, met) if not best or rank > best[0] else best
         return best and best[1:]
 
@@ -159,11 +160,17 @@ class Chooser:
     def _doubt(self, setup: Setup, route: Route, missed: Sequence[Setup]) -> float:
         """What speaks against a set-up: its own last run, and its likeness to those that missed."""
         entry, family = self._index.entries.get(setup), architecture(self._models[setup.model].config)
-        is_miss = bool(entry and (not entry.passed or reaches(route, entry) is False))
+        is_stale = entry and entry.base != self._checkout.base  # Else `is_known_miss` spares its run.
+        has_missed = bool(entry and is_stale and (not entry.passed or reaches(route, entry) is False))
         is_new = set(setup.settings).difference(*(other.settings for other in missed))
         relatives = sum(architecture(self._models[other.model].config) == family for other in missed)
-        twins = sum(bool(setup.settings) and other.settings == setup.settings for other in missed)
-        return 2 * _NEAR * is_miss + (0.5 if is_new else 2) * relatives + 0.75 * twins
+        return _NEAR * has_missed + (0.5 * relatives if is_new else 2 * relatives + 0.75 * len(missed))
+
+    def is_known_miss(self, need: Need, setup: Setup) -> bool:
+        """It has run with this very base, and did not get there."""
+        if not (entry := self._index.entries.get(setup)) or entry.base != self._checkout.base:
+            return False
+        return all(reaches(route, entry) is False for route in self._routes.whole(need.line))
 
     def _guesses(self, need: Need, route: Route, missed: Sequence[Setup]) -> Iterator[tuple[float, Setup]]:
         words, files = _words(self._routes.whole(need.line)), [stage.source.file for stage in route]
@@ -185,6 +192,8 @@ class Chooser:
     def guess(self, need: Need, tried: Collection[Setup], missed: Sequence[Setup]) -> Setup | None:
         """`missed` are those that were run for this need in vain."""
         module = self._traits.module_in(need.line.file)
+        files = {stage.source.file for route in self._routes.whole(need.line) for stage in route}
+        is_borrowed = any(self._traits.module_in(file) != module for file in files)
         if missed and re.search("rdna|gfx1", need.line.file):  # No such GPU can be described.
             return None
         while True:
@@ -193,7 +202,7 @@ class Chooser:
             )
             ranked = sorted((one for one in guesses if one[1] not in tried), key=lambda one: -one[0])
             # Another model may borrow an architecture's code, but that is worth one try only.
-            if module and missed:
+            if module and (missed or not is_borrowed):
                 ranked = [
                     one for one in ranked if self._traits.runs_module(self._models[one[1].model], module)
                 ]
@@ -211,9 +220,9 @@ class Chooser:
 
     def any_setup(self, tried: Collection[Setup]) -> Setup | None:
         """For a change with no line to aim at."""
-        known = [
-            entry.setup for entry in sorted(self._entries(), key=lambda one: one.seconds) if entry.passed
-        ]
+        # Always the same one, so that the base's result is in the store.
+        passed = (entry.setup for entry in self._entries() if entry.passed and not entry.setup.settings)
+        known = sorted(passed, key=lambda setup: (self._models[setup.model].rank, setup.model))
         models = sorted((one for one in self._models.values() if one.config), key=lambda one: one.rank)
         setups = [*known, *(Setup(model.key, DRY) for model in models)]
         return next((one for setup in setups if (one := self.in_profile(setup, DRY)) not in tried), None)

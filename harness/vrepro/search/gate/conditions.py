@@ -24,6 +24,8 @@ Way = dict[str, str]
 SPECULATION, BACKEND = "flags.speculative-config", "flags.attention-backend"
 EXPERT_PARALLEL, RANKS = "flags.enable-expert-parallel", "miniature.max_ranks"
 CONTEXT_PARALLEL = "flags.decode-context-parallel-size"
+SERVERS = "servers"
+_TWO_SERVERS = {SERVERS: "{prefill: {role: prefill}, decode: {role: decode}}"}
 _MOST_WAYS, _DEEPEST = 6, 5
 _HELPERS = ("vllm/_aiter_ops.py", "vllm/platforms/rocm.py")
 _OTHER_GPU = next(name for name, gpu in GPUS.items() if gpu.architecture != GPUS[DEFAULT_GPU].architecture)
@@ -38,6 +40,9 @@ _EFFECTS: dict[str, Way] = {
     r"\btp_size|world_size|all_?reduce": {RANKS: "2"},
     r"lora_config|/lora/": {"flags.enable-lora": "true"},
     r"(?<![a-z])(vit|vision|multimodal|mm_encoder)(?![a-z])": {WITH_IMAGE: "true"},
+    r"kv_connector/v1/nixl": _TWO_SERVERS | {"transfer.connector": "nixl"},
+    r"kv_connector/v1/moriio": _TWO_SERVERS | {"transfer.connector": "moriio"},
+    r"read_mode|moriiomode\.read": {"transfer.options.read_mode": "true"},
     r"aiter": {"env.VLLM_ROCM_USE_AITER": "1"},
 }
 

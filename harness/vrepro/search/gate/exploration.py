@@ -13,7 +13,7 @@ from vrepro.records import Result
 from vrepro.runs import Plan
 from vrepro.search.driver import Strategy
 from vrepro.search.gate.choice import Chooser
-from vrepro.search.gate.needs import Need, handles_an_error
+from vrepro.search.gate.needs import Need, handles_an_error, needs_two_servers
 from vrepro.search.gate.platforms import is_rocms_own
 from vrepro.search.gate.setups import COMPILE, DRY, MINI, Setup
 from vrepro.search.lines.changed import Line
@@ -105,7 +105,8 @@ class Exploration(Strategy):
     def take(self, key: str, result: Result) -> None:
         comparison, is_base = self.comparisons[key.removesuffix(_ON_THE_BASE)], key.endswith(_ON_THE_BASE)
         lines = read_lines(self._store / result.id)
-        if is_base or result.verdict == "pass":
+        # A set-up that this diff mends stays in the index as one that passes.
+        if result.verdict == "pass" or (is_base and comparison.head and not comparison.passed):
             self._learn(comparison.setup, result, lines, is_base)
         if is_base:
             comparison.base = result
@@ -152,7 +153,7 @@ class Exploration(Strategy):
     def _tries_for(self, need: Need) -> int:
         if need.is_optional or handles_an_error(need.line):
             return 0
-        if need.profile == MINI and not self.has_run(need.line):
+        if need.profile == MINI and not (self.has_run(need.line) or needs_two_servers(need.line)):
             return 0
         if need.profile == MINI or not is_rocms_own(need.line) or self.why_patched(need.line):
             return _TRIES_OTHERWISE
@@ -167,19 +168,25 @@ class Exploration(Strategy):
                 return Comparison(*found)
         return None
 
+    def _guess_for(self, need: Need, tried: Collection[Setup]) -> Setup | None:
+        """A guess that the index knows to be wrong uses up a try, so a second gate repeats no search."""
+        missed = self._missed[need]
+        while len(missed) < self._tries_for(need) and need not in self._hopeless:
+            if not (setup := self._chooser.guess(need, {*tried, *missed}, missed)):
+                self._hopeless.add(need)
+            elif self._chooser.is_known_miss(need, setup):
+                missed.append(setup)
+            else:
+                return setup
+        return None
+
     def _guessed(self, needs: Sequence[Need], tried: Collection[Setup]) -> Comparison | None:
-        wanted = [
-            one
-            for one in needs
-            if one not in self._hopeless and len(self._missed[one]) < self._tries_for(one)
-        ]
-        wanted.sort(
-            key=lambda one: (len(self._missed[one]), not is_rocms_own(one.line), not one.line.function)
-        )
-        for need in wanted:
-            if setup := self._chooser.guess(need, tried, self._missed[need]):
+        def turn(need: Need) -> tuple[int, bool, bool]:
+            return len(self._missed[need]), not is_rocms_own(need.line), not need.line.function
+
+        for need in sorted(needs, key=turn):
+            if setup := self._guess_for(need, tried):
                 return Comparison(setup, [one for one in self._open() if _place(one) == _place(need)])
-            self._hopeless.add(need)
         return None
 
     def _last_resorts(self, tried: Collection[Setup]) -> Iterator[Comparison]:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 
+from vrepro.search.gate.conditions import SERVERS, effects_named_in
 from vrepro.search.gate.routes import Routes
 from vrepro.search.gate.setups import COMPILE, DRY, MINI
 from vrepro.search.lines.changed import Line, line_at
@@ -36,6 +37,18 @@ def _needs_compiler(line: Line) -> bool:
     return is_pass or bool(line.function and line.function.name.endswith("_fake"))
 
 
+def needs_two_servers(line: Line) -> bool:
+    """It moves the KV cache between servers, which only a miniature does."""
+    return SERVERS in effects_named_in(line.file)
+
+
+def _first_profile(line: Line) -> str:
+    guards = line.source.guards(line.statement)
+    if _needs_compiler(line) or any(wanted and name_of(test) == "is_compiling" for test, wanted in guards):
+        return COMPILE
+    return MINI if needs_two_servers(line) else DRY
+
+
 def may_change_values(line: Line) -> bool:
     statement = line.statement
     logs = isinstance(statement, ast.Expr) and ast.unparse(statement).startswith("logger.")
@@ -62,12 +75,9 @@ def _needs_of(line: Line, routes: Routes) -> Iterator[Need]:
         launches = islice(routes.launches(line.source, line.function), _MOST_STAND_INS)
         yield from (Need(launch, profile) for launch in launches for profile in (COMPILE, MINI))
         return
-    is_traced = any(
-        wanted and name_of(test) == "is_compiling" for test, wanted in line.source.guards(line.statement)
-    )
-    yield Need(line, COMPILE if _needs_compiler(line) or is_traced else DRY)
+    yield Need(line, profile := _first_profile(line))
     if line.function and (entry := line_at(line.source, line.function.lineno)):
-        yield Need(entry, COMPILE if _needs_compiler(line) else DRY, is_fallback=True)
+        yield Need(entry, profile, is_fallback=True)
     if may_change_values(line):
         yield Need(line, MINI)
     if line.statement is line.function:  # A caller may not fit the new signature.

@@ -1,6 +1,7 @@
 """The ways to a line: the blocks around it, the calls of its function, and the calls of those callers."""
 
 import ast
+import contextlib
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -11,7 +12,7 @@ from vrepro.search.gate.checkout import Checkout
 from vrepro.search.gate.index import Entry, marks_of
 from vrepro.search.gate.platforms import is_named_for_others, is_shut_off
 from vrepro.search.lines.changed import Line, line_at
-from vrepro.search.lines.source import Function, Guard, Source, name_of, own_lines
+from vrepro.search.lines.source import Function, Guard, Source, is_inert, name_of, own_lines
 
 _MOST_FILES = 12  # A name that more files hold, such as `forward`, does not tell who calls this function.
 _MOST_CALLERS, _DEEPEST, _MOST_ROUTES = 4, 4, 8
@@ -90,12 +91,28 @@ class Routes:
                 yield Stage(source, source.scope_of(one), here, bool(here & old), tuple(guards))
                 guards = []
 
+    def _old_start(self, line: Line) -> int:
+        """The first line of the function's body in the base; 0 if it is new."""
+        with contextlib.suppress(SyntaxError):
+            old, scope = (
+                Source(line.file, self._checkout.text_in_base(line.file)),
+                line.source.scope_of(line.statement),
+            )
+            for one in old.parents:
+                if isinstance(one, Function) and old.scope_of(one) == scope:
+                    return next((statement.lineno for statement in one.body if not is_inert(statement)), 0)
+        return 0
+
     def _within(self, line: Line) -> Route:
         is_signature = line.statement is line.function
         start = line.source.statements[min(line.witnesses)] if is_signature else line.statement
         own, *outer = self._stages(line.source, start)
-        if line.replaces and not own.is_old and line.function and not is_signature:
-            was = marks_of(line.file, self._checkout.text_in_base(line.file))[line.replaces]
+        if (
+            not own.is_old
+            and line.function
+            and (old := self._old_start(line) if is_signature else line.replaces)
+        ):
+            was = marks_of(line.file, self._checkout.text_in_base(line.file))[old]
             own = replace(own, marks=own.marks | {was}, is_old=True)
         return own, *outer
 

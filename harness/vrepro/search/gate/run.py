@@ -150,8 +150,10 @@ class Gate:
 
     def _learn(self, setup: Setup, result: Result, lines: Lines, is_base: bool) -> None:
         text = self._checkout.text_in_base if is_base else self._checkout.text
+        # A run that could not be tested may be possible next time, so it is no knowledge of this base.
+        base = "" if result.verdict == "untestable" else self._checkout.base
         if setup.profile != FULL:
-            self._index.add(setup, self._checkout.base, result.verdict == "pass", result.seconds, lines, text)
+            self._index.add(setup, base, result.verdict == "pass", result.seconds, lines, text)
 
     def _driver(self, journal: Journal) -> Driver:
         store, policy = self.runner.store, self.policy

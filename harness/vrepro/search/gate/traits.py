@@ -8,8 +8,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 
 from vrepro.search.gate.checkout import Checkout
-from vrepro.search.gate.conditions import BACKEND, CONTEXT_PARALLEL, EXPERT_PARALLEL, RANKS, SPECULATION, Way
-from vrepro.search.gate.setups import MINI, WITH_IMAGE, Model
+from vrepro.search.gate.conditions import (
+    BACKEND,
+    CONTEXT_PARALLEL,
+    EXPERT_PARALLEL,
+    RANKS,
+    SERVERS,
+    SPECULATION,
+    Way,
+)
+from vrepro.search.gate.setups import COMPILE, DRY, MINI, WITH_IMAGE, Model
 from vrepro.search.lines.source import words_in
 from vrepro_backends.miniature.config import DRAFT_KEYS, EXPERT_KEYS, architecture, first_of, quantization_of
 
@@ -66,6 +74,7 @@ def fitted(way: Way, model: Model, profile: str) -> Way | None:
     lacks = {
         EXPERT_PARALLEL: not first_of(model.config, *EXPERT_KEYS),
         CONTEXT_PARALLEL: not has_mla,
+        SERVERS: profile in (DRY, COMPILE),  # A dry server has no connector.
         WITH_IMAGE: not model.takes_images or profile == MINI,
     }
     if any(lacks.get(key) for key in way):
