@@ -4,7 +4,7 @@ import ast
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cache, reduce
+from functools import cache
 
 from vrepro.search.gate.checkout import Checkout
 from vrepro.search.gate.conditions import (
@@ -133,7 +133,9 @@ class Chooser:
     def _value_in(self, model: Model, key: str) -> str | None:
         if key == "describe":
             return next(iter(model.document.get("needs", {}).get("accelerator", ())), DEFAULT_GPU)
-        value = reduce(lambda part, name: as_mapping(part).get(name), key.split("."), model.document)
+        value: object = model.document
+        for name in key.split("."):
+            value = as_mapping(value).get(name)
         return self._conditions.default_of(key) if value is None else as_setting(key, value)
 
     def _with(self, start: Setup, way: Way) -> Setup | None:

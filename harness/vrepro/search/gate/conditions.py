@@ -77,7 +77,7 @@ def _gpu_ways(name: str, wanted: bool) -> list[Way] | None:
 
 def _literal(node: ast.AST | None) -> Any:
     with contextlib.suppress(ValueError, TypeError):
-        return node and ast.literal_eval(node)  # type: ignore[arg-type]
+        return node and ast.literal_eval(node)
     return None
 
 

@@ -101,7 +101,7 @@ class Model:
         document["profiles"] = {MINI: mini}
         if setup.profile == FULL:
             named = [gpu for gpu in GPUS if f"describe={gpu}" in setup.settings]
-            document["needs"] = document["needs"] | {"accelerator": named or list(GPUS)}
+            document["needs"] = self.document["needs"] | {"accelerator": named or list(GPUS)}
         settings = [setting for setting in setup.settings if not setting.startswith(WITH_IMAGE)]
         return parse_scenario(dump_yaml(document), self.key), settings
 
