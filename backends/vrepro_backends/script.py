@@ -33,7 +33,8 @@ def _fail_with_threads(script: Path) -> None:
         error, frames = failed.exc_value, failed.exc_traceback
         is_finding = isinstance(error, AssertionError) or "script" in _owners(frames, script)
         if not (isinstance(error, Exception) and is_finding):
-            return usual_hook(failed)
+            usual_hook(failed)
+            return
         try:  # At once, since the main thread may wait for this one for ever.
             sys.stdout.flush()
             sys.excepthook(type(error), error, frames)
