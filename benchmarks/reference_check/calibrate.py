@@ -1,4 +1,4 @@
-"""Counts the mutations of vLLM 0.35.0 that the comparison with transformers catches, and its false alarms.
+"""Counts the mutations of the pinned vLLM that the comparison with a reference catches, and its false alarms.
 
     vrepro python --describe MI355X benchmarks/reference_check/calibrate.py CONFIGS [PATTERN ...]
 

@@ -1,8 +1,8 @@
-"""Healthy servers, and the same servers with one mistake put into vLLM 0.35.0."""
+"""Healthy servers, and the same servers with one mistake put into vLLM."""
 
 from dataclasses import replace
 
-from forked_servers import Case, Mutation
+from forked_servers import Case, Mutation, WrongScale
 
 _MTP = {"speculative-config": {"method": "mtp", "num_speculative_tokens": 1}}
 _UNIFIED = {"attention-backend": "ROCM_AITER_UNIFIED_ATTN"}
@@ -45,7 +45,27 @@ def _mutated(healthy: str, shows_in: str, function: str, old: str, new: str) -> 
     return replace(HEALTHY[healthy], mutation=Mutation(function, old, new, f"layer {shows_in}"))
 
 
+def _scaled(healthy: str, shows_in: str, name: str) -> Case:
+    return replace(HEALTHY[healthy], mutation=WrongScale(name, f"layer {shows_in}"))
+
+
 MUTATED = {
+    "5%, FP8 blocks of qkv_proj": _scaled("qwen3", "1's attention", r"1.self_attn.qkv_proj.weight_scale"),
+    "5%, FP8 blocks of down_proj": _scaled("qwen3", "0's MLP", r"0.mlp.down_proj.weight_scale"),
+    "5%, an FP8 tensor of o_proj": _scaled("llama-fp8", "1's attention", r"1.self_attn.o_proj.weight_scale"),
+    "5%, FP8 blocks of q_b_proj": _scaled(
+        "deepseek-r1", "1's attention", r"1.self_attn.q_b_proj.weight_scale"
+    ),
+    "5%, FP8 experts beside a shared one": _scaled("deepseek-r1", "1's MLP", r"w2_weight_scale"),
+    "5%, an MXFP4 down_proj": _scaled("deepseek-mxfp4", "0's MLP", r"0.mlp.down_proj$"),
+    "5%, MXFP4 experts beside a shared one": _scaled("deepseek-mxfp4", "1's MLP", r"mlp.experts$"),
+    "indexer, keys cached in the wrong order": _mutated(
+        "deepseek-v3.2",
+        "0's choice of keys",
+        "vllm.v1.attention.ops.rocm_aiter_mla_sparse:indexer_k_quant_and_cache_triton",
+        "    num_blocks = ",
+        "    k = k.flip(0)\n    num_blocks = ",
+    ),
     "scales, all shards take the first one's": _mutated(
         "llama-fp8",
         "0's attention",

@@ -6,6 +6,7 @@ import json
 import multiprocessing
 import os
 import pkgutil
+import re
 import signal
 import socket
 import sys
@@ -55,12 +56,45 @@ class Mutation:
 
 
 @dataclass(frozen=True)
+class WrongScale:
+    """One matrix of the loaded model is 5% too large."""
+
+    name: str
+    """Of its scales. MXFP4's are powers of two, so there it names the module whose output is scaled."""
+    shows_in: str
+
+    def apply(self) -> None:
+        from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+
+        def load(loader: Any, model: Any, *args: Any, usual: Any = DefaultModelLoader.load_weights) -> None:
+            usual(loader, model, *args)
+            [part] = (
+                one
+                for name, one in (*model.named_parameters(), *model.named_modules())
+                if re.search(self.name, name)
+            )
+            if router := getattr(part, "router", None):
+                route = router._compute_routing
+                router._compute_routing = lambda *args, **kwargs: _first_too_large(route(*args, **kwargs))
+            elif hasattr(part, "register_forward_hook"):
+                part.register_forward_hook(lambda module, args, output: _first_too_large(output))
+            else:
+                part.data.mul_(1.05)
+
+        DefaultModelLoader.load_weights = load
+
+
+def _first_too_large(results: tuple[Any, ...]) -> tuple[Any, ...]:
+    return results[0] * 1.05, *results[1:]
+
+
+@dataclass(frozen=True)
 class Case:
     model: str
     """The folder of a real model's config, which is shrunk as for one of `real_ranks`."""
     flags: dict[str, Any] = field(default_factory=dict)
     seed: int = 0
-    mutation: Mutation | None = None
+    mutation: Mutation | WrongScale | None = None
     env: dict[str, str] = field(default_factory=dict)
     real_ranks: int = 8
     reference: str = "auto"

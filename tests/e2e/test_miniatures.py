@@ -20,7 +20,16 @@ MINIMAX_M3 = {
     "architectures": ["MiniMaxM3SparseForConditionalGeneration"],
     "model_type": "minimax_m3_vl",
     "dtype": "bfloat16",
-    "vision_config": {"num_hidden_layers": 32},
+    "vision_config": {
+        **{
+            "num_hidden_layers": 32,
+            "hidden_size": 1280,
+            "intermediate_size": 5120,
+            "num_attention_heads": 16,
+        },
+        **{"num_channels": 3, "patch_size": 14, "layer_norm_eps": 1e-5},
+        "img_token_compression_config": {"spatial_merge_size": 2, "temporal_patch_size": 2},
+    },
     # transformers' defaults for the type are the published model's sizes.
     "text_config": {
         **{"model_type": "minimax_m3_vl_text", "hidden_act": "swigluoai", "moe_layer_freq": SPARSE_LAYERS},

@@ -62,8 +62,8 @@ def generate(source: Path, dest: Path, seed: int, ranks: list[int] | None, overr
     notes: list[str] = []
     layers: list[int] = []
     if ranks:
-        layers = kept_layers(config := _spelled_out(config))
-        config, notes = shrink(config, *ranks)
+        layers = kept_layers(spelled := _spelled_out(real))
+        config, notes = shrink(spelled, *ranks)
     for key in ("vocab_size", "hidden_size", "num_hidden_layers"):
         if not first_of(config, key):
             raise UnsupportedModelError(
@@ -75,6 +75,8 @@ def generate(source: Path, dest: Path, seed: int, ranks: list[int] | None, overr
         weights = quantized(random_weights(config, seed), settings_of(source, config), seed)
     except UndefinedModelError as error:
         weights = {}
+        if ranks and first_of(real, "num_hidden_layers"):  # vLLM's own class reads it, with other defaults.
+            layers, (config, notes) = kept_layers(real), shrink(real, *ranks)
         notes.append(f"The miniature's tensors were derived from vLLM's own modules, since {error}.")
 
     dest.mkdir(parents=True, exist_ok=True)

@@ -82,7 +82,7 @@ def _encode(module: str, matrix: torch.Tensor, scheme: Scheme, seed: int) -> Ten
         values = _packed(steps + 8)
         more[".weight_shape"] = torch.tensor(matrix.shape)
     else:
-        # vLLM rounds the shards of a fused matrix anew, to one scale. Only between powers of two is that exact.
+        # vLLM rounds a fused matrix's shards anew, to one scale. That is exact only for powers of two.
         is_exact = scheme.power_of_two or scheme.block[0] == WHOLE
         values, scales = quantization.quantize_fp8(matrix, block, _FP8, power_of_two=is_exact)
         scales = scales.squeeze() if scheme.is_flat or scheme.block[0] == WHOLE else scales

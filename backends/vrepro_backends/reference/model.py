@@ -85,10 +85,8 @@ class Transformers:
     def __init__(self, folder: Path, config: Config) -> None:
         self.model, self._config = load(folder, config), config
         settings = checkpoint.settings_of(folder, config)
-        self._rounding, scheme = (
-            Rounding(self.model, settings),
-            scheme_of(settings, "model.layers.0.mlp.up_proj"),
-        )
+        self._rounding = Rounding(self.model, settings)
+        scheme = scheme_of(settings, "model.layers.0.mlp.up_proj")
         # vLLM rounds a fused matrix's shards to one scale, which shifts them all one way. A miniature's stay.
         is_rounded_anew = scheme and scheme.block[0] == WHOLE and not (folder / MANIFEST).exists()
         self.size_slack = _ROUNDED_ANEW if is_rounded_anew else 0.0

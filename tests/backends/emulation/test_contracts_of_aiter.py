@@ -1,4 +1,4 @@
-"""What a stand-in must not get right, AITER's tuning tables, and the kernels that run beside their quick forms."""
+"""What a stand-in must not get right, AITER's tuning tables, and kernels that are interpreted."""
 
 import dataclasses
 from types import SimpleNamespace
