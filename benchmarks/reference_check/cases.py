@@ -79,7 +79,7 @@ MUTATED = {
     "scales, blocks in the wrong order": _mutated(
         "qwen3",
         "0's attention",
-        "vllm.model_executor.kernels.linear.scaled_mm.aiter:AiterFp8BlockScaledMMKernel.apply_block_scaled_mm",
+        "vllm.model_executor.kernels.linear.fp8.aiter:AiterFp8BlockLinearKernel.apply_block_scaled_mm",
         "A, B, As, Bs, list",
         "A, B, As, Bs.flip(1), list",
     ),

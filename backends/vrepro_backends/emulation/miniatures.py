@@ -147,6 +147,10 @@ def constructing(initialize: Function, vllm_config: Any, **options: Any) -> Any:
             )
 
     _current.update(_manifest(vllm_config.model_config.model))
+    if max(_current.get("real_ranks") or 1, vllm_config.parallel_config.world_size) > 1:
+        from vllm.utils.torch_utils import current_stream
+
+        current_stream()  # With several real ranks, RCCL's warm-up has moved vLLM off the default stream.
     try:
         return initialize(vllm_config, **options)
     except Exception as error:

@@ -68,6 +68,8 @@ def _four_bit_integers(settings: Config, module: str) -> Scheme | None:
 def _modelopt(settings: Config, module: str) -> Scheme:
     if settings.get("quant_algo") == "MXFP8":
         return Scheme("mxfp8", (1, 32))
+    if settings.get("quant_algo") == "FP8_PER_CHANNEL_PER_TOKEN":
+        return Scheme("fp8", (1, WHOLE), is_flat=True)
     if settings.get("quant_algo") != "FP8":
         raise _unknown(f"modelopt {settings.get('quant_algo')}")
     return Scheme("fp8", (WHOLE, WHOLE), has_input_scale=True)

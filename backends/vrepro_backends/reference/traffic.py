@@ -16,7 +16,7 @@ LONGEST_PROMPT = 4500  # The reference holds a whole square of attention scores.
 _LONGEST_OF_THREE = 256
 _OUTPUT_TOKENS = 12
 _TAIL_TOKENS = 16
-_SHORT_PROMPTS = (5, 21)
+_SHORT_PROMPTS = (5, CHUNK_TOKENS + 4)  # The second one's last chunk meets the first one's decode.
 _SPECIAL_TOKENS = 16  # A miniature keeps its markers at the two ends of its vocabulary.
 
 
@@ -117,11 +117,8 @@ def send(
     for choice in client.complete(texts, prompt_logprobs=2) if texts else ():
         sequences.append(sequence_of(choice, {0: "prefill"}, "batched decode"))
     # vLLM reads no cached prefix for a request that asks for its prompt's logprobs.
-    prompts = [
-        long[:shared] + drawn(length - shared),
-        *(drawn(min(count, length)) for count in _SHORT_PROMPTS),
-    ]
-    cached, *short = client.complete(prompts)
+    prompts = [drawn(min(count, length)) for count in _SHORT_PROMPTS]
+    *short, cached = client.complete([*prompts, long[:shared] + drawn(length - shared)])
     sequences.append(sequence_of(cached, {shared: "after a cached prefix"}, "batched decode"))
     return sequences + [sequence_of(choice, {0: "prefill"}, "batched decode") for choice in short]
 

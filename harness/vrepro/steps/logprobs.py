@@ -18,6 +18,7 @@ from vrepro.syntax import shell
 from vrepro.syntax.flags import as_mapping, whole_number
 from vrepro.syntax.values import Section, Word
 
+_REFERENCE_BATCH = 3
 _BEAR_ON_THE_REFERENCE = (
     "dtype",
     "hf-overrides",
@@ -58,6 +59,10 @@ class Logprobs(Section, Action[LogprobsMetrics]):
     metrics_type: ClassVar = LogprobsMetrics
     file_fields: ClassVar = ()
     sends_traffic: ClassVar = True
+
+    @property
+    def batch(self) -> int:
+        return _REFERENCE_BATCH if self.reference else 1
 
     async def run(self, context: StepContext[LogprobsMetrics]) -> None:
         server, everything = context.server, []
