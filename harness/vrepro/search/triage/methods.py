@@ -131,8 +131,8 @@ def _miniatures(report: Report, options: Options, architectures: list[str] | Non
     scenario, steps = report.scenario, _short_steps(report.scenario, _LONGEST_PROMPT_FOR_A_MINIATURE)
     rules_out = "an error in loading a checkpoint, or a stray load in a Triton kernel, at a small size"
     if report.symptom.kind == WRONG_OUTPUT:
-        steps = [{"name": REFERENCE_STEP, "logprobs": {"reference": "transformers"}}]
-        rules_out = "output that differs from transformers' at a small size"
+        steps = [{"name": REFERENCE_STEP, "logprobs": {"reference": "auto"}}]
+        rules_out = "output that differs from a reference's at a small size"
     if steps != _short_steps(scenario) and report.symptom.kind != WRONG_OUTPUT:
         rules_out += f" and with prompts of at most {_LONGEST_PROMPT_FOR_A_MINIATURE:,} tokens"
     auto = None if architectures is None else f"{MINIATURE_PREFIX}auto"
