@@ -64,6 +64,12 @@ def test_a_real_recipe_runs_at_its_size_and_says_what_it_skipped(dry):
     ):
         assert said in deviations
     assert result["metrics"]["accuracy"] is None
+    assert result["metrics"]["graphs_by_mode"].keys() == {"full", "piecewise"}
+    assert result["metrics"]["tensors_loaded"] and "that transformers defines" in deviations
+    # Two all-reduces in each of 61 layers, and a few for the embedding, the logits and the draft.
+    assert all(122 < work["collectives"] < 135 for work in result["metrics"]["work"].values())
+    in_place_of_eval = result["steps"][1]["metrics"]
+    assert in_place_of_eval["cached_tokens"] >= in_place_of_eval["chunk_prefix_tokens"] >= 8192
     assert "fused_moe" in result["skipped"]["aiter"] and result["emulation"]["mode"] == "dry"
 
 

@@ -1,7 +1,10 @@
 """vLLM's own warm-up, capture and replay, on a CPU."""
 
+import json
+
 import pytest
 
+from tests.e2e import dry_configs
 from tests.support.command import ROOT
 
 pytestmark = pytest.mark.slow
@@ -11,6 +14,8 @@ ALONE = "{name: alone, requests: {prompt_tokens: 16}}"
 # Three decode under the graph for four. Their rounding depends on how they happen to be batched.
 PADDED = "{name: padded, requests: {count: 3, concurrency: 3, prompt_tokens: 40, body: {logprobs: 1}}}"
 EAGER = ("--set=flags.compilation-config.cudagraph_mode=NONE", "--set=expect.graphs_captured=null")
+MUTATIONS = ROOT / "tests/e2e/graph_mutations"
+ENDINGS = json.loads((MUTATIONS / "endings.json").read_text())  # as on an NVIDIA GPU
 REGROWTH = ("--patch", ROOT / "scenarios/patches/workspace-regrowth.patch")
 
 
@@ -51,3 +56,18 @@ def test_a_workspace_that_moves_after_capture_is_a_memory_fault(backend, run):
     done = run("glm-prefill-16k", "--profile=mini", "--backend", backend, *settings, *REGROWTH)
     assert done.exit_code == 1 and done.failure["kind"] == "gpu_memory_fault", done.failure
     assert "freed after its capture" in done.failure["title"]
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("name", ENDINGS)
+def test_a_mutation_of_graph_code_ends_as_on_a_gpu(name, run):
+    done = run(
+        "deepseek-gsm8k", "--profile=mini", "--backend=upstream", "--patch", MUTATIONS / f"{name}.patch"
+    )
+    assert (done.exit_code, done.failure["kind"]) == (1, ENDINGS[name])
+
+
+def test_a_dry_run_refuses_a_read_in_a_capture(run, tmp_path):
+    model = dry_configs.write(tmp_path / "model", dry_configs.shallow(dry_configs.LLAMA_8B, 1))
+    done = run({"name": "read", "model": model}, "--profile=dry", "--patch", MUTATIONS / "host-read.patch")
+    assert done.exit_code == 1 and "not permitted when stream is capturing" in done.failure["title"]

@@ -99,3 +99,29 @@ def test_the_default_stream_can_neither_capture_nor_work_meanwhile():
 
     with pytest.raises(RuntimeError, match="legacy stream"):
         captured(on_default_stream)
+
+
+def test_memory_that_a_replay_does_not_write_holds_garbage():
+    def step():
+        values, indices = torch.empty(4), torch.empty(4, dtype=torch.int32)
+        values[:2], indices[:2] = 1, 1
+        return values, indices
+
+    graph, (values, indices) = captured(step)
+    graph.replay()
+    assert values.isnan().tolist() == (indices > 1 << 30).tolist() == [False, False, True, True]
+
+
+def test_a_splitting_op_runs_its_python_at_each_replay(monkeypatch):
+    settings = {"amount": 1}
+
+    @torch.library.custom_op("test_graphs::shift", mutates_args=())
+    def shift(values: torch.Tensor) -> torch.Tensor:
+        return values + settings["amount"] * values.max().item()
+
+    monkeypatch.setattr(graphs, "splitting_ops", {"test_graphs::shift"})
+    values = torch.ones(2)
+    graph, result = captured(lambda: shift(values * settings["amount"]) * 2)
+    settings["amount"] = 10
+    graph.replay()
+    assert result.tolist() == [22, 22]
