@@ -41,7 +41,7 @@ def headers_in(folder: Path) -> dict[str, Any]:
             with file.open("rb") as stream:
                 size = int.from_bytes(stream.read(8), "little")
                 headers |= json.loads(stream.read(size if size <= _LONGEST_HEADER else 0))
-    except (OSError, ValueError):  # A clone without Git LFS has pointers in their place.
+        headers.pop("__metadata__", None)
+        return with_few_experts({name: (one["dtype"], one["shape"]) for name, one in headers.items()})
+    except (OSError, ValueError, LookupError, TypeError):  # A clone without Git LFS has pointers instead.
         return {}
-    headers.pop("__metadata__", None)
-    return with_few_experts({name: (one["dtype"], one["shape"]) for name, one in headers.items()})

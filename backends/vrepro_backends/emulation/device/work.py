@@ -4,6 +4,7 @@ import contextlib
 import linecache
 import math
 import sys
+import threading
 from collections import Counter
 from collections.abc import Iterator
 from types import CodeType
@@ -57,7 +58,8 @@ def site_of(op: str) -> Site:
 
 
 def count(op: str, **amounts: int) -> None:
-    if tally is not None:
+    # Another thread waits for the last step's output at any moment, which would not repeat.
+    if tally is not None and threading.current_thread() is threading.main_thread():
         site = site_of(op)
         tally.update({(site, quantity): amount for quantity, amount in amounts.items() if amount})
 

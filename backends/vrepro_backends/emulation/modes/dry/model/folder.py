@@ -1,6 +1,7 @@
 """Gathers a model's small files, from a folder or from the Hub, and never its weights."""
 
 import json
+import os
 import re
 import shutil
 import tempfile
@@ -39,17 +40,20 @@ def _download(name: str, revision: str | None, *, with_code: bool) -> Path:
         raise events.untestable(f"cannot get the config of {name} from the Hub; {FIX}\n{error}") from None
 
 
-def _headers_on_hub(name: str, revision: str | None) -> dict[str, Any]:
-    from huggingface_hub import get_safetensors_metadata
+def _headers_on_hub(name: str, commit: str) -> str:
+    """As JSON. They take a request for each shard, so they are kept."""
+    from huggingface_hub import cached_assets_path, get_safetensors_metadata
 
     try:
-        files = get_safetensors_metadata(name, revision=revision).files_metadata.values()
+        if (kept := cached_assets_path("vrepro", name, commit) / HEADERS).exists():
+            return kept.read_text()
+        files = get_safetensors_metadata(name, revision=commit).files_metadata.values()
+        headers = {key: (one.dtype, one.shape) for file in files for key, one in file.tensors.items()}
+        (draft := kept.with_suffix(f".{os.getpid()}")).write_text(json.dumps(with_few_experts(headers)))
+        return draft.replace(kept).read_text()
     except Exception as error:  # The library has many kinds, and the model's definition may still serve.
         events.deviation(f"The Hub gave no safetensors headers of {name} ({type(error).__name__}).")
-        return {}
-    return with_few_experts(
-        {key: (one.dtype, one.shape) for file in files for key, one in file.tensors.items()}
-    )
+        return "{}"
 
 
 def gather(source: str, revision: str | None = None, *, trusted: bool, loads: bool) -> Path:
@@ -71,8 +75,9 @@ def gather(source: str, revision: str | None = None, *, trusted: bool, loads: bo
     if not loads:
         (folder / HEADERS).unlink(missing_ok=True)
     elif not (folder / HEADERS).exists():
-        headers = headers_in(found) if Path(source).exists() else _headers_on_hub(source, revision)
-        (folder / HEADERS).write_text(json.dumps(headers))
+        is_local = Path(source).exists()
+        headers = json.dumps(headers_in(found)) if is_local else _headers_on_hub(source, found.name)
+        (folder / HEADERS).write_text(headers)
     if trusted and "auto_map" in config and not any(folder.glob(CODE)):
         events.deviation(
             f"The remote code of {source} is not at hand, so vLLM's own config classes were used."
