@@ -136,7 +136,7 @@ def test_undoing_a_fix_breaks_a_contract_of_aiter(shrunk, revert, release, gpu, 
 def test_fused_shared_experts_are_lost_in_triton_on_the_release_that_had_it(shrunk):
     settings = (
         MINIMAX_M3,
-        {"moe-backend": "triton", "block-size": 128},
+        {"moe-backend": "triton", "block-size": 128, "attention-backend": "TRITON_ATTN"},
         {"VLLM_ROCM_USE_AITER_FUSION_SHARED_EXPERTS": 1},
     )
     bad, good = (shrunk(*settings, "--build", release, gpu="MI325X") for release in ("0.27.0", "0.30.0"))

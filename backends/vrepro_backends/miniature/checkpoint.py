@@ -40,7 +40,7 @@ def _unpacked(words: torch.Tensor, shifts: torch.Tensor = _NIBBLES) -> torch.Ten
 
 def _with_zero_points(matrix: torch.Tensor, block: quantization.Block, is_awq: bool, seed: int) -> Tensors:
     """Both formats store the matrix transposed. GPTQ's zero points are stored less 1, and are symmetric."""
-    scales = (quantization.block_maxima(matrix, block) / 6).half()
+    scales = (quantization.block_maxima(matrix, block) / (7 - is_awq)).half()
     zeros = torch.randint(8 - is_awq, 9 + is_awq, scales.shape, generator=seeded(seed, "zero points"))
     steps = matrix / quantization.spread(scales, matrix.shape, block)
     codes = (steps.round() + quantization.spread(zeros, matrix.shape, block)).clamp(0, 15)
@@ -59,7 +59,7 @@ def _without_zero_points(module: str, tensors: Tensors, scheme: Scheme) -> torch
     else:
         codes, zeros = _unpacked(words.T).T, _unpacked(zeros) + 1
     groups = tensors.pop(f"{module}.g_idx", torch.arange(len(codes)) // scheme.block[1]).long()
-    return ((codes - zeros[groups]) * scales[groups].float()).T
+    return ((codes - zeros[groups]) * scales[groups].float()).T.contiguous()
 
 
 def _encode(module: str, matrix: torch.Tensor, scheme: Scheme, seed: int) -> Tensors:

@@ -61,7 +61,7 @@ def _four_bit_integers(settings: Config, module: str) -> Scheme | None:
         raise _unknown(f"{method} of {bits} bits, in the version {settings.get('version') or 'gemm'}")
     if any(rule.startswith("-:") and re.match(rule[2:], module) for rule in settings.get("dynamic") or ()):
         return None
-    size = settings.get("group_size", settings.get("q_group_size", 128))
+    size = int(settings.get("group_size") or settings.get("q_group_size") or 128)
     return Scheme(method, (1, size if size > 0 else WHOLE), ".qweight", ".scales")
 
 

@@ -156,8 +156,8 @@ def shrink(real: Config, real_ranks: int = 1, ranks: int = 1) -> tuple[Config, l
     block = _scale_block(config)
     sizes = _sizes(real_text, real_ranks, ranks, block)
     for path, value in (layers | sizes | _ngram_tables(layers)).items():
-        section, _, key = path.rpartition(".")
-        (text[section] if section else text)[key] = value
+        outer, _, key = path.rpartition(".")
+        (text[outer] if outer else text)[key] = value
     drafts = range(text.get("num_nextn_predict_layers") or 0)
     numbers = {old: new for new, old in enumerate([*kept, *(depth + draft for draft in drafts)])}
     notes = [f"The miniature keeps the layers {', '.join(map(str, kept))} of the model's {depth}."]

@@ -108,7 +108,7 @@ class Follower:
             self.block = None
             return
         others = self._reference.other_outputs(module, args, kwargs) if self._trace.bits[block] < 16 else []
-        ways = torch.stack([ours, *(self._as_rows(block_output(one, {})) for one in others)]).float()  # type: ignore[arg-type]
+        ways = torch.stack([ours, *(self._as_rows(block_output(one, {})) for one in others)]).float()
         found, theirs, self.block = self._pending[block], ours.clone(), None
         self.found[block], found.is_rounded = found, bool(others)
         sizes = ways[0].norm(dim=1)

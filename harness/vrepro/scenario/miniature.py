@@ -150,7 +150,7 @@ def own_draft(scenario: Scenario) -> Mapping | None:
     speculation = as_mapping(scenario.flags.get("speculative-config"))
     if speculation.get("model") or not re.search("mtp|dspark", str(speculation.get("method"))):
         return None
-    return {key: speculation[key] for key in ("method", "num_speculative_tokens") if key in speculation}
+    return {key: value for key, value in speculation.items() if key in ("method", "num_speculative_tokens")}
 
 
 def derivation_options(scenario: Scenario) -> list[str]:

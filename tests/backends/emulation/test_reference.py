@@ -48,7 +48,8 @@ def test_a_checkpoint_has_the_published_layout_and_reads_back(tmp_path, settings
     save_file(stored, tmp_path / "model.safetensors")
     read = read_weights(tmp_path, settings, [f"{MATRIX}.weight"])[f"{MATRIX}.weight"]
     # Each block was given a size of its own, so only the directions within a block are the same.
-    assert torch.cosine_similarity(read.view(-1, 32), matrix.float().view(-1, 32)).min() > 0.97
+    size = 128 if "qweight" in layout else 32
+    assert torch.cosine_similarity(read.view(-1, size), matrix.float().view(-1, size)).min() > 0.97
 
 
 def test_experts_that_are_published_transposed_read_back_although_they_are_square(tmp_path):

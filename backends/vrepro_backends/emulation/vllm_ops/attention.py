@@ -91,11 +91,12 @@ def paged_attention(
 ) -> None:
     """It skips a sequence that has more than one query."""
     require(alibi_slopes is None and fp8_out_scale is None, "paged_attention with ALiBi or fp8 output")
+    require(not use_interleaved_v_cache, "an interleaved value cache")
     starts = torch.arange(len(seq_lens) + 1, device=query.device) if starts is None else starts
     for one in (starts.diff() == 1).nonzero()[:, 0].tolist():
         sequence: Any = (block_table[one : one + 1], starts[one : one + 2], seq_lens[one : one + 1])
         caches: Any = (kv_cache_dtype, key_cache, value_cache, *sequence, k_scale, v_scale, scale)
-        chunked_prefill_paged_decode(query, out, *caches, use_interleaved_v_cache=use_interleaved_v_cache)
+        chunked_prefill_paged_decode(query, out, *caches)
 
 
 @TRITON.computes("", hints="head_dim nope_head_dim rope_head_dim num_splits")
