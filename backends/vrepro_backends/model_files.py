@@ -45,3 +45,8 @@ def headers_in(folder: Path) -> dict[str, Any]:
         return with_few_experts({name: (one["dtype"], one["shape"]) for name, one in headers.items()})
     except (OSError, ValueError, LookupError, TypeError):  # A clone without Git LFS has pointers instead.
         return {}
+
+
+def stored_headers(folder: Path) -> dict[str, Any] | None:
+    """Empty if the model's are not at hand, and None if no weights are to be loaded."""
+    return json.loads((folder / HEADERS).read_bytes()) if (folder / HEADERS).exists() else None

@@ -31,7 +31,7 @@ def settings_of(folder: Path, config: Config) -> Config:
 
 
 def _packed(codes: torch.Tensor, shifts: torch.Tensor = _NIBBLES) -> torch.Tensor:
-    return (codes.int().unflatten(1, (-1, 8)) << shifts).sum(dim=-1, dtype=torch.int32)
+    return (codes.int().unflatten(1, (-1, 8)) << shifts.to(codes.device)).sum(dim=-1, dtype=torch.int32)
 
 
 def _unpacked(words: torch.Tensor, shifts: torch.Tensor = _NIBBLES) -> torch.Tensor:

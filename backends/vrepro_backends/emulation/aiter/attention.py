@@ -340,7 +340,7 @@ def paged_attention_v1(
 AITER.in_place(
     "get_ps_metadata_v1 reshape_and_cache pa_fwd_asm paged_attention_common mla_prefill_ps_asm_fwd"
 )
-AITER.in_place("mla_reduce_v1 pa_sparse_prefill_opus fused_qk_rope_concat_and_cache_mla")
+AITER.in_place("pa_sparse_prefill_opus fused_qk_rope_concat_and_cache_mla")
 AITER.in_place("fused_qk_rope_reshape_and_cache fused_qk_norm_rope_cache_pts_quant_shuffle")
 AITER.in_place("fused_qknorm_idxrqknorm fused_qk_norm_mrope_3d_cache_pts_quant_shuffle")
 AITER.guess(
@@ -354,6 +354,13 @@ _GLUON_DECODE = "aiter.ops.triton.gluon.pa_decode_gluon"
 AITER.in_place("pa_decode_gluon", modules=_GLUON_DECODE, must_exist=True)
 AITER.guess("get_recommended_splits", 1, "AITER's split of a sequence (one part)", _GLUON_DECODE)
 AITER.guess("_use_persistent_mla_decode", True, "AITER's choice of MLA kernel (the persistent one)")
+
+
+@AITER.shapes()
+def mla_reduce_v1(*args: Any, **kwargs: Any) -> None:
+    """From 0.1.16 on, the seventh argument is the number of splits."""
+    words = "mla_reduce_v1() Expected a value of type 'int' for argument 'num_kv_splits'"
+    checks.native(not any(isinstance(one, Tensor) for one in args[6:7]), words)
 
 
 @AITER.shapes()

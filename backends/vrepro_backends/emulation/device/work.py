@@ -87,7 +87,9 @@ def count_launch(op: str, inputs: list[torch.Tensor], outputs: list[torch.Tensor
         id(one): one for one in (*inputs, *outputs) if one is not table and not _is_touched_in_part(one)
     }
     operations = sum(one.numel() for one in outputs if id(one) in touched and one.is_floating_point())
-    if op in _PRODUCTS or any(one.dim() == 2 and _is_weight(one) for one in touched.values()):
-        operations *= 2 * next((one.shape[-1] for one in inputs if one.dim() > 1), 1)
+    rows = next((one for one in inputs if one.dim() > 1 and not _is_weight(one)), None)
+    has_weights = any(one.dim() == 2 and _is_weight(one) for one in touched.values())
+    if rows is not None and (op in _PRODUCTS or has_weights):
+        operations *= 2 * rows.shape[-1]
     moved = sum(_items(tensor) * tensor.itemsize for tensor in touched.values())
     count(op, launches=1, bytes_moved=moved, operations=operations, **more)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..aiter.checks import native
 from ..aiter.gemm import gemm_a8w8
+from ..aiter.table import IS_GFX950
 from ..rows import like, require
 from .table import OPS
 
@@ -22,6 +23,8 @@ OPS.shapes("wvSplitKrc")(lambda rows, weight, *rest: like(rows, len(rows), len(w
 
 def check_scaled_mm(x: Tensor, w: Tensor) -> None:
     """In the words of torch's GPU kernel. Its CPU kernel checks less, and its meta kernel has other words."""
+    # hipBLASLt on gfx942 has kernels only for the fnuz types.
+    native(IS_GFX950 or torch.float8_e4m3fn not in (x.dtype, w.dtype), "HIPBLAS_STATUS_NOT_SUPPORTED")
     left, right = ("x".join(map(str, one.shape)) for one in (x, w))
     native(x.shape[1] == len(w), f"mat1 and mat2 shapes cannot be multiplied ({left} and {right})")
     trailing = f"Expected trailing dimension of mat1 to be divisible by 16 but got mat1 shape: ({left})."

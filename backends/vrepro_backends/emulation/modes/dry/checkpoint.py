@@ -17,7 +17,7 @@ from vrepro_backends import events
 from vrepro_backends.emulation import blame
 from vrepro_backends.miniature import checkpoint, definition, schemes
 from vrepro_backends.miniature.config import UnsupportedModelError
-from vrepro_backends.model_files import HEADERS, with_few_experts
+from vrepro_backends.model_files import stored_headers, with_few_experts
 
 from .operations import MOST_VALUES
 from .tensors import HOST, META, mark_unknown
@@ -66,8 +66,10 @@ def _by_definition(folder: Path, model_config: Any) -> tuple[Tensors, bool]:
     """The tensors that transformers would save, and whether published ones surely have those shapes."""
     import transformers
 
-    config = json.loads((folder / "config.json").read_bytes())
-    if model_config.hf_overrides or not hasattr(transformers, config["architectures"][0]):
+    overrides = model_config.hf_overrides or {}
+    config = json.loads((folder / "config.json").read_bytes()) | overrides
+    is_nested = any(isinstance(value, dict) for value in overrides.values())
+    if is_nested or not hasattr(transformers, config["architectures"][0]):
         raise UnsupportedModelError("transformers does not define the model as it is served")
     model, settings = definition.skeleton(config), checkpoint.settings_of(folder, config)
     tensors = {name: one for name, one in model.state_dict().items() if not definition.is_in_tower(name)}
@@ -115,7 +117,7 @@ def _load_by_definition(load_config: Any, folder: Path, model: Any, model_config
 def load_without_values(load_config: Any, model: Any, model_config: Any) -> None:
     folder, speculation = Path(model_config.model), get_current_vllm_config().speculative_config
     is_draft = speculation and model_config is speculation.draft_model_config
-    headers = json.loads((folder / HEADERS).read_bytes()) if (folder / HEADERS).exists() else None
+    headers = stored_headers(folder)
     if headers:
         tensors = {
             name: torch.empty(shape, dtype=DTYPES[dtype], device=META)

@@ -17,8 +17,10 @@ from vrepro_backends.model_files import (
     WEIGHT_INDEXES,
     headers_in,
     is_small_file,
+    stored_headers,
     with_few_experts,
 )
+from vrepro_backends.patching import Function
 
 FIX = "give a folder that holds its config.json with --hf-config"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
@@ -78,6 +80,12 @@ def gather(source: str, revision: str | None = None, *, trusted: bool, loads: bo
         is_local = Path(source).exists()
         headers = json.dumps(headers_in(found)) if is_local else _headers_on_hub(source, found.name)
         (folder / HEADERS).write_text(headers)
+    quantization = config.get("quantization_config") or {}
+    if quantization.get("quant_method") == "gptq" and not stored_headers(folder):
+        # Only the headers say which modules are quantized, and older builds would take none to be.
+        quantization["modules_in_block_to_quantize"] = quantization.get("modules_in_block_to_quantize") or [
+            ""
+        ]
     if trusted and "auto_map" in config and not any(folder.glob(CODE)):
         events.deviation(
             f"The remote code of {source} is not at hand, so vLLM's own config classes were used."
@@ -86,6 +94,12 @@ def gather(source: str, revision: str | None = None, *, trusted: bool, loads: bo
         config = _without_remote_code(config)
     (folder / "config.json").write_text(json.dumps(config))
     return folder
+
+
+def params_metadata(usual: Function, model: str, **options: Any) -> dict[str, Any]:
+    if not (headers := stored_headers(Path(model))):
+        return usual(model, **options)
+    return {name: {"dtype": dtype, "shape": shape} for name, (dtype, shape) in headers.items()}
 
 
 def read_config(folder: Path, source: str = "the model") -> dict[str, Any]:
