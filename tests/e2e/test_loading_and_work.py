@@ -20,11 +20,13 @@ def test_a_sweep_names_the_op_and_the_line_that_added_work(tmp_path, ray_address
     words += ["--results", tmp_path / "results", "--address", ray_address]
     assert vrepro(*words).returncode == 0
     done = vrepro(*words, "--json", "--patch", ROOT / "tests/e2e/extra-copy-mutation.patch")
-    assert done.returncode == 1 and "most by clone at vllm/model_executor/models/llama.py:120" in done.stdout
+    assert (
+        done.returncode == 1 and "most by clone at vllm/model_executor/layers/linear.py:1885" in done.stdout
+    )
     files = sorted((tmp_path / "results").glob("*/result.json"))
     before, after = (json.loads(file.read_text())["metrics"]["work"] for file in files)
     for phase in ("prefill", "decode"):
-        assert after[phase]["launches"] == before[phase]["launches"] + LAYERS
+        assert after[phase]["launches"] == before[phase]["launches"] + 2 * LAYERS
         assert after[phase]["host_syncs"] == before[phase]["host_syncs"]
 
 
@@ -41,4 +43,4 @@ def test_a_loader_that_transposes_fails_with_only_a_config(run, tmp_path):
     keys = {"name": "defined", "model": configs.write(tmp_path / "model", LLAMA)}
     done = run(keys, "--profile=dry", "--patch", ROOT / "tests/e2e/transposed-load-mutation.patch")
     assert (done.exit_code, done.failure["step"]) == (1, "boot")
-    assert "vllm/model_executor/models/llama.py" in done.failure["files"]
+    assert "vllm/model_executor/layers/linear.py" in done.failure["files"]

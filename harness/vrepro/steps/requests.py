@@ -17,7 +17,7 @@ from vrepro.steps.base import Action, DryStep, ExportContext, ServerHandle, Step
 from vrepro.steps.failures import FailedError
 from vrepro.steps.traffic import api_of, http_request, request_bodies
 from vrepro.syntax import shell
-from vrepro.syntax.values import Options, Range, Section, Span, Word
+from vrepro.syntax.values import Json, Options, Range, Section, Span, Word
 
 _BODY_FIELDS_THAT_END_EARLY = {"ignore_eos", "stop", "stop_token_ids", "n", "truncate_prompt_tokens"}
 
@@ -48,9 +48,9 @@ class Traffic(Section):
     """Send so much generated sound with each request, as a chat message or to be transcribed."""
     api: Literal["completions", "chat", "pooling", "transcriptions"] | None = None
     """By default `chat` if a request has what only a chat can hold, and otherwise `completions`."""
-    tools: list[dict[str, Any]] = []
+    tools: list[Json] = []
     """Tools to offer in each chat, as OpenAI's API takes them."""
-    json_schema: dict[str, Any] = {}
+    json_schema: Json = {}
     """A schema that each chat's reply must follow."""
     lora: Word | None = None
     """The adapter to use, by its name in `lora-modules`."""

@@ -77,6 +77,7 @@ Word = Annotated[str, Field(min_length=1), AfterValidator(_without_nul)]
 Duration = Annotated[float, Field(ge=0), BeforeValidator(_seconds, json_schema_input_type=str | float)]
 Share = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_share, json_schema_input_type=str | float)]
 Options = Annotated[dict[str, Any], BeforeValidator(_typed_entries)]
+Json = Annotated[dict[str, Any], BeforeValidator(typed)]
 OneOrMore = BeforeValidator(_listed, json_schema_input_type=str | list[str])
 
 

@@ -51,7 +51,7 @@ def site_of(op: str) -> Site:
     frame = sys._getframe(1)
     while frame.f_back:
         module = frame.f_globals.get("__name__", "")
-        if module.startswith("vllm.") and not module.startswith(_WRAPPERS):
+        if module.startswith(("vllm.", "transformers.")) and not module.startswith(_WRAPPERS):
             break
         frame = frame.f_back
     return Site(op, frame.f_code, frame.f_lineno)

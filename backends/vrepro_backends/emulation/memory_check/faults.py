@@ -38,7 +38,7 @@ def summary(tensor: torch.Tensor) -> str:
 
 def package_path(filename: str) -> str:
     """As in `vllm/v1/worker/gpu/block_table.py`, wherever the build lies."""
-    match = re.match(r".*/((?:vllm|aiter|vrepro_backends)/.*)", filename)
+    match = re.match(r".*/((?:vllm|aiter|vrepro_backends|(?<=-packages/)transformers)/.*)", filename)
     return match[1] if match else filename
 
 

@@ -10,7 +10,7 @@ from torch._ops import OpOverload
 from vrepro_backends import events
 from vrepro_backends.emulation.device import graphs, streams
 from vrepro_backends.emulation.rows import Support
-from vrepro_backends.emulation.vllm_ops import library
+from vrepro_backends.emulation.vllm_ops import library, views
 
 from . import tensors
 from .operations import DryOperations, hollow, shapes_of, written_by
@@ -67,7 +67,8 @@ def run_custom_op(mode: DryOperations, op: OpOverload, args: Any, kwargs: dict[s
     if graph and op._schema.name in graphs.splitting_ops:
         return graph.add_splitting_op(op, args, kwargs, lambda: run_custom_op(mode, op, args, kwargs))
     if op.namespace in library.libraries:
-        return graphs.as_kernel(functools.partial(_run_native, mode, op), name)(*args, **kwargs)
+        run = functools.partial(_run_native, mode, op)
+        return (run if hasattr(views, name) else graphs.as_kernel(run, name))(*args, **kwargs)
     key = tensors.python_kernel(op)
     if key is None or any(tensor.is_meta for tensor in tensors_in(args)):
         return op(*args, **kwargs)
