@@ -67,7 +67,8 @@ def test_too_few_nodes_and_builds_that_differ_are_refused_before_a_gpu_is_held(l
     needs = {"gpus": 8, "nodes": 2, "accelerator": "MI355X"}
     differing = start(lab, "differing", build=str(lab.folder / "n/own"), needs=needs).finish()
     assert differing.exit_code == 125 and "differs between the nodes" in differing.failure["title"]
-    assert lab.api.job(differing.result["ray_job_id"])["entrypoint_num_gpus"] in (0, None)
+    assert not lab.api.job(differing.result["ray_job_id"]).get("entrypoint_num_gpus")
+    assert differing.result["hardware"]["gpu_ids"] == []
 
 
 @pytest.mark.extended

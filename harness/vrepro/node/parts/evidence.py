@@ -19,20 +19,21 @@ _UNTESTABLE = -1
 OF_A_STEP = max(Tier) + 1
 """What a client saw, such as the router's 500, stands only if no server explains it."""
 
-_HOW_TO_JOIN: dict[str, Callable[[list[Any]], Any]] = {
-    **dict.fromkeys(("kv_cache_gib", "kv_cache_tokens", "graphs_captured", "tensors_loaded"), min),
-    **dict.fromkeys(("weights_gib", "boot_seconds"), max),
-    **dict.fromkeys(("memory_faults", "late_compiles"), sum),
-    **dict.fromkeys(("memory_faults_by_rank", "fusions"), lambda all_: _summed(all_)),
-    **dict.fromkeys(("late_kernels", "work"), lambda all_: dict(ChainMap(*all_))),
-}
-
 
 def _summed(counts: Iterable[dict[str, int]]) -> dict[str, int]:
     total = Counter[str]()
     for one in counts:
         total.update(one)
     return dict(total)
+
+
+_HOW_TO_JOIN: dict[str, Callable[[list[Any]], Any]] = {
+    **dict.fromkeys(("kv_cache_gib", "kv_cache_tokens", "graphs_captured", "tensors_loaded"), min),
+    **dict.fromkeys(("weights_gib", "boot_seconds"), max),
+    **dict.fromkeys(("memory_faults", "late_compiles"), sum),
+    **dict.fromkeys(("memory_faults_by_rank", "fusions"), _summed),
+    **dict.fromkeys(("late_kernels", "work", "graphs_by_mode"), lambda all_: dict(ChainMap(*all_))),
+}
 
 
 def precedence(failure: Failure, tier: int, order: int) -> list[int]:
@@ -67,9 +68,11 @@ def as_part(evidence: Evidence, whole: Scenario, part: Part, node: str, log: str
         **{name: getattr(evidence, name) for name in own},
     )
     update: dict[str, Any] = {"servers": [record]}
+    metrics = update["metrics"] = evidence.metrics.model_copy()
     if part.role:  # The run's work in a phase is that of the server with this role.
-        work = {phase: step for phase, step in evidence.metrics.work.items() if phase == part.role}
-        update["metrics"] = evidence.metrics.model_copy(update={"work": work})
+        metrics.work = {phase: step for phase, step in metrics.work.items() if phase == part.role}
+    if part.role == "prefill" or not part.is_head:  # The one is often eager, and the other logs no capture.
+        metrics.graphs_captured, metrics.graphs_by_mode = None, {}
     if whole.servers:
         update["flags"] = masked(whole.with_rules(evidence.by_version).flags)
         for name in ("backends", "kernels"):
@@ -88,17 +91,9 @@ def _metrics(parts: Sequence[Evidence]) -> Metrics:
     """A field with no rule is the first part's."""
     update = {}
     for name, join in _HOW_TO_JOIN.items():
-        values = [getattr(part.metrics, name) for part in parts]
-        # A node that answers no requests does not log all that its server's first node does.
-        if name == "graphs_captured":
-            values = [value for value, part in zip(values, parts, strict=True) if _has_head(part)]
-        if values := [value for value in values if value is not None]:
+        if values := [value for part in parts if (value := getattr(part.metrics, name)) is not None]:
             update[name] = join(values)
     return parts[0].metrics.model_copy(update=update)
-
-
-def _has_head(evidence: Evidence) -> bool:
-    return any(server.node_rank == 0 for server in evidence.servers)
 
 
 def joined(parts: Sequence[Evidence]) -> Evidence:
