@@ -69,12 +69,17 @@ def test_right_answers_without_a_transfer_fail(run):
 
 
 @pytest.mark.extended
-def test_the_shipped_scenario_keeps_its_accuracy_and_its_export_proves_the_transfer(run, tmp_path):
+def test_the_shipped_scenario_keeps_its_accuracy(run):
     done = run("prefill-decode", "--profile", "mini-nixl")
     assert done.exit_code == 0 and done.result["metrics"]["accuracy"] >= 0.9
-    short = run("prefill-decode", "--profile", "mini-nixl", *ONLY_SHORT)
-    replayed = replay(short, tmp_path)
-    assert replayed.returncode == 0 and "transferred_share is 1" in replayed.stdout, replayed.stdout
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("profile", ["mini", "mini-nixl"])
+def test_an_export_proves_the_transfer(run, tmp_path, profile):
+    replayed = replay(run("prefill-decode", "--profile", profile, *ONLY_SHORT), tmp_path)
+    assert replayed.returncode == 0, replayed.stderr + replayed.stdout
+    assert "transferred_share is 1" in replayed.stdout and "no difference found" in replayed.stdout
 
 
 @pytest.mark.extended

@@ -19,7 +19,7 @@ from vrepro.node.parts.connectors import require_connector
 from vrepro.node.parts.evidence import OF_A_STEP, as_part, joined, located, precedence
 from vrepro.node.parts.front import PromptCounts, transferred_share
 from vrepro.node.server.container import _rdma_options
-from vrepro.records import Failure, Result, StepRecord
+from vrepro.records import Failure, Result
 from vrepro.scenario import parse_scenario
 from vrepro.scenario.parts import layout_problems, needs_by_job, parts_of
 from vrepro.scenario.schema import Needs
@@ -223,8 +223,7 @@ def test_a_signature_holds_the_role_and_not_the_node():
     ],
 )
 def test_the_transferred_share(body, counts, recomputed, share):
-    step, record = Step(requests={"body": body}), StepRecord(name="a", kind="requests")
-    assert transferred_share(step, record, counts, recomputed) == share
+    assert transferred_share(Step(requests={"body": body}), counts, recomputed) == share
 
 
 @pytest.mark.parametrize(("share", "verdict"), [(1, "pass"), (0.5, "fail"), (None, "untestable")])
@@ -252,3 +251,8 @@ def test_minimize_shrinks_each_server_and_keeps_its_nodes_even():
     )
     assert (least.servers["decode"].flags, least.transfer.options) == ({}, {})
     assert (least.servers["decode"].needs.nodes, list(layout_problems(least))) == (1, [])
+
+
+def test_a_prompts_logprobs_are_never_asked_of_a_decode_server():
+    wiring, _ = wired(THREE_NODES)
+    assert wiring.target(Step(logprobs={})).role == "prefill"

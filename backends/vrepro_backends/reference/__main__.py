@@ -34,7 +34,7 @@ def main() -> None:
             arguments.texts,
             arguments.seed,
             arguments.python,
-            os.environ.get(ROUTER_VARIABLE),
+            *os.environ.get(ROUTER_VARIABLE, "").split(),
         )
         report = check(client, asked, arguments.report.touch)
     except RequestError as error:

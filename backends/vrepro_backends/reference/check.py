@@ -71,7 +71,9 @@ class Request:
     python: str = sys.executable
     """The build's own."""
     router: str | None = None
-    """The address of a router before prefill and decode servers. The client is then a decode server's."""
+    """The address of a router before prefill and decode servers. The client is then a prefill server's."""
+    decoder: str | None = None
+    """The address of one of those decode servers."""
 
 
 @dataclass
@@ -230,17 +232,18 @@ def check(client: traffic.Client, asked: Request, on_answered: Callable[[], obje
         chunk = min(chunk, max(CHUNK_TOKENS, client.block_size()))
     length = traffic.prompt_length(client, span, chunk)
     counters = ("prefix_cache_hits", "spec_decode_num_draft_tokens", "spec_decode_num_accepted_tokens")
-    before = [client.counter(name) for name in counters]
-    transferred = client.counter("external_prefix_cache_hits")
+    decoder = client.at(asked.decoder or client.url)
+    before = [decoder.counter(name) for name in counters]
+    transferred = decoder.counter("external_prefix_cache_hits")
     with _tracing() as traced:
         vocabulary = first_of(config, "vocab_size")
         if asked.router:
-            sequences = routed.send(client, asked.router, vocabulary, length, asked.texts, asked.seed)
+            sequences = routed.send(client.at(asked.router), vocabulary, length, asked.texts, asked.seed)
         else:
             sequences = traffic.send(client, vocabulary, length, span, asked.texts, asked.seed)
-    transferred = client.counter("external_prefix_cache_hits") - transferred
+    transferred = decoder.counter("external_prefix_cache_hits") - transferred
     cached, drafts, accepted = (
-        client.counter(name) - old for name, old in zip(counters, before, strict=True)
+        decoder.counter(name) - old for name, old in zip(counters, before, strict=True)
     )
     shortfalls = traffic.shortfalls_without_speculation(client, sequences) if drafts else []
     on_answered()

@@ -16,8 +16,8 @@ TRACE_VARIABLE = "VREPRO_TRACE"
 """Names the folder where a run has several servers."""
 SERVER_VARIABLE = "VREPRO_SERVER"
 """Tells their files apart."""
-ROUTER_VARIABLE = "VREPRO_ROUTER_URL"
-"""Set where the server is a decode server behind a router."""
+ROUTER_VARIABLE = "VREPRO_ROUTER_URLS"
+"""Set where the server is a prefill server: the addresses of its router and of a decode server."""
 
 _BLOCK = re.compile(r"(?:^|\.)layers\.(\d+)\.(\w+)$")
 _PARTS = {

@@ -1,6 +1,5 @@
 """The check's traffic for prefill and decode servers, so that its tokens are decoded after a transfer."""
 
-import copy
 import random
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -13,11 +12,10 @@ _LENGTHS = (5, 21, 53)  # Within a block of the cache, and across the ends of so
 
 
 def send(
-    decoder: traffic.Client, router_url: str, vocabulary: int, length: int, texts: list[str], seed: int
+    router: traffic.Client, vocabulary: int, length: int, texts: list[str], seed: int
 ) -> list[traffic.Sequence]:
     """None asks for its prompt's logprobs, since a decode server would then compute the prompt itself."""
-    generator, router = random.Random(seed), copy.copy(decoder)
-    router.url = router_url
+    generator = random.Random(seed)
 
     def complete(prompt: Any) -> traffic.Sequence:
         """A request has one transfer, and so one prompt. A salt of its own keeps it from a cached prefix."""

@@ -1,5 +1,6 @@
 """Requests that take a server through chunked prefill, a window's end, a cached prefix and batched decode."""
 
+import copy
 import functools
 import json
 import random
@@ -34,6 +35,12 @@ class Client:
         self.model = json.loads(self._ask("/v1/models"))["data"][0]
         # An earlier step's prompts must not answer for these from the prefix cache.
         self._salt = uuid.uuid4().hex
+
+    def at(self, url: str) -> "Client":
+        """For another address of the same model."""
+        other = copy.copy(self)
+        other.url = url
+        return other
 
     def _ask(self, path: str, body: dict[str, Any] | None = None) -> str:
         request = urllib.request.Request(self.url + path, body and json.dumps(body).encode(), self._headers)  # type: ignore[arg-type]

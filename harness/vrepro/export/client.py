@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import re
@@ -29,7 +30,8 @@ def call(url: str, body: dict[str, Any] | None = None, timeout: float = 10) -> A
 
 
 def served_model(url: str) -> str:
-    return call(url)["data"][0]["id"]
+    """A router before prefill and decode servers lists no models."""
+    return os.environ.get("ROUTED_MODEL") or call(url)["data"][0]["id"]
 
 
 def wait(url: str, *pids: str) -> None:
@@ -43,6 +45,18 @@ def wait(url: str, *pids: str) -> None:
             sys.exit("the server ended before it was ready")
         except OSError:
             time.sleep(0.5)
+
+
+def wait_for_router(url: str, registrations: str) -> None:
+    """MoRI-IO's servers register with the router, which tells of that only in its log."""
+    for _ in range(240):
+        with contextlib.suppress(OSError):
+            urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{url}/health", timeout=10)
+            known = re.findall(rb"Add (?:Prefill|Decode) \[", Path("router.log").read_bytes())
+            if len(known) >= int(registrations):
+                return
+        time.sleep(0.5)
+    sys.exit("the router did not find the servers")
 
 
 def requests(url: str, name: str, step_json: str, timeout: str) -> None:

@@ -144,8 +144,10 @@ export no_proxy="${{no_proxy:-}},$(IFS=,; echo "${{NODES[*]}}")\""""
         )
         if self._scenario.servers:
             router = _with_variables(shell.command(self._wiring.router_arguments()))
-            wait = client_call("wait", self._wiring.router_url, "$SERVER")
-            yield f'start router.log "$ROUTER" {router}\n{wait} >/dev/null'
+            transfer = self._scenario.transfer
+            registrations = len(self._wiring.heads) if transfer and transfer.connector == "moriio" else 0
+            wait = client_call("wait_for_router", self._wiring.router_url, str(registrations))
+            yield f'start router.log "$ROUTER" {router}\n{wait}\nexport ROUTED_MODEL="$MODEL"'
 
     @property
     def logs(self) -> str:
@@ -157,7 +159,8 @@ export no_proxy="${{no_proxy:-}},$(IFS=,; echo "${{NODES[*]}}")\""""
         head, router = self._wiring.target(step), self._wiring.router_url
         yield f"URL={self._url(head) if head else router}"
         if step.logprobs and self._scenario.transfer and not step.to:
-            yield from (f"export {ROUTER_VARIABLE}={router}", *lines, f"unset {ROUTER_VARIABLE}")
+            decoder = next(self._url(head) for head in self._wiring.heads if head.role == "decode")
+            yield from (f"export {ROUTER_VARIABLE}={router}' '{decoder}", *lines, f"unset {ROUTER_VARIABLE}")
         elif "transferred_share" in record.metrics:
             decoders = " ".join(self._url(head) for head in self._wiring.heads if head.role == "decode")
             bound = self._scenario.expect.transferred_share or TRANSFER_HAPPENED

@@ -128,13 +128,18 @@ class Wiring:
     def router_url(self) -> str:
         return f"http://{LOOPBACK}:{self.places[0].first_port + Port.ROUTER}"
 
+    @property
+    def reference_urls(self) -> str:
+        """Where a comparison with a reference sends its prompts, and where it counts their transfers."""
+        return f"{self.router_url} {next(self.url(head) for head in self.heads if head.role == 'decode')}"
+
     def target(self, step: Step) -> Part | None:
         """The server that a step talks to, or None for the router."""
-        # The router garbles a prompt's logprobs. A reference sends it only what is to be transferred.
+        # The router garbles a prompt's logprobs, and an older MoRI-IO decode server waits for their transfer.
         if not (step.to or step.logprobs or not self.scenario.servers):
             return None
         return next(
-            head for head in self.heads if (head.key == step.to if step.to else head.role != "prefill")
+            head for head in self.heads if (head.key == step.to if step.to else head.role != "decode")
         )
 
     def flags(self, part: Part, flags: dict[str, Any]) -> dict[str, Any]:

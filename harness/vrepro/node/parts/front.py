@@ -6,7 +6,6 @@ from typing import Any, Self
 
 from vrepro.node.server.endpoint import Endpoint
 from vrepro.node.server.log import Log
-from vrepro.records import StepRecord
 from vrepro.steps import Step
 from vrepro.steps.requests import Traffic
 
@@ -80,14 +79,11 @@ def _reads_its_prompts(step: Step, during: PromptCounts) -> bool:
     return bool(step.eval) and during.generated <= during.requests  # a task that scores given answers
 
 
-def transferred_share(step: Step, record: StepRecord, during: PromptCounts, recomputed: int) -> float | None:
+def transferred_share(step: Step, during: PromptCounts, recomputed: int) -> float | None:
     """Of the prompt tokens that the decode servers did not have cached. None if there were none."""
     if not during.transferred and _reads_its_prompts(step, during):
         return None
-    # A decode server must compute each prompt's last token, and the texts of a `logprobs` step.
-    computed = max(
-        during.computed - during.requests - (record.metrics.get("tokens", 0) if step.logprobs else 0), 0
-    )
+    computed = max(during.computed - during.requests, 0)  # It must compute each prompt's last token.
     # vLLM counts a prompt as transferred even if part of its load then fails.
     total = during.transferred + computed
     return round(max(during.transferred - recomputed, 0) / total, 4) if total else None

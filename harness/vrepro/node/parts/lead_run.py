@@ -101,7 +101,7 @@ class LeadRun(PartRun):
         if not decoders:
             return await super()._run_step(step, record, launch)
         assert self._server
-        launch = replace(launch, env=launch.env | {ROUTER_VARIABLE: self.wiring.router_url})
+        launch = replace(launch, env=launch.env | {ROUTER_VARIABLE: self.wiring.reference_urls})
         guard, states = self._server.watchdog.guard, self._board.states
         before, lost = await guard(PromptCounts.of(decoders)), sum(one.recomputed_tokens for one in states)
         await super()._run_step(step, record, launch)
@@ -110,7 +110,7 @@ class LeadRun(PartRun):
             await guard(PromptCounts.of(decoders)),
             sum(one.recomputed_tokens for one in states) - lost,
         )
-        if before and after and (share := transferred_share(step, record, after - before, lost)) is not None:
+        if before and after and (share := transferred_share(step, after - before, lost)) is not None:
             record.metrics["transferred_share"] = share
             shares = (one.metrics.get("transferred_share", 1) for one in self._evidence.steps)
             self._evidence.metrics.transferred_share = min(shares)
