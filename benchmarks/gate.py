@@ -27,6 +27,7 @@ from vrepro.search.lines.source import Source, first_line, is_inert
 
 FILES = {"named for ROCm or AITER": r"rocm|aiter", "those and the amd/ folders": r"rocm|aiter|/amd/"}
 MOE = "vllm/model_executor/layers/fused_moe/experts/rocm_aiter_moe.py"
+FUSED_BRANCH = "total_topk_weights = total_topk_weights[:token]"
 
 
 def statements(root, pattern):
@@ -82,16 +83,17 @@ def crashes(root, options, arguments):
 
 
 def times(root, options, arguments):
-    def timed(name, bound, **more):
+    def timed(name, bound, fresh):
         git(root, "checkout", "--quiet", ".")
-        edit(root, MOE, "total_topk_weights[:token]", f"total_topk_weights[0 * {time.time_ns()} : token]")
+        edit(root, MOE, FUSED_BRANCH, FUSED_BRANCH.replace("[:", f"[0 * {time.time_ns()} :"))
         started = time.monotonic()
-        found = vrepro.gate(root, parallel=arguments.parallel, progress=True, **options, **more)
+        found = vrepro.gate(root, parallel=arguments.parallel, progress=True, fresh=fresh, **options)
         seconds = time.monotonic() - started
         print(f"{name}: {found.outcome} in {seconds:.0f} s, of at most {bound}", flush=True)
         return found.outcome != "no_worse" or seconds > bound
 
-    return any([timed("no index", 600, fresh=True), timed("warm index, base cached", 120)])
+    parts = [("no index", 600, True), ("warm index, base cached", 120, False)]
+    return sum(timed(*part) for part in parts[arguments.first : arguments.stop])
 
 
 def main():
@@ -105,7 +107,7 @@ def main():
     parser.add_argument("--parallel", type=int)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--count", type=int, default=40)
-    parser.add_argument("--first", type=int, default=0, help="With --stop, runs a part of the draw.")
+    parser.add_argument("--first", type=int, default=0, help="With --stop, runs a part of the cases.")
     parser.add_argument("--stop", type=int)
     arguments = parser.parse_args()
     root = arguments.work.resolve() / "vllm"

@@ -83,18 +83,17 @@ def test_serve_prints_its_address_and_a_breakpoint_in_the_worker_gives_a_prompt(
     signature = re.search(rf"{re.escape(start)}.*?:\n", (root / file).read_text(), re.DOTALL)[0]
     edit(root, file, signature, f"{signature}        breakpoint()\n")
     (tmp_path / "served.yaml").write_text("{name: served, model: mini/llama, describe: MI355X}")
-    with (tmp_path / "log").open("w") as log:
+    (tmp_path / "typed").write_text("p f'rank {self.rank} answers'\n")  # Once it ends, prompts go on.
+    with (tmp_path / "log").open("w") as log, (tmp_path / "typed").open() as typed:
         server = subprocess.Popen(
             [*VREPRO, "serve", tmp_path / "served.yaml", "--build", root],
-            stdin=subprocess.PIPE,
+            stdin=typed,
             stdout=subprocess.PIPE,
             stderr=log,
             text=True,
             env=users_env(),
         )
     try:
-        server.stdin.write("p f'rank {self.rank} answers'\n" + "continue\n" * 20)
-        server.stdin.flush()
         url, body = server.stdout.readline().strip(), {"prompt": "Hi", "max_tokens": 2}
         reply = httpx.post(f"{url}/v1/completions", json=body, timeout=120, trust_env=False)
         assert reply.json()["usage"]["completion_tokens"] == 2

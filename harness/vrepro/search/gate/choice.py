@@ -118,12 +118,15 @@ class Chooser:
     def _find_ways(self, route: Route, reached: int, backend: str | None) -> list[Way]:
         """The ways through the stages that a set-up has yet to get to."""
         conditions, own = self._conditions, route[0]
-        choices = [
-            conditions.ways(stage.source, *guard) for stage in route[:reached] for guard in stage.guards
-        ]
+        choices = []
+        for stage in route[:reached]:
+            for ways in (conditions.ways(stage.source, *guard) for guard in stage.guards):
+                # A caller's condition that may hold as things are is no reason to turn something off.
+                is_idle = {} in ways and stage.scope != own.scope
+                choices.append([way for way in ways if not (is_idle and {"0", "false"} & set(way.values()))])
         named = {BACKEND: backend} if backend else {}
         if reached and own.scope not in (stage.scope for stage in route[reached:]):
-            choices.insert(0, [*conditions.switches_named_in(own.scope), {}])
+            choices.insert(0, conditions.switches_named_in(own.scope))
             named |= effects_named_in(f"{own.source.file} {own.scope}")
             named |= effects_named_in("aiter") if any("aiter" in one.source.file for one in route) else {}
         ways = all_of([*choices, [named]])

@@ -14,6 +14,7 @@ from itertools import islice, product
 from typing import Any
 
 from vrepro.search.gate.checkout import Checkout
+from vrepro.search.gate.platforms import value_on_rocm
 from vrepro.search.gate.setups import WITH_IMAGE
 from vrepro.search.lines.source import Guard, Source, name_of, words_in
 from vrepro_backends.gpus import DEFAULT_GPU, GPUS
@@ -127,11 +128,21 @@ class Conditions:
         return as_setting(key, _literal(field.value)) if field else None
 
     def switches_named_in(self, text: str) -> list[Way]:
-        """ROCm's variables that are off by default, and whose own words are all in the text."""
-        words = words_in(f"{text.replace('rotary', 'rope')} vllm rocm use aiter")
-        named = (name for name in self._variables if "ROCM" in name and words_in(name) <= words)
-        keys = (f"env.{name}" for name in named if len(words_in(name) - {"vllm", "rocm", "use", "aiter"}) > 1)
-        return [{key: "1"} for key in keys if self.default_of(key) == "0"]
+        """ROCm's variables that are off by default, by how many of their own words are in the text.
+
+        Those that lack a word come after the way that sets nothing.
+        """
+
+        def stems(text: str) -> set[str]:
+            return {word.removesuffix("s") for word in words_in(text.replace("rotary", "rope"))}
+
+        ranked: list[tuple[float, Way]] = [(0.5, {})]
+        for name in (name for name in self._variables if "ROCM" in name):
+            own = stems(name) - {"vllm", "rocm", "use", "aiter"}
+            lacking = len(own - stems(text))
+            if self.default_of(f"env.{name}") == "0" and lacking <= 1 and len(own) - lacking > 1:
+                ranked.append((lacking, {f"env.{name}": "1"}))
+        return [way for _, way in sorted(ranked, key=lambda one: one[0])]
 
     def _knob(self, node: ast.expr) -> tuple[str, ast.expr | None] | None:
         """The key that sets this very value, and the value's type."""
@@ -196,6 +207,8 @@ class Conditions:
 
     def _ways(self, source: Source, test: ast.expr, wanted: bool, depth: int = 0) -> list[Way]:
         """Empty if no described GPU gives the condition this value."""
+        if (settled := value_on_rocm(test)) is not None:
+            return [{}] if settled == wanted else []
         match test:
             case ast.UnaryOp(ast.Not(), operand):
                 return self.ways(source, operand, not wanted, depth)

@@ -23,13 +23,13 @@ _NATIVE_SUFFIXES = (".hip", ".cu", ".cuh", ".cpp", ".h", ".hpp", ".s", ".co")
 _PACKAGING = ("pyproject.toml", "setup.py")
 
 
-def _on_rocm(test: ast.expr) -> bool | None:
+def value_on_rocm(test: ast.expr) -> bool | None:
     """The condition's value there; None if that depends on more than the platform."""
     match test:
         case ast.UnaryOp(ast.Not(), operand):
-            return None if (value := _on_rocm(operand)) is None else not value
+            return None if (value := value_on_rocm(operand)) is None else not value
         case ast.BoolOp(operator, operands):
-            deciding, values = isinstance(operator, ast.Or), list(map(_on_rocm, operands))
+            deciding, values = isinstance(operator, ast.Or), list(map(value_on_rocm, operands))
             return deciding if deciding in values else None if None in values else not deciding
         case ast.Call(ast.Attribute(owner, question)) if name_of(owner) == "current_platform":
             return _ANSWERS.get(question)
@@ -38,7 +38,7 @@ def _on_rocm(test: ast.expr) -> bool | None:
 
 def is_shut_off(source: Source, node: ast.AST) -> bool:
     """Whether a condition above it keeps ROCm out."""
-    return any(_on_rocm(test) is (not wanted) for test, wanted in source.guards(node))
+    return any(value_on_rocm(test) is (not wanted) for test, wanted in source.guards(node))
 
 
 def _names_rocm(text: str) -> bool:

@@ -144,7 +144,7 @@ class Gate:
         if not (profile := self.options.get("profile")):
             return None
         twin = self._chooser.in_profile(setup, profile)
-        if lacking := self.runner.cluster.lacks(self._plan(twin, False).scenario.needs):
+        if lacking := self.runner.cluster.lacks(self._plan(twin, False).needs):
             self._without_gpus[twin] = lacking
         return None if lacking else twin
 

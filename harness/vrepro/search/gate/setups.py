@@ -33,6 +33,7 @@ NAME_PREFIX = "gate-"
 RECIPE, SHIPPED, GIVEN, MINIATURE = range(4)
 """Where a model is from. Of two that fit alike, the lower is taken."""
 _AITER = {"VLLM_ROCM_USE_AITER": "1"}
+_MORE_WORK = "5%"  # A fix often adds one launch to each layer.
 _SPREADS_OVER_RANKS = ("enable-expert-parallel", "data-parallel-size", "decode-context-parallel-size")
 # The second prompt finds the first one's prefix in the cache, while others decode.
 _TRAFFIC: list[dict[str, Any]] = [
@@ -97,6 +98,7 @@ class Model:
         if not self.is_miniature:
             mini |= {"model": AUTO, "miniature": {"max_ranks": 2 if is_spread else 1}}
         document = self.document | {"name": setup.name, "about": str(setup), "flags": flags}
+        document["gates"] = {"work": _MORE_WORK}
         document["steps"] = [*_TRAFFIC, *([_IMAGE] if f"{WITH_IMAGE}=true" in setup.settings else [])]
         document["profiles"] = {MINI: mini}
         if setup.profile == FULL:
