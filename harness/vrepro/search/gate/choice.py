@@ -37,17 +37,33 @@ def _settings(setup: Setup) -> Way:
     return {key: value for key, _, value in (setting.partition("=") for setting in setup.settings)}
 
 
+def _named_by(test: ast.expr, wanted: bool) -> Iterator[tuple[str, bool]]:
+    """The things that a condition names, each with whether it asks for them or for their absence."""
+    match test:
+        case ast.UnaryOp(ast.Not(), operand) | ast.Compare(operand, [ast.Is()], [ast.Constant(None)]):
+            yield from _named_by(operand, not wanted)
+        case ast.BoolOp(operator, operands):
+            if wanted or isinstance(operator, ast.Or):  # Any part of a false `and` may be true.
+                yield from (pair for operand in operands for pair in _named_by(operand, wanted))
+        case _:
+            yield ast.unparse(test), wanted
+
+
 def _words(routes: Sequence[Route]) -> dict[str, float]:
-    """Those of the line's own function weigh the most."""
+    """Those of the line's own function weigh the most. What it must do without weighs against a model."""
     words: dict[str, float] = {}
     for route in routes:
         scopes = list(dict.fromkeys((stage.source.file, stage.scope) for stage in route))
         for stage in route:
-            conditions = (ast.unparse(test) for test, wanted in stage.guards if wanted)
+            named = (text for guard in stage.guards for text, wanted in _named_by(*guard) if wanted)
             weight = 0.6 ** scopes.index((stage.source.file, stage.scope))
-            for word in words_in(" ".join([stage.source.file, stage.scope, *conditions])):
+            for word in words_in(" ".join([stage.source.file, stage.scope, *named])):
                 words[word] = max(weight, words.get(word, 0))
-    return words
+    own = (stage for stage in routes[0] if stage.scope == routes[0][0].scope)
+    absent = (
+        text for stage in own for guard in stage.guards for text, wanted in _named_by(*guard) if not wanted
+    )
+    return words | {word: -1 for word in words_in(" ".join(absent)) if words.get(word, 0) < 1}
 
 
 class Chooser:

@@ -49,10 +49,12 @@ _EFFECTS: dict[str, Way] = {
 
 
 def all_of(choices: Iterable[list[Way]]) -> list[Way]:
-    """One way out of each list, merged. The earlier list prevails."""
+    """One way out of each list, merged. Where no two agree, the earlier list prevails."""
     ways: list[Way] = [{}]
     for choice in choices:
-        ways = any_of([[later | earlier for earlier, later in product(ways, choice)]])
+        pairs = list(product(ways, choice))
+        agreeing = [(earlier, later) for earlier, later in pairs if earlier | later == later | earlier]
+        ways = any_of([[later | earlier for earlier, later in agreeing or pairs]])
     return ways
 
 
