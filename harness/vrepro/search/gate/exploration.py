@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 
 from vrepro.judge.failures import failures_of, has_same
@@ -20,6 +21,7 @@ from vrepro.search.lines.changed import Line
 from vrepro.search.lines.source import own_lines
 
 _TRIES_FOR_ROCM_FUNCTION, _TRIES_FOR_ROCM_BRANCH, _TRIES_OTHERWISE = 5, 3, 2
+_MOST_RUNS_IN_VAIN = 12
 _ON_THE_BASE = " (base)"
 _FRAME = re.compile(r'File "[^"\n]*/(vllm/[^"\n]+)", line (\d+)')
 
@@ -89,12 +91,12 @@ class Exploration(Strategy):
         store: Path,
         *,
         twin: Callable[[Setup], Setup | None],
-        most_in_vain: float,
+        has_deadline: bool,
     ) -> None:
         """`plan` and `learn` are told whether a run is the base's. `twin` gives a set-up to run as well."""
         self.comparisons: dict[str, Comparison] = {}
         self._needs, self._chooser, self._plan, self._learn, self._store = needs, chooser, plan, learn, store
-        self._twin, self._most_in_vain = twin, most_in_vain
+        self._twin, self._has_deadline = twin, has_deadline
         self._missed: dict[Need, list[Setup]] = defaultdict(list)
         self._hopeless: set[Need] = set()
         self._is_done = False
@@ -148,7 +150,7 @@ class Exploration(Strategy):
     @property
     def gave_up(self) -> bool:
         in_vain = (one for one in self.comparisons.values() if one.head and not one.counts)
-        return len(list(in_vain)) >= self._most_in_vain
+        return not self._has_deadline and len(list(in_vain)) >= _MOST_RUNS_IN_VAIN
 
     def _tries_for(self, need: Need) -> int:
         if need.is_optional or handles_an_error(need.line):
@@ -228,15 +230,15 @@ class Exploration(Strategy):
             return (key for key in keys if key not in running)
 
         lost = (key for key, one in self.comparisons.items() if not one.head and key not in running)
-        if key := next(bases(lambda one: one.head and not one.passed), None) or next(lost, None):
+        # Under a deadline each comparison is finished first, or the time could end with none.
+        urgent = bases(lambda one: one.head and (not one.passed or (self._has_deadline and one.counts)))
+        if key := next(chain(urgent, lost), None):
             return key
         if comparison := self._next():
             self.comparisons[key := str(comparison.setup)] = comparison
             return key
         # With a core to spare, the base of a run that is still under way starts too.
-        key = next(bases(lambda one: one.head and one.counts), None) or next(
-            bases(lambda one: not one.head), None
-        )
+        key = next(chain(bases(lambda one: one.head and one.counts), bases(lambda one: not one.head)), None)
         self._is_done = not key and not running
         return key
 

@@ -1,7 +1,6 @@
 """One whole gate: from a checkout's diff to its document."""
 
 import contextlib
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
@@ -39,8 +38,6 @@ from vrepro.search.sweep.conclusion import Conclusion
 from vrepro.search.sweep.night import SweepPolicy, open_journal, store_sweep
 from vrepro.search.sweep.schedule import Schedule
 from vrepro.store.index import Index
-
-_MOST_RUNS_IN_VAIN = 12
 
 
 class Diff:
@@ -195,7 +192,7 @@ class Gate:
             self._learn,
             store,
             twin=self._twin,
-            most_in_vain=math.inf if self.policy.seconds else _MOST_RUNS_IN_VAIN,
+            has_deadline=self.policy.seconds is not None,
         )
         with open_journal(store, "gate", {}, fresh=True) as journal:
             driver = self._driver(journal)
