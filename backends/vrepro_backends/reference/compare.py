@@ -23,7 +23,7 @@ _WHOLE_LIMITS = {16: 0.1, 8: 0.25, 4: 0.6}
 _MISSED_KEYS = 0.3  # of those that a choice by chance would miss
 _SPARSE_LIMIT = 0.45  # more for the output, where the reference cannot take the server's keys
 # Rounding errors cancel over many tokens, and a wrong scale does not.
-_GAIN_LIMIT = 0.01
+_GAIN_LIMIT, _ROUNDED_MLP_GAIN_LIMIT = 0.01, 0.004
 _ONE_TOKEN = 2.5  # times the limit of a phase's median
 _STRAY_ROUTES = 2  # tokens that rounding may send to another expert although their choice was not close
 _DRIFT = 0.003  # The server rounds its residual stream after each block, and the reference does not.
@@ -40,7 +40,7 @@ class Distances:
     by_phase: dict[str, list[tuple[float, float, int]]] = field(default_factory=lambda: defaultdict(list))
     """The share, the error itself and the position."""
     gains: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
-    size_slack: float = 0
+    gain_limit: float = _GAIN_LIMIT
     rerouted: int = 0
 
     def add(self, sequence: Sequence, position: int, error: float, limit: float, gain: float = 0) -> None:
@@ -55,7 +55,7 @@ class Distances:
         middle = median(gains)
         uncertainty = 2 * median(abs(gain - middle) for gain in gains) / math.sqrt(len(gains))
         # Noise adds to the size of whichever side has it. Tokens share the noise of their keys and weights.
-        return middle, _GAIN_LIMIT + self.size_slack + error**2 / 2 + error / 16 + 4 * uncertainty
+        return middle, self.gain_limit + error**2 / 2 + error / 16 + 4 * uncertainty
 
     @property
     def score(self) -> float:
@@ -133,32 +133,24 @@ def _layer_by_layer(
         logits, found = follow.run(reference, sequence.inputs, trace)
         has_keys = False  # A layer without an indexer takes the keys of the one before.
         for depth, ((layer, part), one) in enumerate(found.items()):
-            # A few keys more or less decide a single token's share, so only its median counts.
-            new = (
-                Distances(f"layer {layer}'s choice of keys", layer, math.inf),
-                Distances(f"layer {layer}'s {part}", layer, size_slack=reference.size_slack),
-            )
-            keys, output = blocks.setdefault((layer, part), new)
+            is_rounded = part == "MLP" and one.is_rounded
+            if (layer, part) not in blocks:
+                gain_limit = (_ROUNDED_MLP_GAIN_LIMIT if is_rounded else _GAIN_LIMIT) + reference.size_slack
+                # A few keys more or less decide a single token's share, so only its median counts.
+                keys = Distances(f"layer {layer}'s choice of keys", layer, strays=math.inf)
+                blocks[layer, part] = keys, Distances(f"layer {layer}'s {part}", layer, gain_limit=gain_limit)
+            keys, output = blocks[layer, part]
             for position, missed in one.missed_keys.items():
                 keys.add(sequence, position, missed, _MISSED_KEYS)
             has_keys |= bool(one.missed_keys) and not one.has_spare_keys
-            output.strays, output.rerouted = (
-                _STRAY_ROUTES * one.is_routed,
-                output.rerouted + len(one.rerouted),
-            )
-            limits = _ROUNDED_MLP_LIMITS if part == "MLP" and one.is_rounded else _BLOCK_LIMITS
-            limit = limits[min(trace.bits[layer, part], reference.bits((layer, part)))] + _DRIFT * math.sqrt(
-                depth
-            )
+            output.strays = _STRAY_ROUTES if one.is_routed else 0
+            output.rerouted += len(one.rerouted)
+            bits = min(trace.bits[layer, part], reference.bits((layer, part)))
+            limit = (_ROUNDED_MLP_LIMITS if is_rounded else _BLOCK_LIMITS)[bits] + _DRIFT * math.sqrt(depth)
             for position in one.errors.keys() - _left_out(sequence, one):
                 is_sparse = part == "attention" and 0 < sparse_from <= position and not has_keys
-                output.add(
-                    sequence,
-                    position,
-                    one.errors[position],
-                    limit + is_sparse * _SPARSE_LIMIT,
-                    one.gains[position],
-                )
+                wider = limit + _SPARSE_LIMIT if is_sparse else limit
+                output.add(sequence, position, one.errors[position], wider, one.gains[position])
         # There the reference may have followed another request, whose token took another expert.
         ambiguous = {position for one in found.values() for position in one.ambiguous}
         limit = _BLOCK_LIMITS[16] + _DRIFT * math.sqrt(len(found))
