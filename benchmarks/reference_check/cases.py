@@ -59,12 +59,12 @@ MUTATED = {
     "5%, FP8 experts beside a shared one": _scaled("deepseek-r1", "1's MLP", r"w2_weight_scale"),
     "5%, an MXFP4 down_proj": _scaled("deepseek-mxfp4", "0's MLP", r"0.mlp.down_proj$"),
     "5%, MXFP4 experts beside a shared one": _scaled("deepseek-mxfp4", "1's MLP", r"mlp.experts$"),
-    "indexer, keys cached in the wrong order": _mutated(
+    "indexer, keys scored in the wrong order": _mutated(
         "deepseek-v3.2",
         "0's choice of keys",
-        "vllm.v1.attention.ops.rocm_aiter_mla_sparse:indexer_k_quant_and_cache_triton",
-        "    num_blocks = ",
-        "    k = k.flip(0)\n    num_blocks = ",
+        "vllm.v1.attention.ops.rocm_aiter_mla_sparse:rocm_fp8_mqa_logits",
+        "k_fp8, scale = kv",
+        "k_fp8, scale = kv[0].view(torch.uint8).flip(0).view(kv[0].dtype), kv[1].flip(0)",
     ),
     "scales, all shards take the first one's": _mutated(
         "llama-fp8",

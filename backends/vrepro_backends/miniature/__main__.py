@@ -50,7 +50,9 @@ def _spelled_out(config: Config) -> Config:
     keys = [key for key in (*SIZES, *keys_about_layers(defaults)) if defaults.get(key)]
     # vLLM has its own names for some kinds of layers, and works those out itself.
     keys = [key for key in keys if not (key == "layer_types" and len(set(defaults[key])) == 1)]
-    text.update({key: defaults[key] for key in keys if text.get(key) in (None, []) and key != "head_dim"})
+    # transformers derives an MLA model's head_dim, and vLLM would take it for the file's.
+    keys = [key for key in keys if not (key == "head_dim" and defaults.get("kv_lora_rank"))]
+    text.update({key: defaults[key] for key in keys if text.get(key) in (None, [])})
     return config
 
 

@@ -109,6 +109,7 @@ def fused_minimax_m3_qknorm_rope_kv_insert(
     """`qkv` holds the heads of q, k and v, and in a sparse layer then the indexer's queries and its key."""
     kernel = "fused_minimax_m3_qknorm_rope_kv_insert"
     require(q_fp8_out is None, f"{kernel} with queries in fp8")
+    require(len(q_norm_weight) == _HEAD, f"{kernel} with heads of {len(q_norm_weight)}")
     angles = _angles(kernel, cos_sin_cache, positions)[:, :rotary_dim]
     counts = [num_heads, num_kv_heads, num_kv_heads, num_index_heads, min(num_index_heads, 1)]
     q, k, v, index_q, index_k = qkv.unflatten(1, (-1, _HEAD)).split(counts, dim=1)
