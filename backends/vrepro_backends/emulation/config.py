@@ -21,8 +21,6 @@ class Config:
     memory_check: bool = True
     compile: bool = False
     """Whether torch.compile runs."""
-    graphs: bool = False
-    """Whether graphs are emulated, in the modes `cpu` and `dry`."""
     batches: tuple[int, ...] = ()
     """How many requests each step of the scenario sends at once. Graphs are captured for these batches."""
     rank: int | None = None

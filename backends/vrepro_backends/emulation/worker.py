@@ -1,5 +1,6 @@
 """vLLM's own GPU worker, model runner and KV sizing: what all three ways of running add to them."""
 
+import contextlib
 import gc
 import inspect
 from collections.abc import Callable
@@ -15,7 +16,6 @@ from vrepro_backends.patching import change, record_overrides
 from . import steps
 from .blame import reported_as_untestable
 from .chosen_kernels import record_layers
-from .config import config
 from .patches import graphs
 
 
@@ -56,9 +56,9 @@ class WorkerWithoutGpu(DescribedWorker):
         if compilation.cudagraph_mode == CUDAGraphMode.NONE:
             return
         # Micro-batches run in threads, where no graph of ours follows.
-        if not config().graphs or vllm_config.parallel_config.use_ubatching:
+        if vllm_config.parallel_config.use_ubatching:
             events.unchecked("Graph capture was not exercised: every step ran eagerly.")
-            change(compilation, "cudagraph_mode", CUDAGraphMode.NONE, "this run cannot use emulated graphs.")
+            change(compilation, "cudagraph_mode", CUDAGraphMode.NONE, "micro-batches run in threads.")
             return
         events.unchecked("Graphs were emulated: their ops were recorded and replayed on a CPU.")
 
@@ -76,15 +76,14 @@ class WorkerWithoutGpu(DescribedWorker):
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         """Fewer graphs are captured. Making a draft model would have settled their sizes anew."""
         super().load_model(*args, **kwargs)
-        self._all_sizes = graphs.capture_fewer_sizes(self.vllm_config) if config().graphs else {}
+        self._until_captured = contextlib.ExitStack()
+        if self.vllm_config.compilation_config.cudagraph_mode != CUDAGraphMode.NONE:
+            self._until_captured.enter_context(graphs.fewer_sizes(self.vllm_config))
 
     def compile_or_warm_up_model(self) -> Any:
         """The memory check does not watch the slots of a warm-up's requests."""
-        with steps.warming_up():
-            times = super().compile_or_warm_up_model()
-        # The engine validates its configuration again, and would refuse our sizes.
-        vars(self.vllm_config.compilation_config).update(self._all_sizes)
-        return times
+        with steps.warming_up(), self._until_captured:
+            return super().compile_or_warm_up_model()
 
     def execute_model(self, *args: Any, **kwargs: Any) -> Any:
         """The memory check watches the slots of real steps, but not those of the draft tokens after them."""

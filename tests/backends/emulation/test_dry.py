@@ -70,7 +70,7 @@ def test_weights_are_never_taken_and_code_only_if_trusted(tmp_path, trusted):
     (model := tmp_path / "model").mkdir()
     for name in ("config.json", "tokenizer.json", "modeling.py", "model.safetensors", "pytorch_model.bin"):
         (model / name).write_text("{}")
-    gathered = {file.name for file in folder.gather(str(model), trusted=trusted).iterdir()}
+    gathered = {file.name for file in folder.gather(str(model), trusted=trusted, loads=False).iterdir()}
     assert gathered == {"config.json", "tokenizer.json", *["modeling.py"] * trusted}
 
 
@@ -84,4 +84,4 @@ def test_a_config_that_cannot_be_had_names_the_fix(monkeypatch, error, said):
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse)
     with pytest.raises(Exception, match=f"{said}.*--hf-config"):
-        folder.gather("some/model", trusted=False)
+        folder.gather("some/model", trusted=False, loads=False)

@@ -1,7 +1,9 @@
 """What vLLM warms up and captures without a GPU, and piecewise graphs without torch.compile."""
 
+import contextlib
 import functools
 import re
+from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
@@ -43,21 +45,25 @@ def _needed_sizes(name: str, tokens: int) -> list[int]:
     return [tokens, *prompts, *(batch * tokens for batch in batches if "prefill" not in name)]
 
 
-def capture_fewer_sizes(vllm_config: Any) -> dict[str, list[int]]:
-    """Each takes a CPU seconds. The largest stays, since buffers and workspaces are sized by it.
-
-    Returns the lists as they were.
-    """
-    compilation, whole = vllm_config.compilation_config, {}
+@contextlib.contextmanager
+def fewer_sizes(vllm_config: Any) -> Iterator[None]:
+    """Each capture takes a CPU seconds. The largest stays, since buffers and workspaces are sized by it."""
+    compilation, tokens = vllm_config.compilation_config, _tokens_a_request(vllm_config)
+    lists = {}
     for name, sizes in vars(compilation).items():
         if re.fullmatch(r"\w*cudagraph_capture\w*_sizes", name) and sizes:
-            kept = {_padded(one, sizes) for one in _needed_sizes(name, _tokens_a_request(vllm_config))}
-            fewer = [size for size in sizes if size in {*kept, max(sizes)}]
-            change(compilation, name, fewer, "a capture takes a CPU seconds.")
-            if fewer != sizes:
-                whole[name] = sizes
+            kept = {max(sizes), *(_padded(one, sizes) for one in _needed_sizes(name, tokens))}
+            if name == "cudagraph_capture_sizes":  # Rounding up to whole requests may drop the largest.
+                kept |= set([size for size in sizes if size + -size % tokens <= max(sizes)][-1:])
+            if (fewer := [size for size in sizes if size in kept]) != sizes:
+                lists[name] = sizes, fewer
+                change(compilation, name, fewer, "a capture takes a CPU seconds.")
                 events.deviation(f"Of the {len(sizes)} {name}, only {fewer} were captured.")
-    return whole
+    yield
+    # The engine validates the lists again, and would refuse ours. One that vLLM has rounded is its own.
+    for name, (sizes, fewer) in lists.items():
+        if getattr(compilation, name) is fewer:
+            setattr(compilation, name, sizes)
 
 
 def with_few_requests(warm_up: Function, runner: Any, *args: Any, **kwargs: Any) -> None:

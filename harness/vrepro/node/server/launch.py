@@ -195,7 +195,6 @@ def _emulation(
             compiles,
             stall_seconds=scenario.timeouts.stall,
             aiter_tables=str(build.aiter.path) if build.aiter else None,
-            graphs=not allocation.ids,
             batches=scenario.batches,
         )
     return Emulation(
@@ -203,7 +202,6 @@ def _emulation(
         "dry",
         scenario.memory_check,
         scenario.dry.compile,
-        graphs=True,
         batches=scenario.batches,
         rank=scenario.dry.rank,
         hf_config=scenario.hf_config,
