@@ -15,7 +15,6 @@ from vrepro_backends.patching import Function
 from vrepro_backends.reference.protocol import is_tracing
 
 from .. import steps
-from ..config import config
 from ..device import graphs
 from . import attention
 
@@ -73,9 +72,7 @@ class _Kernel:
 
 def _beside(quick: Function, kernel: Function) -> Function:
     run = _Kernel(quick, kernel).run
-    return functools.wraps(kernel)(
-        functools.partial(graphs.launch, run) if config().graphs else functools.partial(run)
-    )
+    return functools.wraps(kernel)(functools.partial(graphs.launch, run))
 
 
 chunked_prefill_paged_decode = functools.partial(_beside, attention.chunked_prefill_paged_decode)
