@@ -12,6 +12,7 @@ from vrepro.cluster.queue import PlacementRequest, Queue
 from vrepro.diagnose import make_cause
 from vrepro.diagnose.model import Tier
 from vrepro.errors import ClusterError, EmulationError, InputError, RunCancelledError, UntestableError
+from vrepro.export import client
 from vrepro.gpus import Gpus
 from vrepro.judge.verdict import judge
 from vrepro.node.job.spec import OPEN_LABEL, TeamNode, blank_evidence, require_one_build
@@ -256,3 +257,12 @@ def test_minimize_shrinks_each_server_and_keeps_its_nodes_even():
 def test_a_prompts_logprobs_are_never_asked_of_a_decode_server():
     wiring, _ = wired(THREE_NODES)
     assert wiring.target(Step(logprobs={})).role == "prefill"
+
+
+def test_an_exported_script_measures_the_transfer(tmp_path, capsys):
+    counter = 'vllm:prompt_tokens_by_source_total{{source="{}"}} {}\n'
+    metrics = counter.format("external_kv_transfer", 30.0) + counter.format("local_compute", 12.0)
+    (tmp_path / "metrics").write_text(metrics + "vllm:request_success_total{} 2.0\n")
+    with pytest.raises(SystemExit):
+        client.transferred("[0, 0, 0]", '{"min": 0.9}', tmp_path.as_uri())
+    assert "transferred_share is 0.75" in capsys.readouterr().out

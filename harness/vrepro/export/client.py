@@ -30,7 +30,7 @@ def call(url: str, body: dict[str, Any] | None = None, timeout: float = 10) -> A
 
 
 def served_model(url: str) -> str:
-    """A router before prefill and decode servers lists no models."""
+    """Behind a router, the servers were asked."""
     return os.environ.get("ROUTED_MODEL") or call(url)["data"][0]["id"]
 
 
@@ -47,11 +47,16 @@ def wait(url: str, *pids: str) -> None:
             time.sleep(0.5)
 
 
+def _get(url: str) -> str:
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=10) as reply:
+        return reply.read().decode()
+
+
 def wait_for_router(url: str, registrations: str) -> None:
     """MoRI-IO's servers register with the router, which tells of that only in its log."""
     for _ in range(240):
         with contextlib.suppress(OSError):
-            urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{url}/health", timeout=10)
+            _get(f"{url}/health")
             known = re.findall(rb"Add (?:Prefill|Decode) \[", Path("router.log").read_bytes())
             if len(known) >= int(registrations):
                 return
@@ -110,7 +115,7 @@ def kv_cache(logs: str, name: str, bound_json: str) -> None:
 
 def _prompt_counts(urls: tuple[str, ...]) -> list[float]:
     """The tokens that decode servers were sent and that they computed, and their requests."""
-    text = "".join(call(f"{url}/metrics").decode() for url in urls)
+    text = "".join(_get(f"{url}/metrics") for url in urls)
     by_source = 'prompt_tokens_by_source_total.*source="{}"'
     names = (
         by_source.format("external_kv_transfer"),
