@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 
@@ -68,8 +68,15 @@ def _words(routes: Sequence[Route]) -> dict[str, float]:
 
 class Chooser:
     def __init__(
-        self, checkout: Checkout, models: Mapping[str, Model], index: LineIndex, routes: Routes
+        self,
+        checkout: Checkout,
+        models: Mapping[str, Model],
+        index: LineIndex,
+        routes: Routes,
+        is_stored: Callable[[Setup], bool],
     ) -> None:
+        """`is_stored` tells whether the store has the base's result of a set-up."""
+        self._is_stored = cache(is_stored)
         self._checkout, self._models, self._index, self._routes = checkout, models, index, routes
         self._conditions, self._traits = Conditions(checkout), Traits(checkout, models)
         self._ways = cache(self._find_ways)
@@ -107,7 +114,7 @@ class Chooser:
 
     def known(self, needs: Sequence[Need], tried: Collection[Setup]) -> tuple[Setup, list[Need]] | None:
         """The set-up that the index expects to meet the most of these needs, which have one profile."""
-        best, profile = None, needs[0].profile
+        found, profile = [], needs[0].profile
         files = {need.line.source for need in needs if not need.line.function}
         imported = {mark for source in files for mark in marks_of(source.file, source.text)}
         for entry in self._entries():
@@ -117,12 +124,15 @@ class Chooser:
             if setup in tried or not (is_real or profile != COMPILE):
                 continue
             if met := [need for need in needs if reaches(self._routes.within(need.line), own)]:
-                is_current = own.setup == setup and own.base == self._checkout.base
                 exact = sum(bool(entry.count(self._routes.within(need.line)[0].marks)) for need in met)
-                fit = (entry.passed and own.passed, exact, len(met), is_real)
-                rank = (*fit, is_current, -len(setup.settings), own.count(imported), -own.seconds)
-                best = (rank, setup, met) if not best or rank > best[0] else best
-        return best and best[1:]
+                found.append(((entry.passed and own.passed, exact, len(met), is_real), setup, own, met))
+        best = max((fit for fit, *_ in found), default=None)
+        ranked = [
+            ((self._is_stored(setup), -len(setup.settings), own.count(imported), -own.seconds), setup, met)
+            for fit, setup, own, met in found
+            if fit == best
+        ]
+        return max(ranked, key=lambda one: one[0])[1:] if ranked else None
 
     def _backend_for(self, route: Route, entry: Entry | None) -> str | None:
         """The attention backend that the route leads through, unless that run used it already."""

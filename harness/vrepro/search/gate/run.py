@@ -118,7 +118,10 @@ class Gate:
         self._models = models_of(recipes, self.options.get("hf_config"))
         self._index = LineIndex(self.cache, version_at(checkout.root, checkout.base), fresh=self.policy.fresh)
         self._routes = Routes(checkout)
-        self._chooser = Chooser(checkout, self._models, self._index, self._routes)
+        self._chooser = Chooser(checkout, self._models, self._index, self._routes, self._is_stored)
+        self._earlier = (
+            None if self.policy.fresh else Earlier(self.runner.store, f"{NAME_PREFIX}*", self._has_lines)
+        )
         self._plan: Callable[[Setup, bool], Plan] = cache(self._make_plan)
         self._without_gpus: dict[Setup, str] = {}
         # Its miniatures have one rank or two, and take about as much as a dry run does.
@@ -135,6 +138,12 @@ class Gate:
         options["settings"] = [*settings, *self.options.get("settings", ())]
         plan = pinned(plan_run(file, self.runner.cluster, **options))
         return replace(plan, failure_stands=True).with_hints(records_lines=True)
+
+    def _has_lines(self, result: Result) -> bool:
+        return (self.runner.store / result.id / LINES_FILE).exists()
+
+    def _is_stored(self, setup: Setup) -> bool:
+        return bool(self._earlier and self._earlier.matching(self._plan(setup, True)))
 
     def _twin(self, setup: Setup) -> Setup | None:
         """The same in the profile that the user asked for, if some node can run that."""
@@ -154,12 +163,11 @@ class Gate:
 
     def _driver(self, journal: Journal) -> Driver:
         store, policy = self.runner.store, self.policy
-        has_lines = lambda result: (store / result.id / LINES_FILE).exists()  # noqa: E731
         return Driver(
             self.runner.run,
             store,
             journal,
-            None if policy.fresh else Earlier(store, f"{NAME_PREFIX}*", has_lines),
+            self._earlier,
             width=self._width,
             budget=Budget(seconds=policy.seconds, is_strict=True),
             watcher=self.watcher,
