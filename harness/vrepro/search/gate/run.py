@@ -29,7 +29,14 @@ from vrepro.search.gate.needs import needs_of
 from vrepro.search.gate.platforms import Imports, bears_on_any_run, is_shut_off, needs_hardware
 from vrepro.search.gate.routes import Routes
 from vrepro.search.gate.setups import DRY, NAME_PREFIX, Setup, models_of
-from vrepro.search.gate.verdict import about_diff, add_lines, notes_on, point_at_causes, syntax_failure
+from vrepro.search.gate.verdict import (
+    about_diff,
+    add_lines,
+    never_entered,
+    notes_on,
+    point_at_causes,
+    syntax_failure,
+)
 from vrepro.search.journal import Journal
 from vrepro.search.lines.changed import by_file, lines_of_all
 from vrepro.search.room import SweepRoom, search_width
@@ -207,7 +214,9 @@ class Gate:
             driver.drive("gate", exploration)
             sweep = diff.blank(journal.folder.name, journal.start.at)
             self._compare(sweep, exploration)
-            add_lines(sweep, exploration, self._chooser, diff.lines, diff.open_to_rocm)
+            add_lines(sweep, exploration, diff.lines)
+            if not (driver.ran_out or exploration.found_failure):  # Else the search was cut short.
+                sweep.untestable += never_entered(exploration, self._chooser, diff.open_to_rocm)
             sweep.skipped += notes_on(exploration, self._chooser)
             self._add_gaps(sweep, ran_out=driver.ran_out)
             sweep.settle()

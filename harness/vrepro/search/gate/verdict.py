@@ -60,9 +60,9 @@ def point_at_causes(
                 gap.is_excused = True
 
 
-def _never_entered(exploration: Exploration, chooser: Chooser, lines: Sequence[Line]) -> Iterator[Remark]:
+def never_entered(exploration: Exploration, chooser: Chooser, lines: Sequence[Line]) -> Iterator[Remark]:
     missed = [line for line in lines if is_rocms_own(line) and not exploration.has_entered(line)]
-    for line in {(line.file, line.function): line for line in reversed(missed)}.values():
+    for line in reversed({(line.file, line.function): line for line in reversed(missed)}.values()):
         scope = line.function and line.source.scope_of(line.function)
         title = f"no set-up entered {scope}" if scope else "no set-up imported this file"
         if why := exploration.why_patched(line):
@@ -72,14 +72,7 @@ def _never_entered(exploration: Exploration, chooser: Chooser, lines: Sequence[L
         yield about_diff(title, line.file, line.number)
 
 
-def add_lines(
-    sweep: Sweep,
-    exploration: Exploration,
-    chooser: Chooser,
-    lines: Sequence[Line],
-    open_to_rocm: Sequence[Line],
-) -> None:
-    """`open_to_rocm` are the lines that no condition on the platform shuts off."""
+def add_lines(sweep: Sweep, exploration: Exploration, lines: Sequence[Line]) -> None:
     computing = [one for one in exploration.comparisons.values() if one.setup.profile not in (DRY, COMPILE)]
     executed = list(filter(exploration.has_run, lines))
     sweep.executed = by_file(executed)
@@ -88,7 +81,6 @@ def add_lines(
         return
     unvalued = (line for line in executed if not any(one.ran(line) for one in computing))
     sweep.only_dry = by_file(filter(may_change_values, unvalued))
-    sweep.untestable += reversed(list(_never_entered(exploration, chooser, open_to_rocm)))
 
 
 def notes_on(exploration: Exploration, chooser: Chooser) -> Iterator[str]:
