@@ -148,7 +148,7 @@ def _with_plain_paths(job: PlainJob, python: str) -> "Comparison":
             "vLLM's plain paths are a reference only on a described GPU that runs on a CPU"
         )
     env = {name: value for name, value in os.environ.items() if not _NOT_FOR_PLAIN.match(name)}
-    env |= dataclasses.replace(emulation.config(), graphs=False, compile=False, aiter_tables=None).as_env()
+    env |= dataclasses.replace(emulation.config(), compile=False, aiter_tables=None).as_env()
     env |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VREPRO_BACKEND": "upstream"}
     # On ROCm a model with an indexer does not start without AITER, and some schemes have no other kernel.
     for uses_aiter in (
