@@ -145,7 +145,7 @@ def misfits(scenario: Scenario, config: Config, *, counts_bytes: bool) -> dict[s
     return found
 
 
-def own_draft(scenario: Scenario) -> Mapping | None:
+def own_draft(scenario: Scenario) -> dict[str, Any] | None:
     """The speculation, if its draft lies in the model's own checkpoint. Its other keys change no tensor."""
     speculation = as_mapping(scenario.flags.get("speculative-config"))
     if speculation.get("model") or not re.search("mtp|dspark", str(speculation.get("method"))):
