@@ -141,7 +141,7 @@ def test_fused_shared_experts_are_lost_in_triton_on_the_release_that_had_it(shru
     )
     bad, good = (shrunk(*settings, "--build", release, gpu="MI325X") for release in ("0.27.0", "0.30.0"))
     assert (bad.exit_code, good.exit_code) == (1, 0)
-    assert bad.failure["title"].endswith("first in layer 1's MLP")
+    assert "Out of range float values" in bad.failure["title"]  # Memory that nothing wrote holds NaN.
 
 
 @extended
