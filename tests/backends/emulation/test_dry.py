@@ -36,6 +36,9 @@ assert torch.arange(100_000, device="cuda").cumsum(0)[-1].item() == 99_999 * 50_
 assert raised(lambda: weight[torch.tensor([1 << 17], device="cuda")])
 small = torch.zeros(2, 8, 512, dtype=torch.bfloat16, device="cuda")
 assert "requires gfx950" in raised(lambda: ROWS["mla_gluon"](small, small, small, small, small, small, 1.0))
+with torch._subclasses.FakeTensorMode():  # as in vLLM's JIT warm-up
+    argument = torch.empty_strided((4, 8), (16, 1), dtype=torch.bfloat16, device="cuda")
+assert (argument.stride(), argument.device.type) == ((16, 1), "cuda")
 ids = torch.zeros(3, 2, dtype=torch.int32, device="cuda")
 sizes = [len(one) for one in ROWS["moe_sorting"](ids, ids.float(), 4, 64, torch.half, 16)]
 assert sizes == [68, 68, 5, 2, 3]

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch._C import DispatchKey
 from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from vrepro_backends import events
@@ -215,7 +216,8 @@ class DryOperations(TorchDispatchMode):
         self, op: OpOverload, facts: _Facts, args: Any, kwargs: Any, inputs: list[torch.Tensor]
     ) -> tuple[Any, bool]:
         if facts.name in _EMPTY or facts.name in _ZEROS:
-            return hollow(shapes_of(op, args, kwargs), inputs), True
+            with unset_fake_temporarily():  # vLLM's JIT warm-up makes its arguments under FakeTensorMode.
+                return hollow(shapes_of(op, args, kwargs), inputs), True
         is_indexing = facts.name in work.INDEXING
         is_small = all(self._is_small(one.shape, one.dtype) for one in inputs[is_indexing:])
         if is_indexing:
