@@ -113,6 +113,9 @@ def _child(log: Path, work: Callable[[], object]) -> Any:
 
 
 def _generate(case: Case, configs: Path, model: Path) -> None:
+    from vllm._aiter_ops import rocm_aiter_ops
+
+    rocm_aiter_ops.refresh_env_variables()
     generate(
         configs / case.model,
         model,
