@@ -26,6 +26,7 @@ print("RESULT", json.dumps({
     "cached": [answer.num_cached_tokens for answer in answers],
     "logprobs": [answer.outputs[0].cumulative_logprob for answer in answers],
     "custom_ops": engine.llm_engine.vllm_config.compilation_config.custom_ops,
+    "breakable": engine.llm_engine.vllm_config.compilation_config.use_breakable_cudagraph,
 }))
 """
 
@@ -52,10 +53,11 @@ def test_a_cached_prefix_gives_the_answer_of_a_chunked_prefill(tmp_path, model, 
     result = json.loads(done.stdout.partition("RESULT")[2].splitlines()[0])
     assert result["cached"][0] == 0 and result["cached"][1] >= 256
     assert result["logprobs"][1] == pytest.approx(result["logprobs"][0], abs=0.05)
-    assert "none" in result["custom_ops"], "eager mode's custom ops would hide dispatch bugs"
+    # Eager mode's custom ops would hide dispatch bugs. vLLM itself takes them with breakable graphs.
+    assert ("all" if result["breakable"] else "none") in result["custom_ops"]
     events = [json.loads(line) for line in (tmp_path / "events").read_text().splitlines()]
     assert {event.get("op") for event in events} >= {"sparse_mla", "indexer", "moe_routing", "experts"}
-    assert any("Graph capture was not exercised" in event.get("what", "") for event in events)
+    assert any("Graphs were emulated" in event.get("what", "") for event in events)
     listed = {event["name"].rpartition(".")[2] for event in events if event["event"] == "patched"}
     assert len(result["changed"]) > 10
     # vLLM keeps some of torch's functions under other names.

@@ -122,4 +122,5 @@ def with_pieces(decorate: Function, *args: Any, **kwargs: Any) -> Any:
     cls = decorate(*args, **kwargs)
     if not config().compile:
         cls.__call__ = calling(_uncompiled, cls.__call__)
+        events.patched("support_torch_compile.__call__", "a compiled module runs as Python, in one graph.")
     return cls
