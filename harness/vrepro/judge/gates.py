@@ -310,6 +310,10 @@ def kernel_gates(*runs: StoredRun) -> Iterator[Gate]:
     yield from map(_fusion, sorted({name for run in runs for name in run.result.metrics.fusions}))
 
 
+def work_gates(tolerance: float) -> list[Gate]:
+    return [_work(phase, name, tolerance) for phase in ("prefill", "decode") for name in Work.model_fields]
+
+
 def gates_of(
     tonight: StoredRun, limits: Gates, nights: Sequence[StoredRun], baselines: Sequence[StoredRun]
 ) -> Iterator[Gate]:
@@ -318,9 +322,7 @@ def gates_of(
         yield _kv_cache(limits.kv_cache, SERVER if tonight.result.command else WHOLE, server)
     yield from kernel_gates(tonight, *baselines)
     yield _loading()
-    yield from (
-        _work(phase, name, limits.work) for phase in ("prefill", "decode") for name in Work.model_fields
-    )
+    yield from work_gates(limits.work)
     for step in tonight.result.steps:  # A gate applies only to the steps that measured its metric.
         yield _accuracy(step.name)
         yield _tests(step.name)

@@ -6,7 +6,7 @@ from itertools import pairwise, takewhile
 from typing import Any
 
 from vrepro.judge.failures import failures_of, has_same, shows
-from vrepro.judge.gates import Gate, Shift, StoredRun, gates_of
+from vrepro.judge.gates import Gate, Shift, StoredRun, gates_of, work_gates
 from vrepro.nights.history import Past
 from vrepro.nights.known import KnownBugs
 from vrepro.nights.summary import NOT_COMPARED, Change, Findings, Kind, Remark, remark_on
@@ -48,6 +48,7 @@ class Assessment:
         for gate in gates_of(runs[-1], limits, alike, past.baselines):
             self._judge_gate(gate)
         self._notice_choices()
+        self._notice_work(limits.work)
 
     @property
     def new_baseline(self) -> Result | None:
@@ -176,6 +177,14 @@ class Assessment:
                 remark = remark_of(loss)
                 self.findings.standing.append(remark)
                 remark.first_seen = self._first_seen([reported], remark)
+
+    def _notice_work(self, tolerance: float) -> None:
+        """Growth within the tolerance is no failure, but it is still told."""
+        pair = [*self._baselines(WHOLE)[:1], self._runs[-1]]
+        for exact, lenient in zip(work_gates(0), work_gates(tolerance), strict=True):
+            shift = exact.shift(*pair) if len(list(filter(exact.is_measured, pair))) == 2 else None
+            if shift and shift.is_worse and not lenient.shift(*pair):
+                self.findings.notices.append(remark_on(pair[-1].result, shift.title, metric=shift.metric))
 
     def _notice_choices(self) -> None:
         tonight, nights = self._runs[-1].result, self._past.nights

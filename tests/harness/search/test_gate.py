@@ -6,6 +6,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from tests.support.nights import kinds, kv
+from vrepro.records import Metrics, Work
 from vrepro.report.gate import gate_markdown
 from vrepro.report.junit import junit_xml
 
@@ -97,3 +98,29 @@ def test_one_build_with_a_patch_in_a_table_and_junit(night, bench):
     ]
     suite = ElementTree.fromstring(junit_xml(bench.store, answer))[0]
     assert (suite.get("tests"), suite.get("failures")) == ("2", "1")
+
+
+def launches(**by_op):
+    sites = [
+        {
+            "phase": "decode",
+            "op": op,
+            "file": "vllm/x.py",
+            "line": 7,
+            "source": "",
+            "amounts": {"launches": n},
+        }
+        for op, n in by_op.items()
+    ]
+    metrics = Metrics(work={"decode": Work(launches=sum(by_op.values()))})
+    return {"metrics": metrics, "files": {"work.jsonl": sites}}
+
+
+@pytest.mark.parametrize(
+    ("tolerance", "outcome", "label"), [("0", "worse", "WORSE"), ("5%", "no_worse", "note")]
+)
+def test_any_growth_of_work_is_told_with_its_op_and_line(gate, tolerance, outcome, label):
+    answer = gate([launches(mm=100)], [launches(mm=100, clone=1)], settings=[f"gates.work={tolerance}"])
+    assert answer.outcome == outcome
+    [row] = (line for line in gate_markdown(answer).splitlines() if f"| {label}: " in line)
+    assert "rose from 100 to 101 launches" in row and "clone at vllm/x.py:7" in row
