@@ -44,6 +44,7 @@ class WorkerWithoutGpu(DescribedWorker):
         # Only now that vLLM has settled its configuration. `--enforce-eager` would also turn every custom op
         # on, and so run other code.
         self._settle_graphs(vllm_config)
+        graphs.compile_nothing_ahead(vllm_config.kernel_config)
         # Each of the dozen collections around a capture would walk all that was imported.
         gc.freeze()
         for name in ("freeze", "unfreeze"):

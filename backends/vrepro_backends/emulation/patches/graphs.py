@@ -15,7 +15,7 @@ from ..device import graphs, streams
 from ..modes.dry import layers
 
 _WARM_UP_REQUESTS = 3
-_is_compiler_left_out = False
+_is_compiler_left_out = _wants_warm_up = False
 
 
 def _tokens_a_request(vllm_config: Any) -> int:
@@ -79,9 +79,17 @@ def with_few_requests(warm_up: Function, runner: Any, *args: Any, **kwargs: Any)
         warm_up(runner, *args, **kwargs)
 
 
-def without_compiling(warm_up: Function, worker: Any, *args: Any, **kwargs: Any) -> None:
-    with mock.patch.object(worker.vllm_config.kernel_config, "enable_jit_warmup", False, create=True):
-        warm_up(worker, *args, **kwargs)
+def compile_nothing_ahead(kernels: Any) -> None:
+    global _wants_warm_up
+    _wants_warm_up = getattr(kernels, "enable_jit_warmup", False)
+    change(kernels, "enable_jit_warmup", False, "no kernel is compiled ahead.")
+
+
+def then_warm_up(compile_ahead: Function, worker: Any, *args: Any, **kwargs: Any) -> None:
+    """The setting that compiles kernels ahead also decides on the warm-up's requests, which come next."""
+    compile_ahead(worker, *args, **kwargs)
+    if _wants_warm_up:
+        worker.vllm_config.kernel_config.enable_jit_warmup = True
 
 
 def leave_out_compiler() -> None:

@@ -229,6 +229,8 @@ MANIFEST = (
         around("torch:Tensor.tolist Tensor.numpy", "device.graphs:read_by_host", _NOT_IN_CAPTURE),
         around("vllm.compilation.wrapper:TorchCompileWithNoGuardsWrapper.__init__",
                "patches.graphs:unless_left_out", "torch.compile takes minutes.", "vllm>=0.26"),
+        around("vllm.model_executor.warmup.kernel_warmup:kernel_warmup", "patches.graphs:then_warm_up",
+               "no kernel is compiled ahead, but the rest of the warm-up runs.", "vllm>=0.26"),
         replace("vllm.utils.jit_monitor:activate", "patches.models:not_compiled",
                 "nothing is compiled, so it would vouch for kernels that a GPU compiles late.", "vllm>=0.26"),
         around("vllm.v1.worker.gpu.warmup:warmup_kernels", "patches.graphs:with_few_requests",
@@ -236,8 +238,6 @@ MANIFEST = (
     ),
     _section(
         CPU, Stage.WORKER,
-        around("vllm.model_executor.warmup.kernel_warmup:kernel_warmup", "patches.graphs:without_compiling",
-               "a kernel that is interpreted cannot be compiled ahead.", "vllm>=0.26"),
         around("torch:Tensor.cpu", "device.graphs:read_by_host", _NOT_IN_CAPTURE),
         replace("vrepro_backends.ops.tiling:is_captured", "device.graphs", "a CPU has graphs too."),
         wrap("vrepro_backends.bundled.dispatch:_run", "device.graphs:as_kernel",

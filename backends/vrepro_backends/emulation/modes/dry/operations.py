@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch._C import DispatchKey
 from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from vrepro_backends import events
@@ -17,6 +16,7 @@ from vrepro_backends.emulation import inventions
 from vrepro_backends.emulation.device import graphs, streams, work
 from vrepro_backends.emulation.device.placement import mark_pinned
 from vrepro_backends.emulation.memory_check import indices
+from vrepro_backends.emulation.tracing import is_faking
 from vrepro_backends.emulation.vllm_ops.gemm import check_scaled_mm
 
 from . import tensors
@@ -165,7 +165,8 @@ class DryOperations(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if types or not isinstance(op, OpOverload):
+        # A fake tensor takes no memory.
+        if types or not isinstance(op, OpOverload) or is_faking():
             return op(*args, **kwargs)
         if op.namespace not in ("aten", "prim"):
             return self._run_custom_op(self, op, args, kwargs)
@@ -216,8 +217,7 @@ class DryOperations(TorchDispatchMode):
         self, op: OpOverload, facts: _Facts, args: Any, kwargs: Any, inputs: list[torch.Tensor]
     ) -> tuple[Any, bool]:
         if facts.name in _EMPTY or facts.name in _ZEROS:
-            with unset_fake_temporarily():  # vLLM's JIT warm-up makes its arguments under FakeTensorMode.
-                return hollow(shapes_of(op, args, kwargs), inputs), True
+            return hollow(shapes_of(op, args, kwargs), inputs), True
         is_indexing = facts.name in work.INDEXING
         is_small = all(self._is_small(one.shape, one.dtype) for one in inputs[is_indexing:])
         if is_indexing:
