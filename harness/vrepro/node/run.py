@@ -127,12 +127,11 @@ class NodeRun:
             if step.action.needs_server and not self._server:
                 await self._boot(model, launch, cleanup)
             await self._run_step(step, record, launch)
-        if (server := self._server) and self._scenario.dry and not self._scenario.dry.compile:
-            self._enter("counting work")
-            counting = count_work(server, launch.events, self._channel, self._evidence)
-            await server.watchdog.guard(counting, expect_progress=True)
         if self._server and (cause := self._server.log.diagnosis().cause):
             raise FailedError(cause)
+        if self._server and self._scenario.dry and not self._scenario.dry.compile:
+            self._enter("counting work")
+            await count_work(self._server, launch.events, self._channel, self._evidence)
 
     def _prepare(self, allocation: GpuAllocation, cache: Cache, scratch: Path) -> Launch:
         scenario, evidence = self._scenario, self._evidence

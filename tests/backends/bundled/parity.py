@@ -97,6 +97,7 @@ def run_vllm(model: Path, engine: dict[str, Any]) -> list[tuple[torch.Tensor, to
     from vllm import LLM, SamplingParams
 
     settings = {"max_model_len": 1024, "max_num_batched_tokens": CHUNK, "max_num_seqs": 8} | engine
+    settings["compilation_config"] = {"cudagraph_mode": "NONE"}  # A replay calls no hook.
     llm, recorder = LLM(str(model), **settings), Recorder()
     llm.apply_model(recorder.attach)
     generator = torch.Generator().manual_seed(0)

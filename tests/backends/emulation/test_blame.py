@@ -24,7 +24,7 @@ def import_missing_name():
         (lambda: importlib.import_module("aiter.ops.no_such_module"), "aiter.ops.no_such_module"),
         (lambda: importlib.import_module("aiter.mla").no_such_kernel, "aiter.mla.no_such_kernel"),
         (import_missing_name, "aiter.no_such_kernel"),
-        (lambda: importlib.import_module("mori.io"), "mori.io"),
+        (lambda: importlib.import_module("mori.cpp"), "mori.cpp"),
         (lambda: streams.Event().ipc_handle(), "cannot emulate Event.ipc_handle"),
     ],
 )

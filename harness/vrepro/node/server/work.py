@@ -1,14 +1,17 @@
 """Has a dry server count the work of a fixed prefill step and a fixed decode step."""
 
+import os
 from collections import Counter
 from pathlib import Path
 
 import httpx
 
 from vrepro.node.job.channel import Channel
-from vrepro.node.server.events import read_events
+from vrepro.node.server.events import memory_fault, read_events
+from vrepro.node.server.server import Server
 from vrepro.records import WORK_FILE, Evidence, Work
 from vrepro.steps.base import ServerHandle
+from vrepro.steps.failures import FailedError
 from vrepro.steps.requests import context_length, failed, refusal
 from vrepro_backends.events import COUNTED_REQUEST
 
@@ -27,7 +30,7 @@ async def _send(server: ServerHandle, number: int, tokens: int) -> httpx.Respons
     return response
 
 
-async def count_work(server: ServerHandle, events: Path, channel: Channel, evidence: Evidence) -> None:
+async def _count(server: ServerHandle, events: Path, channel: Channel, evidence: Evidence) -> None:
     try:
         tokens = min(_PROMPT_TOKENS, await context_length(server) * 7 // 8)
         for number in range(_REQUESTS):
@@ -51,3 +54,17 @@ async def count_work(server: ServerHandle, events: Path, channel: Channel, evide
         evidence.metrics.work[phase] = Work(**totals)
         if collectives := sorted({site["op"] for site in sites if "collectives" in site["amounts"]}):
             evidence.kernels[f"{phase} collectives"] = collectives
+
+
+async def count_work(server: Server, events: Path, channel: Channel, evidence: Evidence) -> None:
+    """The scenario did not ask for these requests, so their failure is told, and leaves its verdict alone."""
+    events.touch()
+    size_after_steps = events.stat().st_size
+    try:
+        await server.watchdog.guard(_count(server, events, channel, evidence), expect_progress=True)
+    except FailedError as error:
+        cause = memory_fault(read_events(events)) or error.cause
+        evidence.hardware.unchecked.append(
+            f"No work was counted, since its long prompt failed: {cause.title}"
+        )
+        os.truncate(events, size_after_steps)
