@@ -8,8 +8,10 @@ import sys
 import httpx
 import huggingface_hub
 import pytest
+import torch
 
 from vrepro_backends.emulation.config import Config
+from vrepro_backends.emulation.modes.dry import layers
 from vrepro_backends.emulation.modes.dry.model import folder
 
 PRELUDE = """
@@ -88,3 +90,31 @@ def test_a_config_that_cannot_be_had_names_the_fix(monkeypatch, error, said):
     monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse)
     with pytest.raises(Exception, match=f"{said}.*--hf-config"):
         folder.gather("some/model", trusted=False, loads=False)
+
+
+@pytest.mark.parametrize("shares_state", [False, True])
+def test_layers_are_skipped_only_while_none_needs_another(shares_state, monkeypatch):
+    monkeypatch.delenv("VREPRO_EVENTS", raising=False)
+    ran, left = [], {}
+
+    class Layer(torch.nn.Module):
+        def forward(self, positions):
+            number = list(model.layers).index(self)
+            assert not (shares_state and number) or left[number - 1] == len(positions)
+            left[number] = len(positions)
+            ran.append(number)
+            return positions
+
+    def run(tokens):
+        ran.clear()
+        for layer in model.layers:
+            layer(torch.arange(tokens))
+        return set(ran)
+
+    model = torch.nn.Module()
+    model.layers = torch.nn.ModuleList(Layer() for _ in range(4))
+    layers.allow_abridging(model)
+    assert run(8) == {0, 1, 2, 3}
+    with layers.abridged(from_tokens=2):
+        assert run(4) == ({0, 1, 2, 3} if shares_state else {0, 3})
+        assert run(1) == {0, 1, 2, 3}

@@ -74,38 +74,62 @@ def _shapes(values: Any) -> list[Any]:
 
 def allow_abridging(model: torch.nn.Module) -> None:
     for _, layers in _stacks(model):
-        _abridge(layers)
+        stack = _Abridger(layers)
+        for number, layer in enumerate(layers):
+            forward = functools.partial(stack.forward, number, layer.forward)
+            layer.forward = functools.update_wrapper(forward, layer.forward)
 
 
-def _abridge(layers: list[Any]) -> None:
+class _Abridger:
     """Layers are alike if their parts and switches are, and the shapes in and out of their first call."""
-    kinds: dict[int, int] = {}
-    results: dict[int, tuple[list[Any], Any]] = {}
 
-    def forward(number: int, usual: Function, *args: Any, **kwargs: Any) -> Any:
-        if number in kinds and _abridged_from == math.inf:
-            return usual(*args, **kwargs)
-        given = _shapes((args, kwargs))
-        tokens = next((shape[-1] for shape, dtype in given if dtype in INDEX_TYPES and shape), 0)
-        may_skip = number in kinds and tokens >= _abridged_from
-        shapes, result = results.get(kinds.get(number, 0), (None, None))
-        if may_skip and shapes == given and 0 < number < len(layers) - 1:
-            events.deviation("Warm-up and the graphs for several requests ran one layer of each kind.")
+    def __init__(self, layers: list[Any]) -> None:
+        self._layers, self._kinds = layers, dict[int, int]()
+        self._shares_state = False
+        self._begin_pass()
+
+    def _begin_pass(self) -> None:
+        self._results: dict[int, tuple[list[Any], Any]] = {}
+        self._calls: list[Function] = []
+        self._has_skipped = False
+
+    def _note_kind(self, number: int, shapes: list[Any]) -> None:
+        layer = self._layers[number]
+        switches = [one for part in layer.modules() for one in vars(part).values() if isinstance(one, bool)]
+        self._kinds[number] = hash((_kind(layer), *switches, *shapes))
+
+    def _run(self, call: Function) -> Any:
+        try:
+            return call()
+        except Exception:
+            if not self._has_skipped:
+                raise
+        # The layer may read what a skipped one leaves for it, so only a whole pass can blame the build.
+        self._shares_state = True
+        for earlier in self._calls[:-1]:
+            earlier()
+        self._begin_pass()
+        return call()
+
+    def forward(self, number: int, usual: Function, /, *args: Any, **kwargs: Any) -> Any:
+        call, given = functools.partial(usual, *args, **kwargs), _shapes((args, kwargs))
+        if number not in self._kinds:
+            self._note_kind(number, [*given, *_shapes(result := call())])
             return result
+        tokens = next((shape[-1] for shape, dtype in given if dtype in INDEX_TYPES and shape), 0)
+        if self._shares_state or tokens < _abridged_from:
+            return call()
         if number == 0:
-            results.clear()
-        result = usual(*args, **kwargs)
-        if number not in kinds:
-            parts = layers[number].modules()
-            switches = [one for part in parts for one in vars(part).values() if isinstance(one, bool)]
-            kinds[number] = hash((_kind(layers[number]), *switches, *given, *_shapes(result)))
-        elif number == len(layers) - 1:
-            results.clear()
-        elif may_skip:
-            results[kinds[number]] = given, result
+            self._begin_pass()
+        self._calls.append(call)
+        is_last = number == len(self._layers) - 1
+        shapes, result = self._results.get(self._kinds[number], (None, None))
+        if shapes == given and not is_last:
+            events.deviation("Warm-up and the graphs for several requests ran one layer of each kind.")
+            self._has_skipped = True
+            return result
+        result = self._run(call)
+        self._results[self._kinds[number]] = given, result
+        if is_last or self._shares_state:
+            self._begin_pass()
         return result
-
-    for number, layer in enumerate(layers):
-        layer.forward = functools.update_wrapper(
-            functools.partial(forward, number, layer.forward), layer.forward
-        )
