@@ -337,6 +337,8 @@ MANIFEST = (
         DRY, Stage.WORKER,
         wrap("torch:Tensor.device Tensor.is_cuda Tensor.is_cpu", "modes.dry.tensors:on_the_gpu", _ON_GPU),
         around("torch:Tensor.to", "modes.dry.tensors", _ON_GPU),
+        around("vllm.v1.worker.utils:KVBlockZeroer.zero_block_ids", "patches.servers:only_outer_blocks",
+               "zeroing a long prompt's blocks takes the interpreter a minute.", "vllm>=0.26"),
         replace("torch:Tensor.cpu Tensor.cuda", "modes.dry.tensors", _ON_GPU),
         around("torch:tensor", "device.placement:allocate", "pinning memory needs a driver."),
         wrap("torch:Generator", "device.placement:on_the_host", "random numbers come from the CPU."),

@@ -105,6 +105,12 @@ def in_short_chunks(schedule: Function, scheduler: Any, *args: Any, **kwargs: An
         scheduler.max_num_scheduled_tokens = usual
 
 
+def only_outer_blocks(zero: Function, zeroer: Any, block_ids: list[int], *args: Any, **kwargs: Any) -> None:
+    """If the lowest and the highest block are in bounds, so are those between."""
+    ordered = sorted(block_ids)
+    zero(zeroer, ordered[:1] + ordered[1:][-1:], *args, **kwargs)
+
+
 def prefer_first_config(tuner: Any, *args: Any, config: Any, **kwargs: Any) -> list[int]:
     return [tuner.configs.index(config)]
 
