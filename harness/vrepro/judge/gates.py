@@ -191,13 +191,8 @@ def _work(phase: str, quantity: str, tolerance: float) -> Gate:
     return Gate(f"the count of {words} in {phase}", lambda run: phase in run.result.metrics.work, shift)
 
 
-def _loading() -> Gate:
-    """A loader that refuses tensors of vrepro's making is no failure, but it is no longer checked."""
-
-    def shift(old: StoredRun, new: StoredRun) -> None:
-        return None
-
-    return Gate("weight loading", lambda run: bool(run.result.metrics.tensors_loaded), shift)
+# A loader that refuses tensors of vrepro's making is no failure, but it is then no longer checked.
+_LOADING = Gate("weight loading", lambda run: bool(run.result.metrics.tensors_loaded), lambda old, new: None)
 
 
 def _flip(key: str, before: dict[str, Any], after: dict[str, Any]) -> Flip:
@@ -321,7 +316,7 @@ def gates_of(
     for server in tonight.result.metrics_by_server or [""]:
         yield _kv_cache(limits.kv_cache, SERVER if tonight.result.command else WHOLE, server)
     yield from kernel_gates(tonight, *baselines)
-    yield _loading()
+    yield _LOADING
     yield from work_gates(limits.work)
     for step in tonight.result.steps:  # A gate applies only to the steps that measured its metric.
         yield _accuracy(step.name)

@@ -98,8 +98,8 @@ def test_runs_of_no_night_are_dots_in_the_order_of_their_versions(bench, page):
     builds = [
         BuildRecord(spec="0.35.0", version="0.35.0", commit="ced6857af" * 4 + "0123"),
         BuildRecord(spec="0.9.0", version="0.9.0", patches=["fix.patch"]),
-        BuildRecord(spec="/work/vllm", version="0.30.1.dev7+gabc", commit="abc"),
-        BuildRecord(spec="/work/vllm", version="0.0.0.dev0+g123456789", commit="1234567890" * 4),
+        BuildRecord(spec="/src/vllm", version="0.30.1.dev7+gabc", commit="abc"),
+        BuildRecord(spec="/src/vllm", version="0.0.0.dev0+g123456789", commit="1234567890" * 4),
     ]
     for build in builds:
         bench.behaviour = lambda *_, build=build: kv(100, build=build)
