@@ -12,6 +12,7 @@ from vrepro.scenario import dump_yaml, load_scenario, parse_scenario
 from vrepro.scenario.files import gather_inputs
 from vrepro.scenario.json_schema import json_schema
 from vrepro.scenario.secrets import join_secrets, split_secrets
+from vrepro.steps import Requests
 from vrepro.syntax.flags import to_arguments
 
 CLEAN = """\
@@ -231,3 +232,16 @@ def test_a_stored_scenario_keeps_the_name_of_its_profile():
 def test_the_key_profile_is_not_taken_for_a_choice(keys, says):
     with pytest.raises(InputError, match=says):
         parse_scenario(f"{{name: s, model: m, {keys}}}")
+
+
+@pytest.mark.parametrize(
+    ("keys", "said"),
+    [
+        ({"api": "pooling", "abort_after_tokens": 2}, "streams no tokens"),
+        ({"api": "pooling", "images": 1}, "takes no 'images'"),
+        ({"api": "transcriptions"}, "needs sound"),
+    ],
+)
+def test_a_request_that_its_api_cannot_send_is_refused(keys, said):
+    with pytest.raises(ValueError, match=said):
+        Requests(**keys)

@@ -110,7 +110,10 @@ def refusal(status: int, text: str) -> FailedError:
 
 
 async def context_length(server: ServerHandle) -> int:
-    [model, *_] = (await server.client.get("/v1/models")).raise_for_status().json()["data"]
+    try:
+        [model, *_] = (await server.client.get("/v1/models")).raise_for_status().json()["data"]
+    except httpx.HTTPError as error:
+        raise failed("python_exception", "the server broke off a reply", repr(error)) from error
     return model.get("max_model_len") or sys.maxsize  # A router may not say.
 
 
@@ -229,6 +232,12 @@ class Requests(Traffic, Action[RequestsMetrics]):
     metrics_type: ClassVar = RequestsMetrics
     file_fields: ClassVar = ()
     sends_traffic: ClassVar = True
+
+    @model_validator(mode="after")
+    def _can_be_aborted(self) -> Self:
+        if self.abort_after_tokens and self.api in ("pooling", "transcriptions"):
+            raise ValueError(f"the api '{self.api}' streams no tokens; remove 'abort_after_tokens'")
+        return self
 
     async def run(self, context: StepContext[RequestsMetrics]) -> None:
         totals = context.metrics
