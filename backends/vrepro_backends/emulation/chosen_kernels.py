@@ -11,6 +11,7 @@ from vrepro_backends import events
 
 from . import steps
 from .device import streams
+from .inventions import module_of
 
 # The job of an object, by the name of a class that it derives from. Releases have renamed some of them.
 _JOBS = {
@@ -62,9 +63,8 @@ def record_layers(model: torch.nn.Module) -> None:
 def record_call(name: str, frame: FrameType | None) -> None:
     """The job of a kernel is that of the innermost object that is at work on it."""
     while frame and (steps.is_serving or streams.graph_being_captured()):
-        if frame.f_code.co_varnames[:1] == ("self",) and (
-            job := job_of(cast(type, type(frame.f_locals.get("self"))))
-        ):
+        is_method = frame.f_code.co_varnames[:1] == ("self",) and not module_of(frame).startswith("torch.")
+        if is_method and (job := job_of(cast(type, type(frame.f_locals.get("self"))))):
             events.kernel_chosen(job, name)
             return
         frame = frame.f_back

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import torch
 
 from vrepro_backends import events
+from vrepro_backends.executed import untraced
 from vrepro_backends.patching import Function
 
 from . import inventions
@@ -81,6 +82,7 @@ class Row:
         positional = (one.name for one in parameters if one.kind is one.POSITIONAL_OR_KEYWORD)
         return defaults | dict(zip(positional, args, strict=False)) | kwargs
 
+    @untraced
     def shapes(self, *args: Any, **kwargs: Any) -> Any:
         arguments = self.arguments(args, kwargs)
         if self.check:

@@ -18,6 +18,8 @@ from .blame import reported_as_untestable
 from .chosen_kernels import record_layers
 from .patches import graphs
 
+_freeze = gc.freeze
+
 
 class DescribedWorker(gpu_worker.Worker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -46,9 +48,9 @@ class WorkerWithoutGpu(DescribedWorker):
         self._settle_graphs(vllm_config)
         graphs.compile_nothing_ahead(vllm_config.kernel_config)
         # Each of the dozen collections around a capture would walk all that was imported.
-        gc.freeze()
+        _freeze()
         for name in ("freeze", "unfreeze"):
-            change(gc, name, lambda: None, "only what was imported is frozen, and it stays so.")
+            change(gc, name, lambda: None, "only the imports and the model are frozen, and they stay so.")
         self._settle_compilation(vllm_config.compilation_config)
         super().__init__(vllm_config, *args, **kwargs)
 
@@ -77,6 +79,8 @@ class WorkerWithoutGpu(DescribedWorker):
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         """Fewer graphs are captured. Making a draft model would have settled their sizes anew."""
         super().load_model(*args, **kwargs)
+        gc.collect()
+        _freeze()
         self._until_captured = contextlib.ExitStack()
         if self.vllm_config.compilation_config.cudagraph_mode != CUDAGraphMode.NONE:
             self._until_captured.enter_context(graphs.fewer_sizes(self.vllm_config))

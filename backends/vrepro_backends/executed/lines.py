@@ -9,7 +9,7 @@ import os
 import sys
 import time
 
-from . import append
+from . import append, leave_libraries_untraced
 
 _SECONDS_BETWEEN_WRITES = 0.1
 
@@ -22,6 +22,7 @@ def record_lines(record: str, package: str, library: str) -> None:
     finally:
         sys.path.remove(library)
     measurement = coverage.Coverage(data_file=None, config_file=False, source_dirs=[package])
+    leave_libraries_untraced()
     measurement.start()
     executed: dict[str, set[int]] = measurement._collector.data
     written: dict[str, set[int]] = {}

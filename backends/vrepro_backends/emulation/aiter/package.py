@@ -58,7 +58,7 @@ def _with_parents(paths: list[str]) -> set[str]:
 
 @functools.cache
 def _of_the_build() -> set[str]:
-    spec, cache = find_spec("vllm"), os.environ.get("VLLM_CACHE_ROOT")
+    spec, cache = find_spec("vllm"), os.environ.get("VREPRO_BYTECODE")  # All builds share that folder.
     used = (
         names.used_by(Path(spec.origin).parent, Path(cache) if cache else None)
         if spec and spec.origin

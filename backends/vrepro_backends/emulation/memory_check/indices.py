@@ -1,11 +1,33 @@
 """For stand-ins. torch wraps a negative index and cuts a long slice short, where a kernel would stray."""
 
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
 import torch
 
+from ..config import config
+from ..modes.dry.tensors import INDEX_TYPES, is_unknown, tensors_in
 from . import ENABLED
 from .faults import fault, summary
 
+Check = TypeVar("Check", bound=Callable[..., Any])
 
+
+def _directly(check: Check) -> Check:
+    """A dry run's dispatch mode costs more than the check. It stays on where it must note a guessed index."""
+
+    @functools.wraps(check)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if any(one.dtype in INDEX_TYPES and is_unknown(one) for one in tensors_in(args)):
+            return check(*args, **kwargs)
+        with torch._C._DisableTorchDispatch():
+            return check(*args, **kwargs)
+
+    return cast(Check, run) if config().mode == "dry" else check
+
+
+@_directly
 def inside(
     kernel: str, what: str, indices: torch.Tensor, limit: int, tensor: torch.Tensor, *, store: bool = False
 ) -> None:
@@ -26,6 +48,7 @@ def inside(
     )
 
 
+@_directly
 def slots_to_write(
     kernel: str, slots: torch.Tensor, rows: torch.Tensor, cache: torch.Tensor, block_size: int
 ) -> None:
@@ -49,6 +72,7 @@ def slots_to_write(
             )
 
 
+@_directly
 def blocks_to_read(
     kernel: str, block_table: torch.Tensor, lengths: torch.Tensor, cache: torch.Tensor, block_size: int
 ) -> None:
@@ -64,6 +88,7 @@ def blocks_to_read(
     inside(kernel, "block", used, len(cache), cache)
 
 
+@_directly
 def ranges(
     kernel: str, what: str, starts: torch.Tensor, ends: torch.Tensor, tensor: torch.Tensor, axis: int = 0
 ) -> None:
@@ -79,6 +104,7 @@ def room(kernel: str, rows: int, out: torch.Tensor) -> None:
         inside(kernel, "row", torch.tensor([rows - 1]), len(out), out, store=True)
 
 
+@_directly
 def listed(kernel: str, indptr: torch.Tensor, entries: torch.Tensor) -> torch.Tensor:
     """The entries that the rows of a CSR table hold, which must not run past it."""
     if not ENABLED or len(indptr) < 2:

@@ -18,6 +18,7 @@ from vrepro_backends.emulation.device.placement import mark_pinned
 from vrepro_backends.emulation.memory_check import indices
 from vrepro_backends.emulation.tracing import is_faking
 from vrepro_backends.emulation.vllm_ops.gemm import check_scaled_mm
+from vrepro_backends.executed import untraced
 
 from . import tensors
 from .tensors import HOST, INDEX_TYPES, META, mapped, tensors_in
@@ -170,6 +171,10 @@ class DryOperations(TorchDispatchMode):
             return op(*args, **kwargs)
         if op.namespace not in ("aten", "prim"):
             return self._run_custom_op(self, op, args, kwargs)
+        return self._run_torch_op(op, args, kwargs)
+
+    @untraced
+    def _run_torch_op(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         facts = _facts(op)
         if facts.is_composite and (facts.is_view or facts.name in ("item", "is_nonzero", "type_as")):
             with self:  # it may or may not copy

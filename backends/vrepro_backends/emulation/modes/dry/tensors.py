@@ -1,5 +1,6 @@
 """Tensors that say they are on the GPU. Each is a CPU tensor, whose storage carries marks."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -52,6 +53,7 @@ def marks(tensor: torch.Tensor) -> dict[str, Any]:
     return vars(tensor.untyped_storage())
 
 
+@functools.cache
 def python_kernel(op: torch._ops.OpOverload) -> DispatchKey | None:
     """The key under which a custom op's own code is registered."""
     return next(filter(op.has_kernel_for_dispatch_key, _KERNELS), None)
