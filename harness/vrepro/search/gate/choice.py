@@ -7,19 +7,12 @@ from dataclasses import replace
 from functools import cache
 
 from vrepro.search.gate.checkout import Checkout
-from vrepro.search.gate.conditions import (
-    BACKEND,
-    SPECULATION,
-    Conditions,
-    Way,
-    all_of,
-    as_setting,
-    effects_named_in,
-)
+from vrepro.search.gate.conditions import SPECULATION, Conditions, all_of, effects_named_in
 from vrepro.search.gate.index import Entry, LineIndex, marks_of
+from vrepro.search.gate.knobs import BACKEND, Knobs, Way, as_setting, stems_in
 from vrepro.search.gate.needs import Need
 from vrepro.search.gate.routes import Route, Routes, nearest, reaches
-from vrepro.search.gate.setups import COMPILE, DRY, MINI, SHIPPED, Model, Setup, fetch_config
+from vrepro.search.gate.setups import COMPILE, DRY, IMPORT, MINI, SHIPPED, Model, Setup, fetch_config
 from vrepro.search.gate.traits import OWN_CODE, Traits, fitted
 from vrepro.search.lines.changed import Line
 from vrepro.search.lines.source import words_in
@@ -78,7 +71,8 @@ class Chooser:
         """`is_stored` tells whether the store has the base's result of a set-up."""
         self._is_stored = cache(is_stored)
         self._checkout, self._models, self._index, self._routes = checkout, models, index, routes
-        self._conditions, self._traits = Conditions(checkout), Traits(checkout, models)
+        self._knobs, self._traits = Knobs(checkout), Traits(checkout, models)
+        self._conditions = Conditions(checkout, self._knobs)
         self._ways = cache(self._find_ways)
         self.without_config: list[str] = []
         """The models that were wanted, and whose config the Hub did not give."""
@@ -137,7 +131,7 @@ class Chooser:
     def _backend_for(self, route: Route, entry: Entry | None) -> str | None:
         """The attention backend that the route leads through, unless that run used it already."""
         for source in (stage.source for stage in route):
-            if backend := self._conditions.backends.get(source.file):
+            if backend := self._knobs.backends.get(source.file):
                 return None if entry and entry.count(self._routes.in_forward(source)) else backend
         return None
 
@@ -152,9 +146,13 @@ class Chooser:
                 choices.append([way for way in ways if not (is_idle and {"0", "false"} & set(way.values()))])
         named = {BACKEND: backend} if backend else {}
         if reached and own.scope not in (stage.scope for stage in route[reached:]):
-            choices.insert(0, conditions.switches_named_in(own.scope))
-            named |= effects_named_in(f"{own.source.file} {own.scope}")
+            title, body = stems_in(f"{own.source.file} {own.scope}"), stems_in(own.names)
+            values = self._knobs.values_named_in(title, body)
+            choices[:0] = [[values, {}] if values else [{}], self._knobs.switches_named_in(title, body)]
+            files = " ".join(stage.source.file for stage in route[:reached])
+            named |= effects_named_in(f"{files} {own.scope}")
             named |= effects_named_in("aiter") if any("aiter" in one.source.file for one in route) else {}
+            named |= self._knobs.prefill_backends.get(own.source.file, {})
         ways = all_of([*choices, [named]])
         # A condition can be misread, so the last way rests on the names alone.
         return [*ways, named] if ways and named not in ways else ways
@@ -165,7 +163,7 @@ class Chooser:
         value: object = model.document
         for name in key.split("."):
             value = as_mapping(value).get(name)
-        return self._conditions.default_of(key) if value is None else as_setting(key, value)
+        return self._knobs.default_of(key) if value is None else as_setting(key, value)
 
     def _with(self, start: Setup, way: Way) -> Setup | None:
         """Only what the model's recipe does not have already becomes a setting."""
@@ -257,6 +255,11 @@ class Chooser:
         models = sorted((one for one in self._models.values() if one.config), key=lambda one: one.rank)
         setups = [*known, *(Setup(model.key, DRY) for model in models)]
         return next((one for setup in setups if (one := self.in_profile(setup, DRY)) not in tried), None)
+
+    def importing(self, file: str) -> Setup | None:
+        """It starts no server, so any model serves."""
+        model = next((model for model in self._models.values() if model.config), None)
+        return model and Setup(model.key, MINI if model.is_miniature else DRY, (f"{IMPORT}={file}",))
 
     def fetch_usual_configs(self) -> None:
         """Those of the shipped models, which span the kinds of model. Others are fetched when wanted."""

@@ -1,28 +1,20 @@
-"""Reads a condition in vLLM's source, and gives the settings that could make it hold.
-
-Variables, flags and attention backends are those that the checkout declares.
-"""
+"""Reads a condition in vLLM's source, and gives the settings that could make it hold."""
 
 import ast
-import contextlib
-import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from functools import cache, cached_property
+from functools import cache
 from itertools import islice, product
-from typing import Any
 
 from vrepro.search.gate.checkout import Checkout
+from vrepro.search.gate.knobs import Knobs, Way, as_setting, literal
 from vrepro.search.gate.platforms import value_on_rocm
 from vrepro.search.gate.setups import WITH_IMAGE
-from vrepro.search.lines.source import Guard, Source, name_of, words_in
+from vrepro.search.lines.source import Guard, Source, name_of
 from vrepro_backends.gpus import DEFAULT_GPU, GPUS
 
-Way = dict[str, str]
-"""Settings by key, as for --set. An empty one means that no setting is known to matter."""
-
-SPECULATION, BACKEND = "flags.speculative-config", "flags.attention-backend"
+SPECULATION = "flags.speculative-config"
 EXPERT_PARALLEL, RANKS = "flags.enable-expert-parallel", "miniature.max_ranks"
 CONTEXT_PARALLEL = "flags.decode-context-parallel-size"
 SERVERS = "servers"
@@ -37,7 +29,7 @@ _EFFECTS: dict[str, Way] = {
     r"dcp|decode_context_parallel": {CONTEXT_PARALLEL: "2"},
     r"eplb": {EXPERT_PARALLEL: "true", "flags.enable-eplb": "true"},
     r"use_ep\b|\bep_size|expert_ma(p|sk)\b": {EXPERT_PARALLEL: "true"},
-    r"\bdp_size|all2all": {EXPERT_PARALLEL: "true", "flags.data-parallel-size": "2"},
+    r"\bdp_size|all2all|dp_ep\b": {EXPERT_PARALLEL: "true", "flags.data-parallel-size": "2"},
     r"\btp_size|world_size|all_?reduce": {RANKS: "2"},
     r"lora_config|/lora/": {"flags.enable-lora": "true"},
     r"(?<![a-z])(vit|vision|multimodal|mm_encoder)(?![a-z])": {WITH_IMAGE: "true"},
@@ -78,85 +70,10 @@ def _gpu_ways(name: str, wanted: bool) -> list[Way] | None:
     return [{}] if len(gpus) > 1 else [{"describe": gpu} for gpu in gpus]
 
 
-def _literal(node: ast.AST | None) -> Any:
-    with contextlib.suppress(ValueError, TypeError):
-        return node and ast.literal_eval(node)
-    return None
-
-
-def _fields(node: ast.AST) -> dict[str, ast.AnnAssign]:
-    return {name_of(one.target): one for one in ast.walk(node) if isinstance(one, ast.AnnAssign)}
-
-
-def as_setting(key: str, value: object) -> str:
-    if key.startswith("env."):
-        return str(int(value)) if isinstance(value, bool) else str(value)
-    return value if isinstance(value, str) else json.dumps(value)
-
-
 class Conditions:
-    def __init__(self, checkout: Checkout) -> None:
-        self._checkout, self._definitions = checkout, cache(self._find_definitions)
+    def __init__(self, checkout: Checkout, knobs: Knobs) -> None:
+        self._checkout, self._knobs, self._definitions = checkout, knobs, cache(self._find_definitions)
         self.ways = cache(self._ways)
-
-    @cached_property
-    def _variables(self) -> dict[str, ast.AnnAssign]:
-        declared = _fields(self._checkout.source("vllm/envs.py").tree)
-        return {name: field for name, field in declared.items() if name.startswith("VLLM_")}
-
-    @cached_property
-    def _flags(self) -> dict[str, ast.AnnAssign]:
-        classes = self._checkout.source("vllm/engine/arg_utils.py").tree.body
-        found = [
-            _fields(one) for one in classes if isinstance(one, ast.ClassDef) and one.name == "EngineArgs"
-        ]
-        return {name: field for one in found for name, field in one.items() if name != "trust_remote_code"}
-
-    @cached_property
-    def backends(self) -> dict[str, str]:
-        """The name of the attention backend in each file."""
-        found: dict[str, str] = {}
-        for node in self._checkout.source("vllm/v1/attention/backends/registry.py").tree.body:
-            for one in node.body if isinstance(node, ast.ClassDef) and "Attention" in node.name else ():
-                # A model's own backend comes with the model, and no flag chooses it.
-                if isinstance(one, ast.Assign) and (path := str(_literal(one.value))).startswith("vllm.v1."):
-                    found.setdefault(
-                        path.rpartition(".")[0].replace(".", "/") + ".py", name_of(one.targets[0])
-                    )
-        return found
-
-    def default_of(self, key: str) -> str | None:
-        field = self._variables.get(key.removeprefix("env."))
-        return as_setting(key, _literal(field.value)) if field else None
-
-    def switches_named_in(self, text: str) -> list[Way]:
-        """ROCm's variables that are off by default, by how many of their own words are in the text.
-
-        Those that lack a word come after the way that sets nothing.
-        """
-
-        def stems(text: str) -> set[str]:
-            return {word.removesuffix("s") for word in words_in(text.replace("rotary", "rope"))}
-
-        ranked: list[tuple[float, Way]] = [(0.5, {})]
-        for name in (name for name in self._variables if "ROCM" in name):
-            own = stems(name) - {"vllm", "rocm", "use", "aiter"}
-            lacking = len(own - stems(text))
-            if self.default_of(f"env.{name}") == "0" and lacking <= 1 and len(own) - lacking > 1:
-                ranked.append((lacking, {f"env.{name}": "1"}))
-        return [way for _, way in sorted(ranked, key=lambda one: one[0])]
-
-    def _knob(self, node: ast.expr) -> tuple[str, ast.expr | None] | None:
-        """The key that sets this very value, and the value's type."""
-        name = name_of(node)
-        owner = name_of(node.value) if isinstance(node, ast.Attribute) else ""
-        if name in self._variables:
-            return f"env.{name}", self._variables[name].annotation
-        if owner == "pass_config" and name.startswith(("fuse_", "enable_")):
-            return f"flags.compilation-config.pass_config.{name}", ast.Name("bool")
-        if owner.endswith("_config") and not owner.startswith(("hf_", "quant")) and name in self._flags:
-            return f"flags.{name.replace('_', '-')}", self._flags[name].annotation
-        return None
 
     def _find_definitions(self, source: Source) -> dict[str, list[ast.Assign | ast.AnnAssign | ast.Return]]:
         """By name: the assignments to it, or the `return`s of that function."""
@@ -187,19 +104,18 @@ class Conditions:
                 return
 
     def _compared(self, source: Source, test: ast.Compare, wanted: bool, depth: int) -> list[Way]:
-        operator, other = test.ops[0], _literal(test.comparators[0])
+        operator, other = test.ops[0], literal(test.comparators[0])
         values = list(other) if isinstance(other, tuple | list | set) else [other]
         is_equal = isinstance(operator, ast.Eq | ast.Is | ast.In) == wanted
         is_order = isinstance(operator, ast.Gt | ast.GtE | ast.Lt | ast.LtE)
         is_above = isinstance(operator, ast.Gt | ast.GtE) == wanted
         subjects = [test.left, *(value for _, value, _ in self._values(source, test.left))]
-        if (knob := next(filter(None, map(self._knob, subjects)), None)) and other is not None:
+        if (knob := next(filter(None, map(self._knobs.read_by, subjects)), None)) and other is not None:
             key, kind = knob
             if is_order:
                 values = [other + 1] if is_above and isinstance(other, int) else []
             elif not is_equal:
-                choices = (one.value for one in ast.walk(kind or test) if isinstance(one, ast.Constant))
-                values = [choice for choice in choices if isinstance(choice, str) and choice not in values]
+                values = [choice for choice in self._knobs.choices_of(kind) if choice not in values]
             if values:
                 return [{key: as_setting(key, value)} for value in sorted(values, key=str)[:2]]
         if is_order and isinstance(other, int):
@@ -225,7 +141,7 @@ class Conditions:
                 return self.ways(source, operand, wanted, depth)
         if (gpus := _gpu_ways(name_of(test), wanted)) is not None:
             return gpus
-        if (knob := self._knob(test)) and "bool" in ast.unparse(knob[1] or test):
+        if (knob := self._knobs.read_by(test)) and "bool" in ast.unparse(knob[1]):
             return [{knob[0]: as_setting(knob[0], wanted)}]
         if depth < _DEEPEST:
             found = any_of(

@@ -74,7 +74,7 @@ class Comparison:
         return self.vouches and line.ran_in(self.lines, passed=self.passed)
 
     def meets(self, need: Need) -> bool:
-        return need.profile in (DRY, self.setup.profile) and self.ran(need.line)
+        return (need.profile in (DRY, self.setup.profile) or not need.line.function) and self.ran(need.line)
 
 
 def _place(need: Need) -> object:
@@ -157,7 +157,8 @@ class Exploration(Strategy):
             return 0
         if need.profile == MINI and not (self.has_run(need.line) or needs_two_servers(need.line)):
             return 0
-        if need.profile == MINI or not is_rocms_own(need.line) or self.why_patched(need.line):
+        is_plain = need.profile == MINI or not (need.line.function and is_rocms_own(need.line))
+        if is_plain or self.why_patched(need.line):
             return _TRIES_OTHERWISE
         return _TRIES_FOR_ROCM_BRANCH if self.has_entered(need.line) else _TRIES_FOR_ROCM_FUNCTION
 
@@ -191,6 +192,13 @@ class Exploration(Strategy):
                 return Comparison(setup, [one for one in self._open() if _place(one) == _place(need)])
         return None
 
+    def _imports(self, needs: Sequence[Need], tried: Collection[Setup]) -> Comparison | None:
+        """For a file that no server imported, such as one for a GPU that cannot be described."""
+        for line in (need.line for need in needs if not (need.line.function or self.has_entered(need.line))):
+            if (setup := self._chooser.importing(line.file)) and setup not in tried:
+                return Comparison(setup, [need for need in needs if need.line.file == line.file])
+        return None
+
     def _last_resorts(self, tried: Collection[Setup]) -> Iterator[Comparison]:
         """Once no line is left to aim at."""
         counting = [one.setup for one in self.comparisons.values() if one.counts]
@@ -217,6 +225,7 @@ class Exploration(Strategy):
             or self._guessed([need for need in idle if not need.is_fallback], tried)
             or self._from_index(idle, tried)
             or self._guessed(idle, tried)
+            or self._imports([need for need in self._open() if need.line.file not in busy], tried)
         )
         if found:
             return found

@@ -30,6 +30,8 @@ class Stage:
     """The base has one of them, so the index can tell."""
     guards: tuple[Guard, ...]
     """What must hold to get here from the next stage."""
+    names: str
+    """Those that its function reads."""
 
 
 Route = tuple[Stage, ...]
@@ -74,6 +76,7 @@ class Routes:
         marks = marks_of(source.file, source.text)
         old = set(marks_of(source.file, self._checkout.text_in_base(source.file)))
         guards: list[Guard] = []
+        names = " ".join(map(name_of, ast.walk(source.function_of(node) or node)))
         for one in source.around(node):
             if isinstance(one, Function) and one is not node:
                 return
@@ -88,7 +91,7 @@ class Routes:
                     for line in own_lines(other)
                     if line in source.with_bytecode
                 )
-                yield Stage(source, source.scope_of(one), here, bool(here & old), tuple(guards))
+                yield Stage(source, source.scope_of(one), here, bool(here & old), tuple(guards), names)
                 guards = []
 
     def _old_start(self, line: Line) -> int:
@@ -157,6 +160,10 @@ class Routes:
                 yield from filter(None, [line_at(user, getattr(node, "lineno", 0))])
             elif depth < _DEEPEST and (caller := user.function_of(node)):
                 yield from self.launches(user, caller, depth + 1)
+        # A kernel that is a method is launched by a call of its object.
+        for method in owner.body if isinstance(owner := source.parents[kernel], ast.ClassDef) else ():
+            if isinstance(method, Function) and method.name == "__call__":
+                yield from filter(None, [line_at(source, method.lineno)])
 
     def readers(self, line: Line) -> Iterator[Line]:
         """Lines in functions that read what this line sets at import, such as a constant."""

@@ -165,7 +165,7 @@ class Gate:
         text = self._checkout.text_in_base if is_base else self._checkout.text
         # A run that could not be tested may be possible next time, so it is no knowledge of this base.
         base = "" if result.verdict == "untestable" else self._checkout.base
-        if setup.profile != FULL:
+        if setup.profile != FULL and not setup.imported:
             self._index.add(setup, base, result.verdict == "pass", result.seconds, lines, text)
 
     def _driver(self, journal: Journal) -> Driver:

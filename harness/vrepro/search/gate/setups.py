@@ -52,6 +52,8 @@ _TRAFFIC: list[dict[str, Any]] = [
 _IMAGE = {"name": "image", "requests": {"images": 1, "output_tokens": 2}}
 WITH_IMAGE = "steps.image"
 """A setting of the gate's own, which adds a request with an image."""
+IMPORT = "steps.import"
+"""Another, with which the set-up only imports one file."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,13 @@ class Setup:
         plain = re.sub(r"[^a-z0-9.]+", "-", self.model.rpartition("/")[2].lower())[:50].strip("-.")
         return f"{NAME_PREFIX}{plain}-{digest([self.model, self.profile, *self.settings])[:5]}"
 
+    @property
+    def imported(self) -> str | None:
+        return next((one.partition("=")[2] for one in self.settings if one.startswith(IMPORT)), None)
+
     def __str__(self) -> str:
+        if self.imported:
+            return f"an import of {self.imported}"
         return ", ".join([self.model, self.profile, *self.settings])
 
 
@@ -100,11 +108,14 @@ class Model:
         document = self.document | {"name": setup.name, "about": str(setup), "flags": flags}
         document["gates"] = {"work": _MORE_WORK}
         document["steps"] = [*_TRAFFIC, *([_IMAGE] if f"{WITH_IMAGE}=true" in setup.settings else [])]
+        if setup.imported:
+            script = {"path": str(shipped_scenarios() / "gate/import_module.py"), "args": [setup.imported]}
+            document["steps"] = mini["steps"] = [{"name": "import", "script": script}]
         document["profiles"] = {MINI: mini}
         if setup.profile == FULL:
             named = [gpu for gpu in GPUS if f"describe={gpu}" in setup.settings]
             document["needs"] = self.document["needs"] | {"accelerator": named or list(GPUS)}
-        settings = [setting for setting in setup.settings if not setting.startswith(WITH_IMAGE)]
+        settings = [setting for setting in setup.settings if not setting.startswith((WITH_IMAGE, IMPORT))]
         return parse_scenario(dump_yaml(document), self.key), settings
 
     @property

@@ -9,14 +9,13 @@ from functools import cached_property
 
 from vrepro.search.gate.checkout import Checkout
 from vrepro.search.gate.conditions import (
-    BACKEND,
     CONTEXT_PARALLEL,
     EXPERT_PARALLEL,
     RANKS,
     SERVERS,
     SPECULATION,
-    Way,
 )
+from vrepro.search.gate.knobs import BACKEND, Way
 from vrepro.search.gate.setups import COMPILE, DRY, MINI, WITH_IMAGE, Model
 from vrepro.search.lines.source import words_in
 from vrepro_backends.miniature.config import DRAFT_KEYS, EXPERT_KEYS, architecture, first_of, quantization_of
@@ -77,6 +76,8 @@ def fitted(way: Way, model: Model, profile: str) -> Way | None:
         SERVERS: profile in (DRY, COMPILE),  # A dry server has no connector.
         WITH_IMAGE: not model.takes_images or profile == MINI,
     }
+    lacks |= {key: not is_sparse for key in way if ".indexer_" in key}
+    lacks |= {key: not has_mla for key in way if ".mla_" in key}
     if any(lacks.get(key) for key in way):
         return None
     way = {key: value for key, value in way.items() if key != RANKS or profile == MINI}
