@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..modes.dry.tensors import shuffling_once
 from ..rows import like, require
 from . import checks
 from .table import AITER, FP8
@@ -50,12 +51,10 @@ def _scale_order(scales: Tensor, paired_experts: int) -> _Order:
 
 
 def _shuffled(x: Tensor, layout: Any = (16, 16), is_guinterleave: bool = True, pad_k_to: int = 0) -> Tensor:
-    # A miniature shows this by its wrong output.
-    checks.asserts(not getattr(x, "is_shuffled", False), "A weight that is shuffled twice gives wrong output")
     columns = x.shape[-1] + -x.shape[-1] % (pad_k_to or 1)
     if not is_guinterleave:
         checks.weight_tiles(x.shape[-2], columns, layout)
-    shuffled = like(x, *x.shape[:-1], columns)
+    shuffled = shuffling_once(like, x, *x.shape[:-1], columns)
     vars(shuffled)["is_shuffled"] = True
     return shuffled
 

@@ -329,6 +329,8 @@ MANIFEST = (
                 "aiter>=0.1.20"),
         wrap("aiter.jit.core:AITER_CONFIG.update_config_files", "aiter.real:in_this_runs_folder",
              "it merges its tuning tables in a folder that every revision and user shares.", "aiter>=0.1.20"),
+        around("aiter.ops.shuffle:shuffle_weight", "modes.dry.tensors:shuffling_once",
+               "with no values, only a mark shows a weight that is shuffled twice."),
         replace("aiter.dist.device_communicators.custom_all_reduce:CustomAllreduce", "aiter.communication",
                 "it shares memory between GPUs."),
         only_with="aiter",

@@ -138,17 +138,20 @@ class Chooser:
     def _find_ways(self, route: Route, reached: int, backend: str | None) -> list[Way]:
         """The ways through the stages that a set-up has yet to get to."""
         conditions, own = self._conditions, route[0]
-        choices = []
+        choices, turned_off = [], set()
         for stage in route[:reached]:
             for ways in (conditions.ways(stage.source, *guard) for guard in stage.guards):
+                turned_off |= {key for way in ways for key in way if way[key] == "0"}
                 # A caller's condition that may hold as things are is no reason to turn something off.
                 is_idle = {} in ways and stage.scope != own.scope
                 choices.append([way for way in ways if not (is_idle and {"0", "false"} & set(way.values()))])
         named = {BACKEND: backend} if backend else {}
         if reached and own.scope not in (stage.scope for stage in route[reached:]):
-            title, body = stems_in(f"{own.source.file} {own.scope}"), stems_in(own.names)
-            values = self._knobs.values_named_in(title, body)
-            choices[:0] = [[values, {}] if values else [{}], self._knobs.switches_named_in(title, body)]
+            title = stems_in(f"{own.source.file} {own.scope}")
+            values = self._knobs.values_named_in(title, stems_in(" ".join(own.names)))
+            switches = self._knobs.switches_named_in(own.source.file, own.scope, own.names)
+            switches = [way for way in switches if turned_off.isdisjoint(way)]
+            choices[:0] = [[values, {}] if values else [{}], switches]
             files = " ".join(stage.source.file for stage in route[:reached])
             named |= effects_named_in(f"{files} {own.scope}")
             named |= effects_named_in("aiter") if any("aiter" in one.source.file for one in route) else {}
@@ -185,13 +188,16 @@ class Chooser:
             # One that ran more of the file than others did is likely to use the line's class.
             near = (_NEAR * 0.85**reached if reached < len(route) else 0) + count / (max(counts) or 1)
             yield entry.setup, entry, reached, near if entry.passed else -1
+            if entry.passed and entry.setup.settings and reached:  # They may be what kept it from the line.
+                yield replace(entry.setup, settings=()), None, len(route), near - 1
 
     def _doubt(self, setup: Setup, route: Route, missed: Sequence[Setup]) -> float:
         """What speaks against a set-up: its own last run, and its likeness to those that missed."""
         entry, family = self._index.entries.get(setup), architecture(self._models[setup.model].config)
         is_stale = entry and entry.base != self._checkout.base  # Else `is_known_miss` spares its run.
         has_missed = bool(entry and is_stale and (not entry.passed or reaches(route, entry) is False))
-        is_new = set(setup.settings).difference(*(other.settings for other in missed))
+        theirs = [set(other.settings) for other in missed]
+        is_new = set(setup.settings).difference(*theirs) or all(one - set(setup.settings) for one in theirs)
         relatives = sum(architecture(self._models[other.model].config) == family for other in missed)
         return _NEAR * has_missed + (0.5 * relatives if is_new else 2 * relatives + 0.75 * len(missed))
 

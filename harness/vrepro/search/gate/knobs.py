@@ -4,7 +4,7 @@ import ast
 import contextlib
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 from typing import Any
 
@@ -119,18 +119,22 @@ class Knobs:
     def _switches(self) -> Iterator[tuple[set[str], Way]]:
         """ROCm's own that are off by default, each with its words."""
         for key, field in self._declared.items():
-            if "rocm" in key.lower() and literal(field.value) is False:
-                yield _own_words(name_of(field.target)), {key: as_setting(key, True)}
+            own = _own_words(name_of(field.target))
+            if "rocm" in key.lower() and literal(field.value) is False and len(own) > 1:
+                yield own, {key: as_setting(key, True)}
 
-    def switches_named_in(self, title: Collection[str], body: Collection[str]) -> list[Way]:
-        """By how well a function's words fit. A doubtful one comes after the way that sets nothing."""
+    def switches_named_in(self, file: str, scope: str, names: Iterable[str]) -> list[Way]:
+        """By how well they fit a function and the names that it reads. Doubtful ones follow the empty way."""
         ranked: list[tuple[float, Way]] = [(0.5, {})]
+        read, parts = list(map(stems_in, names)), [stems_in(file), stems_in(scope)]
         for own, way in self._switches():
-            lacking = len(own.difference(title))
-            if lacking <= 1 and len(own) - lacking > 1:
-                ranked.append((lacking, way))
-            elif len(own) > 1 and own <= {*title, *body}:
+            lacking = len(own.difference(*parts))
+            if any(own <= words for words in parts):
+                ranked.append((0, way))
+            elif not lacking or any(own <= words for words in read):
                 ranked.append((0.75, way))
+            elif lacking == 1 and len(own) > 2:
+                ranked.append((1, way))
         return [way for _, way in sorted(ranked, key=lambda one: one[0])]
 
     def _values(self, title: Collection[str], body: Collection[str]) -> Iterator[tuple[str, list[str]]]:

@@ -30,7 +30,7 @@ class Stage:
     """The base has one of them, so the index can tell."""
     guards: tuple[Guard, ...]
     """What must hold to get here from the next stage."""
-    names: str
+    names: frozenset[str]
     """Those that its function reads."""
 
 
@@ -76,7 +76,7 @@ class Routes:
         marks = marks_of(source.file, source.text)
         old = set(marks_of(source.file, self._checkout.text_in_base(source.file)))
         guards: list[Guard] = []
-        names = " ".join(map(name_of, ast.walk(source.function_of(node) or node)))
+        names = frozenset(map(name_of, ast.walk(source.function_of(node) or node)))
         for one in source.around(node):
             if isinstance(one, Function) and one is not node:
                 return

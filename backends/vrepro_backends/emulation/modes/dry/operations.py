@@ -268,6 +268,8 @@ class DryOperations(TorchDispatchMode):
         if is_unknown and facts.reads_values:
             inventions.note_guess("a value that no kernel computed")
         for tensor in outputs:
+            if overwrites:  # Weights may be loaded again.
+                tensors.marks(tensor).pop("is_shuffled", None)
             if is_unknown:
                 tensors.mark_unknown(tensor)
             elif overwrites and tensor.nbytes == tensor.untyped_storage().nbytes():

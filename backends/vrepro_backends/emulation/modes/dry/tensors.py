@@ -86,6 +86,14 @@ def mark_known(tensor: torch.Tensor) -> None:
     marks(tensor).pop("is_unknown", None)
 
 
+def shuffling_once(shuffle: Function, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """A miniature shows a second shuffle by its wrong output. Here a mark does, which views share."""
+    if "is_shuffled" in marks(x):
+        raise AssertionError("A weight that is shuffled twice gives wrong output")
+    marks(shuffled := shuffle(x, *args, **kwargs))["is_shuffled"] = True
+    return shuffled
+
+
 def is_unknown(tensor: torch.Tensor) -> bool:
     return "is_unknown" in marks(tensor)
 
