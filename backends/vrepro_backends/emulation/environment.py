@@ -19,6 +19,7 @@ _WITHOUT_GPU = {
     "VLLM_WORKER_MULTIPROC_METHOD": "fork",
     # Threads that spin while they wait make every step ten times slower on a busy machine.
     "OMP_WAIT_POLICY": "PASSIVE",
+    "OPENBLAS_NUM_THREADS": "1",  # NumPy's, which have no such policy.
 }
 KERNEL_CHOICES = {
     # Hand-written GEMMs for a few rows; they change no other choice.

@@ -1,6 +1,7 @@
 """Judges the distances between the server and the reference."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
@@ -123,12 +124,19 @@ def _left_out(sequence: Sequence, found: follow.BlockErrors) -> set[int]:
     return found.ties.difference(*wrong)
 
 
+def _first_with_indexer(model: torch.nn.Module) -> int:
+    """The layers before it attend to all their keys."""
+    found = (re.search(r"layers\.(\d+)\..*indexer", name) for name, _ in model.named_modules())
+    return min((int(one[1]) for one in found if one), default=0)
+
+
 def _layer_by_layer(
     reference: follow.Reference, sequences: list[Sequence], trace: Trace, sparse_from: int
 ) -> list[Distances]:
     """The last two are the logprobs and the choice of tokens."""
     blocks: dict[Block, tuple[Distances, Distances]] = {}
     head, greedy = Distances("the final norm and head"), Distances("the choice of tokens")
+    first_sparse = _first_with_indexer(reference.model)
     for sequence in sequences:
         logits, found = follow.run(reference, sequence.inputs, trace)
         has_keys = False  # A layer without an indexer takes the keys of the one before.
@@ -147,8 +155,9 @@ def _layer_by_layer(
             output.rerouted += len(one.rerouted)
             bits = min(trace.bits[layer, part], reference.bits((layer, part)))
             limit = (_ROUNDED_MLP_LIMITS if is_rounded else _BLOCK_LIMITS)[bits] + _DRIFT * math.sqrt(depth)
+            may_choose_keys = part == "attention" and layer >= first_sparse
             for position in one.errors.keys() - _left_out(sequence, one):
-                is_sparse = part == "attention" and 0 < sparse_from <= position and not has_keys
+                is_sparse = may_choose_keys and 0 < sparse_from <= position and not has_keys
                 wider = limit + _SPARSE_LIMIT if is_sparse else limit
                 output.add(sequence, position, one.errors[position], wider, one.gains[position])
         # There the reference may have followed another request, whose token took another expert.

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import os
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -24,8 +25,8 @@ def bits_of(block: torch.nn.Module) -> int:
         if str(getattr(module, "kv_cache_dtype", "")).startswith("fp8"):
             bits = min(bits, 8)
         for name, value in (*vars(module).items(), *module.named_parameters(recurse=False)):
-            is_matrix = isinstance(value, torch.Tensor) and value.dim() > 1 and "cache" not in name
-            if is_matrix and value.element_size() == 1 and value.dtype != torch.bool:
+            is_matrix = isinstance(value, torch.Tensor) and value.dim() > 1 and value.dtype != torch.bool
+            if is_matrix and value.element_size() == 1 and not re.search("cache|scale", name):
                 bits = min(bits, 8 if "e4m3" in str(value.dtype) or value.dtype == torch.int8 else 4)
     return bits
 

@@ -60,7 +60,7 @@ def per_group_quant(
 ) -> tuple[Tensor, Tensor]:
     """Transposed scales keep their shape and strides: only their order in memory changes."""
     values, scales = _in_groups(x, group_size, quant_dtype)
-    return values, scales.T.reshape(scales.shape) if transpose_scale else scales
+    return values, scales.T.contiguous().view(scales.shape) if transpose_scale else scales
 
 
 @AITER.computes("aiter.ops.quant", shape=lambda x, quant_dtype: _group_shapes(x, x.shape[-1], quant_dtype))

@@ -1,5 +1,6 @@
 """How a Triton value is held: a NumPy array whose first axis is the programs, or 1 if they agree."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -64,9 +65,15 @@ def to_bits(data: np.ndarray, dtype: tl.dtype) -> np.ndarray:
     return data.astype(memory_type(dtype), copy=False)
 
 
+@functools.cache
+def _meanings(narrow: torch.dtype) -> np.ndarray:
+    """The value of each pattern of bits."""
+    patterns = np.arange(1 << 8 * narrow.itemsize).astype(f"i{narrow.itemsize}")
+    return torch.from_numpy(patterns).view(narrow).float().numpy()
+
+
 def from_bits(bits: np.ndarray, dtype: tl.dtype) -> Value:
     if dtype.name in _NARROW_FLOATS:
         narrow, _ = _NARROW_FLOATS[dtype.name]
-        signed = np.require(bits, None, ["C", "W"]).view(f"i{narrow.itemsize}")
-        return Value(torch.from_numpy(signed).view(narrow).float().numpy(), dtype)
+        return Value(_meanings(narrow).take(bits.view(f"u{narrow.itemsize}")), dtype)
     return Value(bits.view(memory_type(dtype)), dtype)

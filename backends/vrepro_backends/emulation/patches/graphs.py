@@ -10,6 +10,7 @@ from unittest import mock
 from vrepro_backends import events
 from vrepro_backends.patching import Function, calling, change
 
+from .. import steps
 from ..config import config
 from ..device import graphs, streams
 from ..modes.dry import layers
@@ -64,6 +65,12 @@ def fewer_sizes(vllm_config: Any) -> Iterator[None]:
     for name, (sizes, fewer) in lists.items():
         if getattr(compilation, name) is fewer:
             setattr(compilation, name, sizes)
+
+
+def with_fewer_own_sizes(list_graphs: Function, manager: Any) -> None:
+    """A manager that the model makes for a part of itself has chosen sizes of its own."""
+    with fewer_sizes(manager.vllm_config) if steps.is_loading else contextlib.nullcontext():
+        list_graphs(manager)
 
 
 def with_few_requests(warm_up: Function, runner: Any, *args: Any, **kwargs: Any) -> None:

@@ -108,14 +108,23 @@ def rocm_sparse_attn(
     ragged_indices: torch.Tensor | None = None,
     ragged_indptr: torch.Tensor | None = None,
     kv_cache_dtype: str = "auto",
+    indices: torch.Tensor | None = None,
+    topk_length: torch.Tensor | None = None,
+    attn_sink: torch.Tensor | None = None,
 ) -> None:
     require(not is_fp8(kv_cache_dtype), "Triton sparse attention over a quantized cache")
-    assert ragged_indices is not None and ragged_indptr is not None
     op_ran("sparse_mla", TORCH_STAND_IN)
-    check.listed("rocm_sparse_attn", ragged_indptr[: len(q) + 1], ragged_indices)
-    slots = padded_rows(ragged_indptr[: len(q) + 1], ragged_indices)
+    if ragged_indices is not None and ragged_indptr is not None:
+        check.listed("rocm_sparse_attn", ragged_indptr[: len(q) + 1], ragged_indices)
+        slots = padded_rows(ragged_indptr[: len(q) + 1], ragged_indices)
+    else:
+        assert indices is not None
+        slots = indices.flatten(1)
+        lengths = (slots >= 0).sum(dim=1) if topk_length is None else topk_length
+        slots = slots.where(torch.arange(slots.shape[1], device=q.device) < lengths[:, None], -1)
     slots.masked_fill_(slots >= len(kv), -1)  # vLLM's kernel skips a slot outside the cache, on either side
-    sparse_mla(q, kv.squeeze(1), slots, scale, value_dim=output.shape[-1], out=output)
+    sinks = None if attn_sink is None else attn_sink[: q.shape[1]]
+    sparse_mla(q, kv.squeeze(1), slots, scale, value_dim=output.shape[-1], out=output, sinks=sinks)
 
 
 @TRITON.computes("", hints="is_mla")

@@ -1,11 +1,12 @@
 """vLLM's Triton attention kernels are slow to interpret, so most batches get a torch form in their place.
 
-The kernel itself runs too: for the first small batch of each kind, and for all that a reference will judge.
-Once it has differed from the torch form by more than rounding, its own result always stands.
+The kernel itself runs too: for the first small batch of each kind, and for those that a reference will judge,
+up to a budget. Once it has differed from the torch form by more than rounding, its own result stands.
 """
 
 import functools
 import inspect
+import math
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from . import attention
 
 _MOST_QUERIES, _MOST_KEYS = 256, 1024
 _FEW_QUERIES = 16
+_BUDGET = 1 << 29  # in keys times outputs; that takes about ten seconds
 _ROUNDING = 0.1  # of the largest value; a kernel may round its queries and its scores to fp8
 
 
@@ -31,18 +33,18 @@ def _kind(arguments: dict[str, Any], queries: int) -> tuple[Any, ...]:
     return queries > 1, queries > _FEW_QUERIES, has_context, is_decode, sequences > 1, *options
 
 
-def _is_small(arguments: dict[str, Any], queries: int) -> bool:
-    lengths = arguments.get("b_seq_len", arguments.get("seq_lens"))
+def _most_keys(arguments: dict[str, Any], queries: int) -> float:
+    lengths = arguments.get("b_seq_len", arguments.get("seq_lens", arguments.get("topk_length")))
     if (starts := arguments.get("ragged_indptr")) is not None:
         lengths = starts[: queries + 1].diff()
-    return 0 < queries <= _MOST_QUERIES and lengths is not None and int(lengths.max()) <= _MOST_KEYS
+    return math.inf if lengths is None or not queries else int(lengths.max())
 
 
 class _Kernel:
     def __init__(self, quick: Function, kernel: Function) -> None:
         self._quick, self._kernel = quick, kernel
         self._seen: set[tuple[Any, ...]] = set()
-        self._differs = False
+        self._differs, self._spent = False, 0.0
 
     def run(self, *args: Any, **kwargs: Any) -> None:
         known = inspect.signature(self._quick).parameters
@@ -54,12 +56,13 @@ class _Kernel:
         out = arguments.get("output", arguments.get("o"))
         if not steps.is_serving or out is None:
             return
-        if not _is_small(arguments, len(out)):
+        if len(out) > _MOST_QUERIES or (keys := _most_keys(arguments, len(out))) > _MOST_KEYS:
             events.unchecked("vLLM's Triton attention was not interpreted for long prompts: torch stood in.")
             return
         kind = _kind(arguments, len(out))
-        if kind in self._seen and not (self._differs or is_tracing()):
+        if kind in self._seen and not (self._differs or (is_tracing() and self._spent < _BUDGET)):
             return
+        self._spent += keys * out.numel() * is_tracing()
         self._seen.add(kind)
         quick = out.clone()
         self._kernel(*args, **kwargs)

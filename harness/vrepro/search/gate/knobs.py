@@ -17,6 +17,7 @@ Way = dict[str, str]
 BACKEND, _CACHE_TYPE = "flags.attention-backend", "flags.kv-cache-dtype"
 _CHOOSE_KERNELS = ("attention", "kernel")
 _SAY_NOTHING = {"vllm", "rocm", "use", "enable", "aiter", "auto", "backend", "dtype", "kv", "cache", "mode"}
+_OF_ANY_KERNEL = {"attn", "torch", "fp8"}
 
 
 def literal(node: ast.AST | None) -> Any:
@@ -153,7 +154,7 @@ class Knobs:
         for key, values in self._values(title, body):
             fits = {}
             for value in values:
-                words = _own_words(value) - _own_words(key) - {"attn"}
+                words = _own_words(value) - _own_words(key) - _OF_ANY_KERNEL
                 found, lacking = len(words.intersection(title)), len(words.difference(title))
                 # A cache's type ends in its sizes, which no function's name has.
                 if found and lacking <= (found > 1 or key == _CACHE_TYPE):

@@ -71,3 +71,10 @@ def batched(
     for matrices in zip(left, right, out, strict=True):
         _product(*matrices)
     return out
+
+
+def einsum(usual: Callable[..., torch.Tensor], equation: str, *operands: Any) -> torch.Tensor:
+    dtypes = {getattr(one, "dtype", None) for one in operands}
+    if len(dtypes) > 1 or None in dtypes or not _should_widen(*operands):
+        return usual(equation, *operands)
+    return usual(equation, *(one.float() for one in operands)).to(operands[0].dtype)
