@@ -10,16 +10,22 @@ import threading
 import traceback
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
-from types import ModuleType, TracebackType
+from types import FrameType, ModuleType, TracebackType
+from typing import NoReturn
 
 _BUILD_PACKAGES = ("vllm", "aiter")
+_ENDED_EARLY = "the build exited with code 0 before the script had ended"
+
+
+def _is_builds(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").partition(".")[0] in _BUILD_PACKAGES
 
 
 def _owners(frames: TracebackType | None, script: Path) -> list[str]:
     """`script` or `build` for each frame that is either's, outermost first. Helpers lie beside a script."""
     owners = []
     for frame, _ in traceback.walk_tb(frames):
-        if frame.f_globals.get("__name__", "").partition(".")[0] in _BUILD_PACKAGES:
+        if _is_builds(frame):
             owners.append("build")
         elif Path(frame.f_code.co_filename).parent == script.parent:
             owners.append("script")
@@ -45,6 +51,19 @@ def _fail_with_threads(script: Path) -> None:
     threading.excepthook = hook
 
 
+def _fail_with_a_hard_exit() -> None:
+    leave, process = os._exit, os.getpid()
+
+    def checked(status: int) -> NoReturn:
+        if status == 0 and os.getpid() == process and _is_builds(caller := sys._getframe(1)):
+            traceback.print_stack(caller)
+            print(f"RuntimeError: {_ENDED_EARLY}", file=sys.stderr, flush=True)
+            leave(1)
+        leave(status)
+
+    os._exit = checked
+
+
 def main() -> None:
     del sys.argv[0]
     script, module = Path(sys.argv[0]).absolute(), ModuleType("__main__")
@@ -52,6 +71,7 @@ def main() -> None:
     vars(module).update(__file__=str(script), __loader__=loader, __builtins__=builtins, __cached__=None)
     sys.modules["__main__"] = module
     _fail_with_threads(script)
+    _fail_with_a_hard_exit()
     try:
         exec(compile(script.read_bytes(), script, "exec", dont_inherit=True), vars(module))
     except (Exception, SystemExit) as error:
@@ -60,7 +80,7 @@ def main() -> None:
         if isinstance(error, SystemExit):
             if error.code not in (0, None) or _owners(frames, script)[-1:] != ["build"]:
                 raise
-            shown = RuntimeError("the build exited with code 0 before the script had ended")
+            shown = RuntimeError(_ENDED_EARLY)
         sys.excepthook(type(shown), shown.with_traceback(frames), frames)
         sys.exit(1)
 

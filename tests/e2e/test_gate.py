@@ -53,6 +53,17 @@ def test_a_name_error_in_the_fused_shared_expert_branch_fails_the_gate(root, com
     assert f'File "{root}/{MOE}", line {line}' in found["runs"][0]["failure"]["excerpt"]
 
 
+def test_a_file_that_no_server_imports_is_imported(root, command):
+    file = "vllm/rocm_unused.py"
+    (root / file).write_text("import torch\nWAVE = torch.wave_size\n")
+    try:
+        code, found, said = command("gate", root)
+    finally:
+        (root / file).unlink()
+    assert (code, found["executed"]) == (1, {file: [1, 2]}), said
+    assert "wave_size" in found["changes"][0]["title"]
+
+
 @pytest.mark.extended
 def test_a_dropped_scaling_factor_fails_the_gate_on_a_miniature(root, command):
     edit(root, MOE, SCALED, "renormalize,\n")

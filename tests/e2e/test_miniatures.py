@@ -96,7 +96,7 @@ def test_the_plain_paths_are_a_reference_that_names_its_blind_spot(shrunk):
 
 @extended
 def test_a_model_that_transformers_cannot_name_is_derived_from_vllm(shrunk):
-    done = shrunk(configs.DEEPSEEK_V4_FLASH, {}, {}, reference="auto")
+    done = shrunk(configs.DEEPSEEK_V4_FLASH, MTP, {}, reference="auto")
     assert done.failure is None
     assert done.result["steps"][0]["metrics"]["reference"].startswith("vLLM's plain paths")
     assert any("derived from vLLM's own modules" in sentence for sentence in done.result["deviations"])
@@ -162,8 +162,8 @@ def test_fused_shared_experts_fail_to_load_on_the_release_that_had_it(shrunk):
 
 
 @extended
-@pytest.mark.parametrize("release", ["0.26.0", "0.36.0"])
-def test_releases_before_and_after_the_pinned_one_agree_with_transformers(shrunk, release):
+@pytest.mark.parametrize("release", ["0.26.0", "0.35.0"])
+def test_earlier_releases_agree_with_transformers(shrunk, release):
     done = shrunk(configs.DEEPSEEK_R1 | {"norm_topk_prob": True}, {}, {}, "--build", release)
     assert done.failure is None
     assert 0 < done.result["steps"][0]["metrics"]["score"] < 1

@@ -9,6 +9,7 @@ import pytest
 from vrepro.paths import BACKENDS_PACKAGE
 
 BUILD = "import sys\ndef leave(code): sys.exit(code)\ndef call(what): what()\ndef idle(): raise OSError\n"
+BUILD += "import os\ndef vanish(code): os._exit(code)\n"
 THREAD = "thread = threading.Thread(target={})\nthread.start()\n"
 
 
@@ -26,6 +27,7 @@ def ends(folder, source, runner=("-m", "vrepro_backends.script")):
     ("source", "said"),
     [
         ("vllm.leave(0)\ncheck()", "the build exited with code 0"),
+        ("vllm.vanish(0)", "the build exited with code 0"),
         ("vllm.leave(None)", "the build exited with code 0"),
         (THREAD.format("check"), "AssertionError"),
         (THREAD.format("lambda: vllm.idle()") + "threading.Event().wait()", "OSError"),
@@ -44,6 +46,9 @@ def test_a_failure_that_python_hides_fails(tmp_path, source, said):
         "def broken(:",
         "sys.exit(0)",
         "vllm.leave(3)",
+        "vllm.vanish(3)",
+        "import os; os._exit(0)",
+        "import os; print(os.wait()[1]) if os.fork() else vllm.vanish(0)",
         "vllm.call(lambda: sys.exit(0))",
         THREAD.format("vllm.idle"),
         "from multiprocessing import get_context\ndef work(): print(7)\nif __name__ == '__main__':\n"

@@ -1,7 +1,9 @@
 """What a stand-in must not get right, AITER's tuning tables, and kernels that are interpreted."""
 
 import dataclasses
+import inspect
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ from vrepro_backends.emulation.aiter import attention, indexer, mxfp4_indexer, t
 from vrepro_backends.emulation.aiter.table import FP8
 from vrepro_backends.emulation.config import config
 from vrepro_backends.emulation.vllm_ops import interpreted
+from vrepro_backends.emulation.vllm_ops.attention import rocm_sparse_attn
 from vrepro_backends.ops.quantization import dequantize_mxfp4, quantize_mxfp4, rounded_to_mxfp4
 
 
@@ -110,6 +113,20 @@ def test_a_kernel_that_differs_from_its_quick_form_takes_its_place(answer, resul
         for output in outputs:
             both.run(output, ints(3))
     assert [float(output[0, 0]) for output in outputs] == results and len(calls) == launches
+
+
+def test_the_quick_form_of_sparse_attention_agrees_with_vllms_kernel_on_sinks_and_lengths():
+    from vllm.v1.attention.ops.rocm_aiter_mla_sparse import rocm_sparse_attn_prefill
+
+    q, kv = noise(3, 4, 512).bfloat16(), noise(40, 1, 512).bfloat16()
+    slots = torch.arange(36).view(3, 12).int().index_fill(1, torch.tensor([2]), -1)
+    given = {"indices": slots, "topk_length": ints(12, 5, 0), "attn_sink": 3 * noise(4), "scale": 0.05}
+    given |= {"head_dim": 512, "nope_head_dim": 448, "rope_head_dim": 64}
+    quick, theirs = torch.empty_like(q), torch.empty_like(q)
+    rocm_sparse_attn(q=q, kv=kv, output=quick, **given)
+    with mock.patch.object(torch.Tensor, "is_cpu", False):
+        inspect.unwrap(rocm_sparse_attn_prefill)(q=q, kv=kv, output=theirs, **given)
+    torch.testing.assert_close(quick, theirs, atol=0.02, rtol=0.02)
 
 
 @triton.jit

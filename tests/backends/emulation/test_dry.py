@@ -46,6 +46,9 @@ sizes = [len(one) for one in ROWS["moe_sorting"](ids, ids.float(), 4, 64, torch.
 assert sizes == [68, 68, 5, 2, 3]
 parts = ROWS["custom_fused_qknorm_ar"](None, small[0], small[0, 0, :256], small[0, 0, :128], 1e-6)
 assert [part.shape for part in parts] == [(8, 256), (8, 128), (8, 128)]
+shuffled = torch.nn.Parameter(ROWS["shuffle_weight"](rows).data, requires_grad=False)
+assert "shuffled twice" in raised(lambda: ROWS["shuffle_weight_a16w4"](shuffled.unsqueeze(0), 16, True))
+ROWS["shuffle_weight"](shuffled.copy_(rows))  # as when weights are loaded again
 from aiter import hipb_mm  # The build imports it, and it has no row.
 assert "Untestable" in raised(hipb_mm) and not hasattr(aiter, "no_such_kernel")
 """

@@ -13,6 +13,7 @@ from vrepro_backends.reference import check, follow, model
 from vrepro_backends.reference.compare import Distances
 from vrepro_backends.reference.protocol import PlainJob
 from vrepro_backends.reference.trace import Trace
+from vrepro_backends.reference.tracer import bits_of
 from vrepro_backends.reference.traffic import Sequence
 
 MATRIX = "model.layers.0.mlp.down_proj"
@@ -132,3 +133,12 @@ def test_an_architecture_that_transformers_lacks_is_said_to_be_unchecked(tmp_pat
 def test_a_derived_miniature_does_not_pass_without_a_reference(tmp_path):
     (tmp_path / DERIVED_FILE).touch()
     assert "reference: auto" in compared_with_transformers(tmp_path).untestable
+
+
+def test_scales_of_one_byte_do_not_give_a_block_the_limit_of_four_bits():
+    block = torch.nn.Module()
+    block.weight = torch.zeros(128, 128, dtype=torch.float8_e4m3fn)
+    block.weight_scale_inv = torch.zeros(1, 1, dtype=torch.uint8)
+    assert bits_of(block) == 8
+    block.weight = block.weight.view(torch.uint8)
+    assert bits_of(block) == 4

@@ -167,8 +167,10 @@ def test_mxfp4_rounds_to_the_nearest_value_and_ties_to_even():
     ]
 
 
-def test_the_preshuffled_gemm_needs_its_activation_scales_transposed():
-    x, weight = noise(6, 384) * torch.rand(6, 3).repeat_interleave(128, 1).bfloat16(), noise(128, 384)
+@pytest.mark.parametrize("tokens", [6, 3])  # With 3, the table of scales is square.
+def test_the_preshuffled_gemm_needs_its_activation_scales_transposed(tokens):
+    sizes = torch.linspace(0.1, 2, 3 * tokens).view(tokens, 3).repeat_interleave(128, 1)
+    x, weight = noise(tokens, 384) * sizes.bfloat16(), noise(128, 384)
     values, scales = quantization.quantize_fp8(weight, (128, 128), FP8)
     errors = []
     for transpose in (True, False):
