@@ -64,11 +64,13 @@ def index(root, options, arguments):
 def crashes(root, options, arguments):
     population = list(statements(root, FILES["named for ROCm or AITER"]))
     drawn, outcomes = random.Random(arguments.seed).sample(population, arguments.count), Counter()
-    for number, (source, node) in list(enumerate(drawn))[arguments.first : arguments.stop]:
+    for number in arguments.only or range(len(drawn)):
+        source, node = drawn[number]
         lines, line = source.text.split("\n"), first_line(node)
         lines.insert(line - 1, " " * node.col_offset + "planted_crash()")
         (root / source.file).write_text("\n".join(lines))
-        found = vrepro.gate(root, parallel=arguments.parallel, progress=True, **options)
+        limits = {"parallel": arguments.parallel, "max_time": arguments.max_time}
+        found = vrepro.gate(root, progress=True, **limits, **options)
         (root / source.file).write_text(source.text)
         is_listed = line in found.not_executed.get(source.file, ())
         outcome = "caught" if found.outcome == "worse" else "listed as never run" if is_listed else "MISSED"
@@ -93,7 +95,7 @@ def times(root, options, arguments):
         return found.outcome != "no_worse" or seconds > bound
 
     parts = [("no index", 600, True), ("warm index, base cached", 120, False)]
-    return sum(timed(*part) for part in parts[arguments.first : arguments.stop])
+    return sum(timed(*parts[number]) for number in arguments.only or range(len(parts)))
 
 
 def main():
@@ -107,8 +109,7 @@ def main():
     parser.add_argument("--parallel", type=int)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--count", type=int, default=40)
-    parser.add_argument("--first", type=int, default=0, help="With --stop, runs a part of the cases.")
-    parser.add_argument("--stop", type=int)
+    parser.add_argument("--only", type=int, nargs="+", help="The numbers of the cases to run, from 0.")
     arguments = parser.parse_args()
     root = arguments.work.resolve() / "vllm"
     if not root.exists():

@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Iterator
 
 is_loading = is_making_cache = is_warming_up = is_profiling = is_serving = False
+has_skipped_layer = False
+"""In this pass of a dry run."""
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ import torch
 import triton
 import triton.language as tl
 
+from vrepro_backends.emulation import steps
 from vrepro_backends.emulation.device import graphs, streams
 from vrepro_backends.emulation.memory_check.faults import MemoryCheckError
 
@@ -55,6 +56,16 @@ def test_a_tensor_that_was_rebound_is_stale_and_one_that_was_freed_is_a_fault():
     del kept
     with pytest.raises(MemoryCheckError, match=r"(?s)freed after its capture.*\(4,\) float32"):
         graph.replay()
+
+
+def test_indices_that_a_skipped_layer_would_have_replaced_are_no_fault(monkeypatch):
+    monkeypatch.setattr(steps, "has_skipped_layer", True)
+    state = {"indices": torch.ones(4, dtype=torch.int32)}
+    graphs.note_on_gpu(state)
+    graph, result = captured(lambda: state["indices"] + 1)
+    state.clear()
+    graph.replay()
+    assert result.tolist() == [2] * 4
 
 
 def test_memory_that_resizing_has_moved_is_a_fault():

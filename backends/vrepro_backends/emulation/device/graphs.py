@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 
 from vrepro_backends.patching import Function
 
+from .. import steps
 from ..config import config
 from ..memory_check import ENABLED as CHECKS_MEMORY
 from ..memory_check.faults import fault, summary
@@ -140,6 +141,9 @@ class CUDAGraph:
             return False
         storage = tensor.untyped_storage()
         if (address := address_of(storage)) not in self._loans:
+            # A layer that was skipped would have replaced the indices that it left in an earlier pass.
+            if steps.has_skipped_layer and tensor.dtype in INDEX_TYPES:
+                return False
             self._loans[address] = _Loan(owner_of(storage), address, summary(tensor), work.site_of(""))
         return True
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from vrepro_backends import events
+from vrepro_backends.emulation import steps
 from vrepro_backends.patching import Function, change
 
 from .tensors import INDEX_TYPES, tensors_in
@@ -65,7 +66,7 @@ def abridged(from_tokens: int = 0) -> Iterator[None]:
     try:
         yield
     finally:
-        _abridged_from = before
+        _abridged_from, steps.has_skipped_layer = before, False
 
 
 def _shapes(values: Any) -> list[Any]:
@@ -91,7 +92,7 @@ class _Abridger:
     def _begin_pass(self) -> None:
         self._results: dict[int, tuple[list[Any], Any]] = {}
         self._calls: list[Function] = []
-        self._has_skipped = False
+        steps.has_skipped_layer = False
 
     def _note_kind(self, number: int, shapes: list[Any]) -> None:
         layer = self._layers[number]
@@ -102,7 +103,7 @@ class _Abridger:
         try:
             return call()
         except Exception:
-            if not self._has_skipped:
+            if not steps.has_skipped_layer:
                 raise
         # The layer may read what a skipped one leaves for it, so only a whole pass can blame the build.
         self._shares_state = True
@@ -126,7 +127,7 @@ class _Abridger:
         shapes, result = self._results.get(self._kinds[number], (None, None))
         if shapes == given and not is_last:
             events.deviation("Warm-up and the graphs for several requests ran one layer of each kind.")
-            self._has_skipped = True
+            steps.has_skipped_layer = True
             return result
         result = self._run(call)
         self._results[self._kinds[number]] = given, result
