@@ -16,7 +16,7 @@ from typing import Any
 import psutil
 from runs import VREPRO, memory_of
 
-from vrepro_backends.miniature.config import first_of
+from vrepro_backends.miniature.config import has_mtp
 
 MOST_SECONDS, MOST_BYTES = 120, 4e9
 
@@ -25,7 +25,7 @@ def scenario_for(config: Path, real_ranks: int) -> dict[str, Any]:
     """One of the real ranks, with AITER, and with MTP where vLLM has it for the model."""
     flags: dict[str, Any] = {"tensor-parallel-size": 1, "max-model-len": 4096, "max-num-seqs": 8}
     flags["max-num-batched-tokens"] = 1024
-    if first_of(json.loads(config.read_bytes()), "num_nextn_predict_layers", "mtp_num_hidden_layers"):
+    if has_mtp(json.loads(config.read_bytes())):
         flags["speculative-config"] = {"method": "mtp", "num_speculative_tokens": 1}
     return {
         "name": "miniature",

@@ -58,3 +58,8 @@ def overridden(config: Config, changes: Config) -> Config:
     """With `--hf-overrides` applied. As in vLLM, only a nested config is merged key by key."""
     nested = [key for key in ("text_config", *towers(config)) if key in config and key in changes]
     return config | changes | {key: config[key] | changes[key] for key in nested}
+
+
+def has_mtp(config: Config) -> bool:
+    """DSpark's draft layers are counted under the same key, and are no MTP layers."""
+    return bool(first_of(config, *DRAFT_KEYS)) and not first_of(config, "dspark_block_size")

@@ -21,21 +21,17 @@ def _padded_rows(M: int, N: int, K: int, gl: int) -> int:
 
 
 _RULES: dict[str, Callable[..., Any]] = {"get_padded_m": _padded_rows}
-_GUESSES = {
-    "meta_size": 0,
-    "moe_sorting_opus_get_workspace_size": 0,
-    "topk_mb_workspace_size": 0,
-    "topk_use_mulblocks": False,
-}
+_GUESSES = {"meta_size": 0, "topk_use_mulblocks": False}
 
 
 def result_of(name: str, call: inspect.BoundArguments, fake: Callable[..., Any] | None) -> Any:
     returns = call.signature.return_annotation
     if name in _RULES:
         return _RULES[name](*call.args, **call.kwargs)
-    if name in _GUESSES:
-        events.deviation(f"AITER's native {name} was taken to give {_GUESSES[name]}.")
-        return _GUESSES[name]
+    if name in _GUESSES or name.endswith("_workspace_size"):
+        guess = _GUESSES.get(name, 0)
+        events.deviation(f"AITER's native {name} was taken to give {guess}.")
+        return guess
     if returns in (None, "None", inspect.Signature.empty):
         return None
     if fake:

@@ -18,7 +18,7 @@ from vrepro.search.gate.conditions import (
 from vrepro.search.gate.knobs import BACKEND, Way
 from vrepro.search.gate.setups import COMPILE, DRY, MINI, WITH_IMAGE, Model
 from vrepro.search.lines.source import words_in
-from vrepro_backends.miniature.config import DRAFT_KEYS, EXPERT_KEYS, architecture, first_of, quantization_of
+from vrepro_backends.miniature.config import EXPERT_KEYS, architecture, first_of, has_mtp, quantization_of
 
 # What vLLM's code calls the thing that a config's key or value stands for.
 _TRAITS = {
@@ -82,7 +82,7 @@ def fitted(way: Way, model: Model, profile: str) -> Way | None:
         return None
     way = {key: value for key, value in way.items() if key != RANKS or profile == MINI}
     if SPECULATION in way:
-        method = "mtp" if first_of(model.config, *DRAFT_KEYS) else "ngram"
+        method = "mtp" if has_mtp(model.config) else "ngram"
         way[SPECULATION] = f"{{method: {method}, num_speculative_tokens: 2}}"
     return way
 
