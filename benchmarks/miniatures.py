@@ -5,6 +5,7 @@ Prints each verdict, time and memory. Exits 1 if a run does not pass, or takes m
 
 import argparse
 import contextlib
+import functools
 import json
 import subprocess
 import sys
@@ -16,16 +17,26 @@ from typing import Any
 import psutil
 from runs import VREPRO, memory_of
 
-from vrepro_backends.miniature.config import has_mtp
+from vrepro_backends.miniature.config import architecture, has_mtp
 
 MOST_SECONDS, MOST_BYTES = 120, 4e9
+
+
+@functools.cache
+def speculation_source() -> str:
+    """Of the pinned vLLM, which names each model that it has a draft for."""
+    code = "import importlib.util; print(importlib.util.find_spec('vllm').origin)"
+    origin = subprocess.check_output([VREPRO, "python", "-c", code], text=True)
+    return (Path(origin).parent / "config/speculative.py").read_text()
 
 
 def scenario_for(config: Path, real_ranks: int) -> dict[str, Any]:
     """One of the real ranks, with AITER, and with MTP where vLLM has it for the model."""
     flags: dict[str, Any] = {"tensor-parallel-size": 1, "max-model-len": 4096, "max-num-seqs": 8}
     flags["max-num-batched-tokens"] = 1024
-    if has_mtp(json.loads(config.read_bytes())):
+    model = json.loads(config.read_bytes())
+    names = (model.get("model_type"), architecture(model))
+    if has_mtp(model) and any(f'"{name}"' in speculation_source() for name in names):
         flags["speculative-config"] = {"method": "mtp", "num_speculative_tokens": 1}
     return {
         "name": "miniature",

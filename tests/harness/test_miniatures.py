@@ -57,7 +57,12 @@ def test_one_layer_of_each_kind_stays_with_its_exceptions_to_quantization():
     config, _ = shrink(real | {"quantization_config": exceptions})
     assert config["layer_types"] == ["sliding_attention", "full_attention"]
     assert config["quantization_config"]["ignored_layers"] == ["model.layers.1.mlp"]
-    assert config["head_dim"] == 128
+
+
+def test_heads_keep_their_size_without_a_key_that_the_model_may_not_read():
+    real = {key: value for key, value in configs.LLAMA_8B.items() if key != "head_dim"}
+    config, _ = shrink(real, 8, 1)
+    assert (config["hidden_size"], config["num_attention_heads"], "head_dim" in config) == (512, 4, False)
 
 
 def test_nested_sections_shrink_with_the_keys_that_they_depend_on():

@@ -229,9 +229,9 @@ def _real_sizes(folder: Path, config: Config, ranks: int) -> dict[str, list[int]
         return {layer.prefix: matrix_size(layer) for layer in layers if isinstance(layer, LinearBase)}
 
 
-def _from_vllm(folder: Path, config: Config, seed: int, speculation: Config | None, tensors: Tensors) -> None:
-    """Adds to `tensors`, so that those of the model stay if its draft's cannot be found."""
-    engine = _engine_config(folder, config, speculative_config=speculation)
+def _modules(folder: Path, config: Config, speculation: Config | None, cache: str) -> tuple[Any, Any, Any]:
+    """The engine's config, and the loaders of the model and of its draft."""
+    engine = _engine_config(folder, config, speculative_config=speculation, kv_cache_dtype=cache)
     from vllm.model_executor.model_loader.utils import initialize_model
 
     from vrepro_backends.probe.rank import one_rank
@@ -241,7 +241,17 @@ def _from_vllm(folder: Path, config: Config, seed: int, speculation: Config | No
     with one_rank(engine), torch.no_grad():
         target = Loader(initialize_model(engine))
         drafts = speculation and engine.speculative_config.draft_model_config
-        draft = drafts and Loader(initialize_model(engine, model_config=drafts))
+        return engine, target, drafts and Loader(initialize_model(engine, model_config=drafts))
+
+
+def _from_vllm(folder: Path, config: Config, seed: int, speculation: Config | None, tensors: Tensors) -> None:
+    """Adds to `tensors`, so that those of the model stay if its draft's cannot be found."""
+    try:
+        engine, target, draft = _modules(folder, config, speculation, "auto")
+    except (AssertionError, ValueError):  # Some models insist on an FP8 cache, which changes no weight.
+        engine, target, draft = _modules(folder, config, speculation, "fp8")
+    from vrepro_backends.probe.rank import one_rank
+
     filler, is_defined = _Filler(config, seed), (folder / WEIGHTS_FILE).exists()
     with one_rank(engine), torch.no_grad():
         torch.set_default_dtype(torch.float32)

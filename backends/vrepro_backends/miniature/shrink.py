@@ -102,9 +102,11 @@ def _sizes(text: Config, real_ranks: int, ranks: int, block: int) -> Config:
     limits |= {"dspark_n_routed_experts": experts, "engram_vocab_size": _NGRAM_BUCKETS}
     sizes |= {key: min(real[key], limit) for key, limit in limits.items() if key in real}
     if "head_dim" not in real and "num_attention_heads" in real:
-        is_odd = sizes["hidden_size"] // sizes["num_attention_heads"] % 2
-        if "kv_lora_rank" not in real or is_odd:  # MLA does not use it, but an odd one is refused.
-            sizes["head_dim"] = real["hidden_size"] // real["num_attention_heads"]
+        head, heads = real["hidden_size"] // real["num_attention_heads"], sizes["num_attention_heads"]
+        if "kv_lora_rank" not in real and not head * heads % (block or 1):
+            sizes["hidden_size"] = head * heads  # Such a model's code may read no head_dim.
+        elif "kv_lora_rank" not in real or sizes["hidden_size"] // heads % 2:
+            sizes["head_dim"] = head  # MLA does not use it, but an odd one is refused.
     return sizes | {"vocab_size": _VOCABULARY}
 
 

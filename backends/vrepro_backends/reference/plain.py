@@ -80,7 +80,8 @@ class PlainPaths:
     def logits(self, tokens: list[int], follower: Follower | None) -> torch.Tensor:
         from vllm import SamplingParams
 
-        self._follower, once = follower, SamplingParams(max_tokens=1, temperature=0)
+        # Unless the prompt's logprobs are asked for, some models run their last layers on its end alone.
+        self._follower, once = follower, SamplingParams(max_tokens=1, temperature=0, prompt_logprobs=0)
         self._engine.generate({"prompt_token_ids": tokens}, once, use_tqdm=False)
         with torch.inference_mode():
             return self.model.compute_logits(self._hidden[: len(tokens)]).float()

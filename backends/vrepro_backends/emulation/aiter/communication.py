@@ -45,6 +45,7 @@ class CustomAllreduce:
 
     def __init__(self, group: Any, device: Any, max_size: int, **options: Any) -> None:
         self.world_size, self.max_size = group.size(), max_size
+        self.enable_register_for_capturing = options.get("enable_register_for_capturing", True)
         self.disabled = self.world_size not in _WORLD_SIZES or config().mode != "dry"  # It computes nothing.
         if not self.disabled:  # It holds its input, and twice that between stages.
             self._pool = torch.empty(3 * max_size, dtype=torch.uint8, device=device)

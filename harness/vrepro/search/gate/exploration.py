@@ -60,6 +60,14 @@ class Comparison:
         return is_same or not self.crashed_in_diff
 
     @property
+    def blames_diff(self) -> bool:
+        """A crash in a changed line is the diff's, even if the base then meets a gap of ours."""
+        if not (self.head and self.base and self.head.verdict == "fail"):
+            return False
+        met_gap = self.base.verdict == "untestable" and not (self.base.is_infra_failure or self.is_unfit)
+        return self.base.verdict == "pass" or (met_gap and self.crashed_in_diff)
+
+    @property
     def counts(self) -> bool:
         if self.passed:
             return self.is_useful or self.is_asked_for
@@ -144,8 +152,7 @@ class Exploration(Strategy):
     @property
     def found_failure(self) -> bool:
         """Of the checkout alone. The user has a bug to fix then, so nothing more is run."""
-        failed = (one for one in self.comparisons.values() if one.head and one.head.verdict == "fail")
-        return any(one.base and one.base.verdict == "pass" for one in failed)
+        return any(one.blames_diff for one in self.comparisons.values())
 
     @property
     def gave_up(self) -> bool:

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from vrepro.nights.summary import Change, Remark, Sweep
+from vrepro.nights.summary import Change, Remark, Sweep, remark_on
 from vrepro.search.gate.choice import Chooser
 from vrepro.search.gate.exploration import Comparison, Exploration
 from vrepro.search.gate.needs import may_change_values
@@ -45,6 +45,10 @@ def point_at_causes(
         cell.settings = list(comparison.setup.settings)
         if not (head := comparison.head):
             continue
+        if comparison.blames_diff and head.failure and not any(map(cell.is_subject_of, sweep.changes)):
+            crash = remark_on(head, head.failure)
+            sweep.untestable = [gap for gap in sweep.untestable if gap.key != crash.key]
+            sweep.changes.append(Change(**dict(crash), change="new_failure"))
         scenario = str(store / head.id / SCENARIO_FILE)
         for remark in filter(cell.is_subject_of, [*sweep.changes, *sweep.standing, *sweep.untestable]):
             remark.file, remark.line = _place(comparison, lines)
