@@ -15,9 +15,11 @@ from tests.support.repositories import commit
 from tests.support.site import Page
 from vrepro.builds.cache import Cache
 from vrepro.builds.repositories import file_at
+from vrepro.diagnose import make_cause
 from vrepro.errors import InputError
 from vrepro.node.job.executed import LINES_FILE
 from vrepro.process.tools import git
+from vrepro.records import Failure
 from vrepro.report.gate import gate_annotations, gate_markdown
 from vrepro.report.junit import junit_xml
 from vrepro.report.site.pages import write_site
@@ -230,6 +232,21 @@ def test_a_set_up_that_fails_on_the_base_too_is_left_out_and_vouches_for_nothing
     found = gate()
     assert (found.outcome, found.executed) == ("untested", {})
     assert any("does no better on the base: ValueError" in note for note in found.skipped)
+
+
+@pytest.mark.parametrize(("line", "outcome"), [(8, "worse"), (13, "untested")])
+def test_only_a_crash_in_a_changed_line_is_blamed_where_the_base_is_untestable(
+    root, gate, toy, line, outcome
+):
+    def behaviour(plan, cancel, serve=toy.behaviour):
+        if title := serve(plan, cancel):
+            cause = make_cause("python_exception", title, excerpt=f'File "{root}/{OPS}", line {line}')
+            return {"failure": Failure.of(cause, "probe")}
+        return "cannot emulate a later kernel"
+
+    toy.behaviour = behaviour
+    edit(root, "value + 0", "values + 0")
+    assert gate().outcome == outcome
 
 
 def test_a_reworded_refusal_is_not_a_new_failure(root, gate, monkeypatch):
