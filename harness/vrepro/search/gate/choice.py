@@ -265,7 +265,9 @@ class Chooser:
     def importing(self, file: str) -> Setup | None:
         """It starts no server, so any model serves."""
         model = next((model for model in self._models.values() if model.config), None)
-        return model and Setup(model.key, MINI if model.is_miniature else DRY, (f"{IMPORT}={file}",))
+        if model is None:
+            return None
+        return Setup(model.key, MINI if model.is_miniature else DRY, (f"{IMPORT}={file}",))
 
     def fetch_usual_configs(self) -> None:
         """Those of the shipped models, which span the kinds of model. Others are fetched when wanted."""

@@ -150,7 +150,7 @@ class Knobs:
 
     def values_named_in(self, title: Collection[str], body: Collection[str]) -> Way:
         """For each option, the value that a function's path and name spell out, such as an MXFP4 indexer."""
-        way = {}
+        way: Way = {}
         for key, values in self._values(title, body):
             fits = {}
             for value in values:
