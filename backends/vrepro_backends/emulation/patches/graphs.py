@@ -1,7 +1,7 @@
 """What vLLM warms up and captures without a GPU, and piecewise graphs without torch.compile."""
 
 import contextlib
-import functools
+import inspect
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -109,27 +109,54 @@ def unless_left_out(make_compiler: Function, *args: Any, **kwargs: Any) -> None:
         make_compiler(*args, **kwargs)
 
 
-def _in_pieces(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-    graphs.splitting_ops = set(module.vllm_config.compilation_config.splitting_ops or ())
-    try:
-        return module.forward(*args, **kwargs)
-    finally:
-        graphs.splitting_ops = ()
+class _Pieces:
+    """One graph stands for all the pieces of a module, and calls the splitting ops anew at each replay.
+
+    Dynamo repeats at every call what the module's hooks add to lists, such as a draft model's hidden states.
+    """
+
+    def __init__(self, module: Any) -> None:
+        from vllm.compilation.cuda_graph import CUDAGraphMode, CUDAGraphOptions, CUDAGraphWrapper
+
+        self._module = module
+        tables = (
+            table for part in module.modules() for table in (part._forward_pre_hooks, part._forward_hooks)
+        )
+        self._hooked = {
+            hook.__self__ for table in tables for hook in table.values() if inspect.ismethod(hook)
+        }
+        options = CUDAGraphOptions(gc_disable=True, weak_ref_output=False)
+        self._graph = CUDAGraphWrapper(self._run, module.vllm_config, CUDAGraphMode.PIECEWISE, options)
+
+    def _lists(self) -> list[list[Any]]:
+        return [one for owner in self._hooked for one in vars(owner).values() if isinstance(one, list)]
+
+    def _run(self, *args: Any, **kwargs: Any) -> tuple[Any, list[list[Any]]]:
+        lengths = [(one, len(one)) for one in self._lists()]
+        graphs.splitting_ops = set(self._module.vllm_config.compilation_config.splitting_ops or ())
+        try:
+            output = self._module.forward(*args, **kwargs)
+        finally:
+            graphs.splitting_ops = ()
+        added = [one[length:] for one, length in lengths]
+        for one, length in lengths:
+            del one[length:]
+        return output, added
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        output, added = self._graph(*args, **kwargs)
+        for one, more in zip(self._lists(), added, strict=False):
+            one.extend(more)
+        return output
 
 
 def _uncompiled(usual: Function, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """One graph stands for all the pieces of a module, and calls the splitting ops anew at each replay."""
     if not _is_compiler_left_out or vars(module).get("do_not_compile", True):
         return usual(module, *args, **kwargs)
     if streams.is_current_stream_capturing():
         return module.forward(*args, **kwargs)
     if "pieces" not in vars(module):
-        from vllm.compilation.cuda_graph import CUDAGraphMode, CUDAGraphOptions, CUDAGraphWrapper
-
-        options = CUDAGraphOptions(gc_disable=True, weak_ref_output=False)
-        vars(module)["pieces"] = CUDAGraphWrapper(
-            functools.partial(_in_pieces, module), module.vllm_config, CUDAGraphMode.PIECEWISE, options
-        )
+        vars(module)["pieces"] = _Pieces(module)
     return module.pieces(*args, **kwargs)
 
 

@@ -355,6 +355,8 @@ MANIFEST = (
                 "recv isend irecv", "modes.dry.collectives:unchanged", _ALONE),
         around("vllm.distributed.parallel_state:GroupCoordinator.broadcast_object", "modes.dry.collectives",
                _ALONE),
+        replace("vllm.distributed.pp_transport:check_intermediate_tensors", "modes.dry.collectives", _ALONE,
+                "vllm>=0.35"),
         replace("vllm.distributed.parallel_state:in_the_same_node_as", "modes.dry.collectives", _ALONE),
         replace(f"{_COMMUNICATORS}.shm_broadcast:MessageQueue.create_from_process_group",
                 "modes.dry.collectives", _ALONE),

@@ -6,6 +6,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
+from vrepro_backends import events
 from vrepro_backends.emulation import inventions
 from vrepro_backends.emulation.device.graphs import as_collective
 from vrepro_backends.patching import Function
@@ -95,6 +96,11 @@ def all_gather_object(object_list: list[Any] | None, obj: Any, *args: Any, **kwa
 
 def gather_object(obj: Any, object_gather_list: list[Any] | None = None, *args: Any, **kwargs: Any) -> None:
     all_gather_object(object_gather_list, obj)
+
+
+def check_intermediate_tensors(*args: Any, **kwargs: Any) -> None:
+    """Stages differ, so this one's own inputs cannot stand for those of the next."""
+    events.unchecked("What this pipeline stage sends was not compared with what the next one expects.")
 
 
 def broadcast_object(broadcast: Function, group: Any, obj: Any = None, src: int = 0) -> Any:

@@ -83,14 +83,8 @@ class Worker(WorkerWithoutGpu):
             return super().execute_model(scheduler_output, *args, **kwargs)
 
     def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:
-        """A stage before the last is told that each request got one token."""
         with triton_kernels.serving_step(), self._counted.counting():
-            output = super().sample_tokens(*args, **kwargs)
-        pending = getattr(getattr(self.model_runner, "pp_handler", None), "queue", None)
-        if pending and pending[-1]:
-            with torch.inference_mode():
-                pending[-1].num_sampled.copy_(torch.from_numpy(pending[-1].need_sampled_mask))
-        return output
+            return super().sample_tokens(*args, **kwargs)
 
     def _stand_for_other_stages(self, tokens: int) -> None:
         def receive(*args: Any, **kwargs: Any) -> tuple[dict[str, torch.Tensor], list[Any], list[Any]]:
@@ -99,3 +93,8 @@ class Worker(WorkerWithoutGpu):
 
         for name, call in (("irecv_tensor_dict", receive), ("isend_tensor_dict", lambda *args, **kwargs: [])):
             change(get_pp_group(), name, call, "the pipeline's other stages are not there.")
+        # This step reads the oldest answer of the last stage, which is that each request got one token.
+        pending = getattr(getattr(self.model_runner, "pp_handler", None), "queue", None)
+        if pending and pending[0]:
+            with torch.inference_mode():
+                pending[0].num_sampled.copy_(torch.from_numpy(pending[0].need_sampled_mask))
