@@ -86,6 +86,12 @@ def test_a_real_recipe_runs_at_its_size_and_says_what_it_skipped(dry):
         (configs.LLAMA_8B, TP2 | {"pipeline-parallel-size": 2}, None, "rank 2 of 4"),
         (configs.LLAMA_8B, TP2 | {"pipeline-parallel-size": 2}, 1, "rank 1 of 4"),
         (
+            configs.GLM_5,
+            TP2 | {"prefill-context-parallel-size": 2, "kv-cache-dtype": "fp8"},
+            None,
+            "rank 0 of 4",
+        ),
+        (
             configs.LLAMA_8B | {"quantization_config": configs.AWQ},
             TP2 | {"attention-backend": "ROCM_AITER_FA"},
             None,
@@ -98,7 +104,7 @@ def test_a_real_recipe_runs_at_its_size_and_says_what_it_skipped(dry):
             "unified_attention",
         ),
     ],
-    ids=["data-parallel", "last-stage", "first-stage", "awq", "gptq"],
+    ids=["data-parallel", "last-stage", "first-stage", "prefill-context", "awq", "gptq"],
 )
 def test_parallel_and_quantized_models_serve(dry, config, flags, rank, said):
     result = passed(dry(shallow(config), flags, "--set", f"dry.rank={json.dumps(rank)}"))

@@ -1,10 +1,12 @@
 """`mini/auto` and the comparison with a reference, on real vLLM."""
 
+import json
 from pathlib import Path
 
 import pytest
 
 from tests.e2e import dry_configs as configs
+from tests.support.command import ROOT
 
 pytestmark = pytest.mark.slow
 extended = pytest.mark.extended
@@ -119,8 +121,8 @@ def test_a_model_that_transformers_cannot_name_is_derived_from_vllm(shrunk):
             "drafts-without-rope",
             "0.35.0",
             "MI355X",
-            configs.GLM_5_3_FLASH | {"num_nextn_predict_layers": 1},
-            MTP | {"tensor-parallel-size": 4},
+            json.loads((ROOT / "examples/reports/glm-5.3-flash/config.json").read_text()),
+            MTP | {"tensor-parallel-size": 4, "language-model-only": True},
             "reads rows of 576",
         ),
     ],

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from vrepro_backends import events
 from vrepro_backends.patching import change
 
 from .. import steps
@@ -105,7 +106,11 @@ def _watch(builder: Any) -> None:
     change(builder, "build", watched, "attention metadata says which slot each token is written to.")
 
 
-def watching(create_builders: Callable[..., None], group: Any, *args: Any, **kwargs: Any) -> None:
-    create_builders(group, *args, **kwargs)
+def watching(create: Callable[..., None], group: Any, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
+    create(group, vllm_config, *args, **kwargs)
+    # The slots are then those of all ranks' tokens, and the batch is this rank's alone.
+    if vllm_config.parallel_config.prefill_context_parallel_size > 1:
+        events.unchecked("With prefill context parallelism, overwritten cache slots were not looked for.")
+        return
     for builder in group.metadata_builders:
         _watch(builder)

@@ -27,6 +27,7 @@ _EFFECTS: dict[str, Way] = {
     r"fp8_(kv|cache|attention)|kv\w*_fp8|quantized_kv|kv_cache_dtype": {"flags.kv-cache-dtype": "fp8"},
     r"speculat|spec_(decode|tokens|config)|num_spec|mtp|eagle|draft|max_qo_len": {SPECULATION: "{}"},
     r"dcp|decode_context_parallel": {CONTEXT_PARALLEL: "2"},
+    r"pcp|prefill_context_parallel": {"flags.prefill-context-parallel-size": "2"},
     r"eplb": {EXPERT_PARALLEL: "true", "flags.enable-eplb": "true"},
     r"use_ep\b|\bep_size|expert_ma(p|sk)\b": {EXPERT_PARALLEL: "true"},
     r"\bdp_size|all2all|dp_ep\b": {EXPERT_PARALLEL: "true", "flags.data-parallel-size": "2"},
