@@ -71,7 +71,7 @@ def test_the_miniature_still_solves_them_in_fp8_and_with_speculative_tokens(run)
     done = run("deepseek-gsm8k", *MINI, *(f"--set={setting}" for setting in settings))
     assert (done.failure, done.result["ops"]["mla"]) == (None, ["bundled/torch"])
     log = (done.folder / "server.log").read_text()
-    assert "TritonExperts [w=float8" in log and "TritonFp8BlockScaledMMKernel" in log
+    assert "TritonExperts [w=float8" in log and "TritonFp8BlockLinearKernel" in log
     assert re.search(r"Accepted: [1-9]\d* tokens", log)
 
 
