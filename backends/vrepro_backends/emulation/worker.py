@@ -11,6 +11,7 @@ from vllm.platforms import current_platform
 from vllm.v1.worker import gpu_worker
 
 from vrepro_backends import events
+from vrepro_backends.emulation.config import config
 from vrepro_backends.patching import change, record_overrides
 
 from . import steps
@@ -58,10 +59,10 @@ class WorkerWithoutGpu(DescribedWorker):
         compilation = vllm_config.compilation_config
         if compilation.cudagraph_mode == CUDAGraphMode.NONE:
             return
-        # Micro-batches run in threads, where no graph of ours follows.
-        if vllm_config.parallel_config.use_ubatching:
+        # A graph of ours records neither the threads of micro-batches nor Inductor's C++.
+        if vllm_config.parallel_config.use_ubatching or (config().compile and config().mode == "cpu"):
             events.unchecked("Graph capture was not exercised: every step ran eagerly.")
-            change(compilation, "cudagraph_mode", CUDAGraphMode.NONE, "micro-batches run in threads.")
+            change(compilation, "cudagraph_mode", CUDAGraphMode.NONE, "a graph would miss some of the work.")
             return
         events.unchecked("Graphs were emulated: their ops were recorded and replayed on a CPU.")
 

@@ -105,6 +105,8 @@ class Model:
         mini: dict[str, Any] = {"needs": {"gpus": 0}, "describe": gpu, "steps": MINIATURE_STEPS}
         if not self.is_miniature:
             mini |= {"model": AUTO, "miniature": {"max_ranks": 2 if is_spread else 1}}
+            # Larger graphs take most of a miniature's boot, and the dry run has them.
+            mini["flags"] = {"max-num-seqs": 64}
         document = self.document | {"name": setup.name, "about": str(setup), "flags": flags}
         document["gates"] = {"work": _MORE_WORK}
         document["steps"] = [*_TRAFFIC, *([_IMAGE] if f"{WITH_IMAGE}=true" in setup.settings else [])]
