@@ -268,6 +268,7 @@ def test_the_bundled_backend_does_not_hide_a_bug_of_the_release(sweep, tmp_path)
 def test_real_releases_as_nights(sweep, tmp_path):
     def night(build, *more):
         words = ["glm-boot", "indexer-kv-size", "--profile=mini", "--backend=upstream", "--retries=0"]
+        words += ["--set=expect=null"]  # With no bound on the cache, only the baseline shows its loss.
         changes = sweep(tmp_path, *words, "--build", build, *more)[1]["changes"]
         return {(change["scenario"], change["change"], change["culprit"]) for change in changes}
 
