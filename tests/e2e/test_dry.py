@@ -266,6 +266,15 @@ def test_an_architecture_that_the_build_lacks_is_untestable(dry):
 
 
 @extended
+def test_a_config_that_needs_absent_remote_code_is_untestable(dry):
+    remote = {"model_type": "internlm2", "auto_map": {"AutoConfig": "configuration.InternLM2Config"}}
+    done = dry(
+        configs.LLAMA_8B | remote | {"architectures": ["InternLM2ForCausalLM"]}, {"trust-remote-code": True}
+    )
+    assert done.exit_code == 125 and "remote code" in done.failure["title"]
+
+
+@extended
 def test_a_kernel_that_needs_too_much_shared_memory_does_not_compile(dry):
     flags = {"attention-backend": "TRITON_ATTN", "compilation-config": {"mode": 0}}
     mutation = ("--patch", ROOT / "tests/e2e/large-tile-mutation.patch")

@@ -306,6 +306,8 @@ MANIFEST = (
                "patches.models:unless_text_only", "a model that ran as text only takes no image."),
         replace("vllm.model_executor.models.registry:_ModelRegistry._raise_for_unsupported",
                 "patches.models:lacks_architecture", "a build cannot fail a model that it lacks."),
+        around("vllm.transformers_utils.config:get_config", "patches.models:of_a_known_type",
+               "the transformers of an old build refuses such a model before vLLM does."),
         around("vllm.transformers_utils.config:get_safetensors_params_metadata",
                "modes.dry.model.folder:params_metadata", "only the checkpoint's headers are at hand.",
                "vllm>=0.26"),

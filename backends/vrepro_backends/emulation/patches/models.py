@@ -57,6 +57,25 @@ def lacks_architecture(registry: Any, architectures: list[str]) -> None:
     )
 
 
+def of_a_known_type(get_config: Function, model: Any, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return get_config(model, *args, **kwargs)
+    except ValueError as error:
+        if "does not recognize this architecture" not in str(error):
+            raise
+        from transformers import PretrainedConfig
+        from vllm.model_executor.models.registry import ModelRegistry
+
+        architectures = PretrainedConfig.get_config_dict(model)[0].get("architectures")
+        if architectures and ModelRegistry.models.keys().isdisjoint(architectures):
+            lacks_architecture(ModelRegistry, architectures)
+        if inventions.REMOTE_CODE in inventions.files():
+            raise events.untestable(
+                f"Only its remote code reads this config; {inventions.FILES_FIX}."
+            ) from None
+        raise
+
+
 def no_huge_pages(size: int) -> None:
     events.deviation("Engram's tables lay in ordinary pinned memory, not in huge pages.")
 
