@@ -7,7 +7,5 @@ from pathlib import Path
 import vllm.engine.arg_utils  # As in a server, since some modules import each other in a circle.
 
 [file] = sys.argv[1:]
-if not (Path(vllm.__file__).parents[1] / file).exists():
-    print(f"this build has no {file}")
-    sys.exit(125)
-import_module(file.removesuffix(".py").removesuffix("/__init__").replace("/", "."))
+if (Path(vllm.__file__).parents[1] / file).exists():  # The base lacks a file that the diff adds.
+    import_module(file.removesuffix(".py").removesuffix("/__init__").replace("/", "."))

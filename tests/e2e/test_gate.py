@@ -53,15 +53,18 @@ def test_a_name_error_in_the_fused_shared_expert_branch_fails_the_gate(root, com
     assert f'File "{root}/{MOE}", line {line}' in found["runs"][0]["failure"]["excerpt"]
 
 
-def test_a_file_that_no_server_imports_is_imported(root, command):
+@pytest.mark.parametrize(
+    ("name", "causes"), [("wave_size", 1), pytest.param("int32", 0, marks=pytest.mark.extended)]
+)
+def test_a_file_that_no_server_imports_is_imported(root, command, name, causes):
     file = "vllm/rocm_unused.py"
-    (root / file).write_text("import torch\nWAVE = torch.wave_size\n")
+    (root / file).write_text(f"import torch\nVALUE = torch.{name}\n")
     try:
         code, found, said = command("gate", root)
     finally:
         (root / file).unlink()
-    assert (code, found["executed"]) == (1, {file: [1, 2]}), said
-    assert "wave_size" in found["changes"][0]["title"]
+    assert (code, found["executed"]) == (causes, {file: [1, 2]}), said
+    assert [name in change["title"] for change in found["changes"]] == [True] * causes
 
 
 @pytest.mark.extended
