@@ -8,6 +8,7 @@ import atexit
 import os
 import sys
 import time
+from typing import NoReturn
 
 from . import append, leave_libraries_untraced
 
@@ -29,13 +30,22 @@ def record_lines(record: str, package: str, library: str) -> None:
     inside = f"{os.path.realpath(package)}/"
 
     def write() -> None:
-        rows = []
-        for file, lines in executed.copy().items():
-            if len(lines) != len(known := written.setdefault(file, set())):
-                known |= (new := lines - known)
-                rows.append(f"vllm/{file.removeprefix(inside)} {','.join(map(str, new))}\n")
+        new = {
+            file: unwritten
+            for file, lines in executed.copy().items()
+            if len(lines) != len(known := written.setdefault(file, set())) and (unwritten := lines - known)
+        }
+        rows = [f"vllm/{file.removeprefix(inside)} {','.join(map(str, new[file]))}\n" for file in new]
         if rows:
             append(record, "".join(rows))
+        for file, lines in new.items():  # Only now, since an exit may stop this thread at any line.
+            written[file] |= lines
+
+    leave = os._exit
+
+    def write_and_leave(status: int) -> NoReturn:
+        write()
+        leave(status)
 
     def keep_writing() -> None:
         while True:
@@ -48,3 +58,4 @@ def record_lines(record: str, package: str, library: str) -> None:
     start_writing()
     os.register_at_fork(after_in_child=start_writing)
     atexit.register(write)
+    os._exit = write_and_leave  # A forked child ends by it, and runs no exit handler.
