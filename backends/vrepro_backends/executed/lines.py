@@ -30,12 +30,11 @@ def record_lines(record: str, package: str, library: str) -> None:
     inside = f"{os.path.realpath(package)}/"
 
     def write() -> None:
-        new = {
-            file: unwritten
-            for file, lines in executed.copy().items()
-            if len(lines) != len(known := written.setdefault(file, set())) and (unwritten := lines - known)
-        }
-        rows = [f"vllm/{file.removeprefix(inside)} {','.join(map(str, new[file]))}\n" for file in new]
+        new, rows = {}, []
+        for file, lines in executed.copy().items():
+            if len(lines) != len(known := written.setdefault(file, set())) and (unwritten := lines - known):
+                new[file] = unwritten
+                rows.append(f"vllm/{file.removeprefix(inside)} {','.join(map(str, unwritten))}\n")
         if rows:
             append(record, "".join(rows))
         for file, lines in new.items():  # Only now, since an exit may stop this thread at any line.
@@ -44,8 +43,10 @@ def record_lines(record: str, package: str, library: str) -> None:
     leave = os._exit
 
     def write_and_leave(status: int) -> NoReturn:
-        write()
-        leave(status)
+        try:
+            write()
+        finally:  # A signal's exception must not send a forked child on into its parent's code.
+            leave(status)
 
     def keep_writing() -> None:
         while True:
