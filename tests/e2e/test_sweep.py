@@ -154,7 +154,7 @@ def test_no_text_leaves_its_plot(crowded_site, browser):
 @pytest.mark.parametrize("kind", ["gate", "sweep", "bisect"])
 def test_on_a_phone_each_runs_cause_is_in_view(crowded_site, browser, kind):
     page, causes = browser.new_page(viewport={"width": 390, "height": 800}), []
-    for path in sorted(crowded_site.parent.glob(f"searches/{kind}-*.html"))[-4:]:
+    for path in crowded_site.parent.glob(f"searches/{kind}-*.html"):
         page.goto(path.as_uri())
         causes += [cell.bounding_box() for cell in page.locator(".runs .words:visible").all()]
     assert causes and all(0 <= box["x"] <= 390 - box["width"] for box in causes)
