@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import inspect
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import psutil
 import torch
@@ -20,6 +22,7 @@ from .rounding import Rounding
 
 _ROUNDED_ANEW = 0.1
 _NEAR_TIE = 0.05  # of the spread of a token's routing scores
+_KDA, _KDA_CHUNK = "chunk_kimi_delta_attention", 8
 
 
 class CannotLoadError(Exception):
@@ -55,6 +58,14 @@ def load(folder: Path, config: Config) -> Any:
     if missing := sorted(name for name in report["missing_keys"] if not definition.is_in_tower(name)):
         raise CannotLoadError(f"transformers finds no {missing[0]} in the model's safetensors files")
     return model.eval()
+
+
+def _short_kda_chunks(model: Any) -> contextlib.AbstractContextManager[Any]:
+    """Any length gives the same result, but transformers holds a chunk's worth of decays for every token."""
+    modeling = inspect.getmodule(model)
+    if not (kda := getattr(modeling, _KDA, None)):
+        return contextlib.nullcontext()
+    return mock.patch.object(modeling, _KDA, functools.partial(kda, chunk_size=_KDA_CHUNK))
 
 
 class _Routing(TorchFunctionMode):
@@ -108,7 +119,7 @@ class Transformers:
 
     @torch.inference_mode()
     def logits(self, tokens: list[int], follower: Follower | None) -> torch.Tensor:
-        with contextlib.ExitStack() as hooks:
+        with _short_kda_chunks(self.model), contextlib.ExitStack() as hooks:
             if follower:
                 hooks.enter_context(_Routing(follower, first_of(self._config, *EXPERT_KEYS)))
                 for name, module in self.model.named_modules():

@@ -1,5 +1,7 @@
 """Quantized checkpoints read back, and how distances from the reference are judged."""
 
+import json
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -62,6 +64,24 @@ def test_experts_that_are_published_transposed_read_back_although_they_are_squar
     save_file(stored, tmp_path / "model.safetensors")
     read = model.load(tmp_path, config).get_parameter(f"{experts}.gate_up_proj")
     assert torch.equal(read, stored[f"{experts}.gate_up_proj"].float().mT)
+
+
+def test_the_reference_runs_kda_in_less_memory_than_transformers_and_agrees_with_it(tmp_path):
+    config = json.loads((Path(__file__).parents[3] / "scenarios/mini/glm/config.json").read_bytes())
+    save_file(random_weights(config, 0), tmp_path / "model.safetensors")
+    reference, tokens = model.Transformers(tmp_path, config), list(range(20, 120))
+
+    def with_bytes_of_decays(call):
+        with torch.inference_mode(), torch.profiler.profile(profile_memory=True) as profile:
+            logits = call()
+        return logits, max(event.self_cpu_memory_usage for event in profile.events() if "exp" in event.name)
+
+    ours, our_bytes = with_bytes_of_decays(lambda: reference.logits(tokens, None))
+    theirs, their_bytes = with_bytes_of_decays(
+        lambda: reference.model(input_ids=torch.tensor([tokens]), use_cache=False)[0][0]
+    )
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
+    assert 0 < 4 * our_bytes < their_bytes
 
 
 def score(errors, strays=0, gain=0):
