@@ -67,6 +67,7 @@ def test_the_miniature_still_solves_them_in_fp8_and_with_speculative_tokens(run)
         *(f"env.VLLM_ROCM_USE_AITER_{part}=0" for part in ("MOE", "LINEAR", "FUSION_SHARED_EXPERTS")),
         "expect.ops.shared_expert=vllm/separate",
         "steps.0.eval.limit=10",
+        "env.VLLM_LOG_STATS_INTERVAL=0.2",  # The requests may be over within the usual ten seconds.
     ]
     done = run("deepseek-gsm8k", *MINI, *(f"--set={setting}" for setting in settings))
     assert (done.failure, done.result["ops"]["mla"]) == (None, ["bundled/torch"])
