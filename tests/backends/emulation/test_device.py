@@ -1,5 +1,7 @@
 """The device under vLLM's own code: streams, events, pinned memory and sleep mode."""
 
+import gc
+
 import pytest
 import torch
 
@@ -47,6 +49,7 @@ def test_vllms_allocator_keeps_weights_through_sleep_and_discards_the_cache():
     from vllm.device_allocator.cumem import CuMemAllocator
 
     placement.use_gpu()
+    gc.collect()  # Going to sleep collects too, which would free what earlier tests left.
     allocator, before = CuMemAllocator.get_instance(), memory.memory_allocated()
     with allocator.use_memory_pool("weights"):
         weights = torch.empty(1 << 20, device="cuda").fill_(3)
