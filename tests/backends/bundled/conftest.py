@@ -3,12 +3,11 @@
 import contextlib
 import json
 import os
-from pathlib import Path
 
 import pytest
 import torch
 
-MINIATURES = Path(__file__).parents[3] / "scenarios" / "mini"
+from tests.backends.paths import MINIATURES
 
 
 @pytest.fixture(scope="session")

@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 
 import vrepro_backends
+from tests.backends.paths import MINIATURES
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("plugin")]
 extended = pytest.mark.extended
 
 HERE = Path(__file__).parent
-MINIATURES = HERE.parents[2] / "scenarios" / "mini"
 PLUGIN_SITE = (Path(vrepro_backends.__file__).parent / "bundled" / "site").resolve()
 
 

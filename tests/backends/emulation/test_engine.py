@@ -4,11 +4,11 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-MINIATURES = Path(__file__).parents[3] / "scenarios" / "mini"
+from tests.backends.paths import MINIATURES
+
 ASK_TWICE = """
 import json, sys, types
 from vllm import LLM, SamplingParams

@@ -1,20 +1,19 @@
 import json
 import subprocess
 import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from tests.backends.paths import MINIATURES, ROOT
 from vrepro_backends.emulation import miniatures
 from vrepro_backends.emulation.blame import explain
 from vrepro_backends.events import UntestableError
 from vrepro_backends.miniature.__main__ import main
 from vrepro_backends.miniature.config import DERIVED_FILE, MANIFEST, WEIGHTS_FILE
 
-MINIATURES = Path(__file__).parents[3] / "scenarios" / "mini"
 SIZES = {"vocab_size": 512, "hidden_size": 64, "num_hidden_layers": 1}
 
 
@@ -106,7 +105,7 @@ def test_the_loaders_error_about_a_derived_tensor_is_not_the_builds(tmp_path):
 
 
 def test_a_token_id_that_the_config_leaves_to_its_default_fits_the_vocabulary(generate, tmp_path):
-    generate(MINIATURES.parents[1] / "examples/reports/glm-5.3-flash", tmp_path, "--shrink", "8", "1")
+    generate(ROOT / "examples/reports/glm-5.3-flash", tmp_path, "--shrink", "8", "1")
     assert json.loads((tmp_path / "config.json").read_text())["text_config"]["pad_token_id"] < 512
 
 

@@ -1,13 +1,13 @@
 """Quantized checkpoints read back, and how distances from the reference are judged."""
 
 import json
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 from safetensors.torch import save_file
 
+from tests.backends.paths import MINIATURES
 from vrepro_backends.miniature.checkpoint import quantized, read_weights
 from vrepro_backends.miniature.config import DERIVED_FILE
 from vrepro_backends.miniature.weights import random_weights
@@ -67,7 +67,7 @@ def test_experts_that_are_published_transposed_read_back_although_they_are_squar
 
 
 def test_the_reference_runs_kda_in_less_memory_than_transformers_and_agrees_with_it(tmp_path):
-    config = json.loads((Path(__file__).parents[3] / "scenarios/mini/glm/config.json").read_bytes())
+    config = json.loads((MINIATURES / "glm/config.json").read_bytes())
     save_file(random_weights(config, 0), tmp_path / "model.safetensors")
     reference, tokens = model.Transformers(tmp_path, config), list(range(20, 120))
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.backends.paths import ROOT
 from vrepro_backends.emulation.config import Config
 
-ROOT = Path(__file__).parents[3]
 PROBES = ROOT / "scenarios" / "probes"
 
 pytestmark = pytest.mark.slow
